@@ -1,0 +1,1 @@
+"""What every recipe needs, and nothing about any task. docs/common.md is the tour."""

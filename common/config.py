@@ -1,0 +1,145 @@
+"""From a command line to options: the dataclass's defaults, then a config file, then flags."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import difflib
+import re
+import sys
+import typing
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import yaml
+from transformers import HfArgumentParser
+
+from .errors import UserError, first_line
+from .files import read_text
+from .options import RunOptions
+
+Options = TypeVar("Options", bound=RunOptions)
+
+
+def parse_options(kind: type[Options], presets: Path, argv: Sequence[str] | None = None) -> Options:
+    """Return the options of this launch. `presets` is the folder of YAML files that `--config NAME` picks from."""
+    parser = _Parser(kind, presets)
+    flags = parser.read(sys.argv[1:] if argv is None else argv)
+    if flags.get("mode", "train") == "train" and not flags.keys() & {"config", "data"}:
+        flags["config"] = "demo"
+    values = _read_config(_locate(flags["config"], presets, Path()), parser, ()) if "config" in flags else {}
+    if "epochs" in flags:
+        values.pop("max_steps", None)  # or the file's length would silently outrank the flag
+    values |= flags
+    options = kind(**values)
+    options.given = set(values)
+    if options.mode != "predict" and options.data is None:
+        raise UserError(f"--mode {options.mode} needs --data")
+    if options.mode == "predict" and options.input is None:
+        raise UserError("--mode predict needs --input")
+    if options.output_dir is None:
+        name = Path(options.config or options.data or "").stem if options.mode == "train" else options.mode
+        options.output_dir = str(Path("runs", Path(sys.argv[0]).stem, name or "train"))
+    if options.mode != "train" and options.weights is None:
+        best = Path(options.output_dir, "best")
+        if not best.is_dir():
+            raise UserError(f"--mode {options.mode} needs --weights")
+        options.weights = str(best)
+    return options
+
+
+class _Parser(HfArgumentParser):
+    """Converts flags and config entries alike, and reports only those that were given."""
+
+    def __init__(self, kind: type[RunOptions], presets: Path) -> None:
+        super().__init__(
+            kind,
+            allow_abbrev=False,
+            usage="%(prog)s [options]",
+            description=sys.modules[kind.__module__].__doc__,
+            epilog=f"presets: {_preset_names(presets)}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        self.presets = presets
+        hints = typing.get_type_hints(kind)
+        self.types = {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+        for action in self._actions:
+            if action.help and action.default not in (None, [], argparse.SUPPRESS):
+                action.help += f" (default: {action.default})"
+            action.default = argparse.SUPPRESS
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        values, unknown = self.parse_known_args(argv)
+        if unknown:
+            flag = unknown[0].split("=")[0]
+            raise UserError(f"unknown option {flag}{_suggest(flag, (f'--{name}' for name in self.types))}")
+        return vars(values)
+
+    def read_entry(self, name: str, node: yaml.Node) -> Any:
+        """Convert by the option's type, not YAML's guess: `1e-4` is a number, and a folder named `007` is text."""
+        if name not in self.types:
+            raise UserError(f"unknown option {name}{_suggest(name, self.types)}")
+        is_list = typing.get_origin(self.types[name]) is list
+        if node.tag.endswith(":null"):
+            if not is_list and type(None) not in typing.get_args(self.types[name]):
+                raise UserError(f"{name} needs a value")
+            return [] if is_list else None
+        items = node.value if is_list and isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise UserError(f"{name} takes {'a flat list' if is_list else 'a single value'}")
+        words = [item.value for item in items]
+        if self.types[name] is bool:
+            words = [{"on": "true", "off": "false"}.get(word.lower(), word) for word in words]
+        return self.read([f"--{name}={word}" for word in words]).get(name, [])
+
+
+def _read_config(path: Path, parser: _Parser, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise UserError(f"{path}: `extends` leads back to this file")
+    try:
+        document = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: not valid YAML ({error.problem})") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path}: not valid YAML ({first_line(error)})") from None
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(f"{path}: expected lines of the form `option: value`")
+    values: dict[str, Any] = {}
+    for key, node in document.value:
+        name = re.sub(r"[- ]", "_", str(key.value).lower())
+        try:
+            if name in values:
+                raise UserError(f"{name} is set twice")
+            if name == "extends":
+                values[name] = _locate(str(node.value), parser.presets, path.parent)
+            else:
+                values[name] = parser.read_entry(name, node)
+        except UserError as error:
+            raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    if "extends" not in values:
+        return values
+    inherited = _read_config(values.pop("extends"), parser, (*children, path.resolve()))
+    if "epochs" in values:
+        inherited.pop("max_steps", None)
+    return inherited | values
+
+
+def _locate(name: str, presets: Path, beside: Path) -> Path:
+    for path in (presets / f"{name}.yaml", beside / Path(name).expanduser()):
+        if path.is_file():
+            return path
+    raise UserError(f"{name}: neither a file nor a preset ({_preset_names(presets)})")
+
+
+def _preset_names(presets: Path) -> str:
+    return ", ".join(sorted(path.stem for path in presets.glob("*.yaml")))
+
+
+def _suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else "; --help lists them"

@@ -1,0 +1,66 @@
+"""How a script fails: one message for the user's mistakes, a traceback for ours, and never a hang."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+import psutil
+
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe.*peer|remote process exited")
+
+
+class UserError(Exception):
+    """Something the user can fix. The message names the file, the place in it and the cause."""
+
+
+def first_line(error: BaseException) -> str:
+    """Return a library's error as one line, fit to quote in a `UserError`."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def script(main: Callable[[], None]) -> Callable[[], None]:
+    """Decorate a script's `main` so that every failure ends the process at once, with a non-zero status."""
+
+    @functools.wraps(main)
+    def guarded() -> None:
+        try:
+            main()
+        except KeyboardInterrupt:
+            _leave(130)
+        except UserError as error:
+            _complain(str(error))
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno and error.filename:
+                _complain(f"{error.filename}: {error.strerror}")
+            if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+                _complain("another process of this run has failed; its own message gives the cause")
+            traceback.print_exc()
+            _leave(1)
+
+    return guarded
+
+
+def _complain(message: str) -> NoReturn:
+    if int(os.environ.get("LOCAL_RANK", 0)) > 0:
+        # Usually the first process has met the same error: it speaks, and the launcher ends this one mid-sleep.
+        time.sleep(10)
+    print(f"error: {message}", file=sys.stderr)
+    _leave(1)
+
+
+def _leave(status: int) -> NoReturn:
+    # An orderly exit would wait for collectives that the other processes may never join.
+    for worker in psutil.Process().children():
+        worker.kill()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

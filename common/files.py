@@ -1,0 +1,134 @@
+"""Reading text as people save it, and writing files that are either whole or absent."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from .errors import UserError, first_line
+
+PARTIAL = ".partial"
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise UserError(f"{path}: no such file") from None
+    except OSError as error:
+        raise UserError(f"{path}: {first_line(error)}") from None
+
+
+def read_text(path: Path) -> str:
+    """Return a file's text with plain newlines, from UTF-8, UTF-16 or Windows-1252."""
+    raw = read_bytes(path)
+    encodings = ["utf-8-sig", "cp1252"]
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in raw[:2]:
+        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    for encoding in encodings:
+        try:
+            return re.sub(r"\r\n?", "\n", raw.decode(encoding)).rstrip("\x1a")
+        except UnicodeDecodeError:
+            continue
+    raise UserError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})") from None
+
+
+def visible(folder: Path) -> list[Path]:
+    """Return a folder's entries in order, without `.DS_Store`, `._*` and the like."""
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """Yield every visible file below a folder, in order."""
+    for path in visible(folder):
+        yield from walk(path) if path.is_dir() else [path]
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def partial(path: Path) -> Path:
+    """Return the hidden name under which `path` is written until it is whole."""
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write, most often a full disk, into a `UserError`, and clear what it left."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        remove(partial(path))
+        raise UserError(
+            f"{path}: could not be written ({first_line(error)}). Is the disk full? "
+            "Everything saved earlier is intact: make room and run the same command again"
+        ) from None
+
+
+def publish(path: Path) -> None:
+    """Flush `partial(path)` to the disk and give it its real name."""
+    draft = partial(path)
+    for written in [*draft.rglob("*"), draft]:
+        _flush(written)
+    if draft.is_dir() and path.is_dir():
+        # A folder cannot be swapped in one step, but each of its files can.
+        for file in sorted(draft.iterdir()):
+            file.replace(path / file.name)
+        draft.rmdir()
+    else:
+        draft.replace(path)
+    _flush(path.parent)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a draft path for a file or folder; it becomes `path` only if the block completes."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove(partial(path))
+        yield partial(path)
+        publish(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    """Write JSON Lines."""
+    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

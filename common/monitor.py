@@ -1,0 +1,195 @@
+"""What a person watching sees: the console, the progress bar, log.txt, metrics.jsonl and the trackers."""
+
+from __future__ import annotations
+
+import json
+import logging
+import platform
+import sys
+import time
+from collections.abc import Mapping
+from importlib.metadata import version
+from logging.handlers import MemoryHandler
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.tracking import filter_trackers
+from tqdm import tqdm
+
+from . import files
+from .backend import Backend
+from .errors import UserError
+from .progress import Progress
+from .timing import Stopwatch, peak_memory_gb
+
+log = logging.getLogger(__name__)
+
+
+def describe(values: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "metrics.jsonl"
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        try:
+            rows.append(json.loads(line))
+        except ValueError:  # the line that a kill cut short
+            continue
+    return rows
+
+
+class Monitor:
+    def __init__(self, folder: Path, backend: Backend) -> None:
+        self.folder, self.backend = folder, backend
+        self.accelerator, self.options = backend.accelerator, backend.options
+        self.stopwatch = Stopwatch(self.accelerator.device)
+        self.rates: dict[str, float] = {}
+        self._bar = tqdm(disable=True)
+        self._timed_steps = 0
+        self._epoch_start = time.monotonic()
+        # Lines wait here until the launch is known to belong in the folder.
+        self._file = MemoryHandler(capacity=1, target=None)
+        self._handlers: list[logging.Handler] = [logging.NullHandler()]
+        if self.accelerator.is_main_process:
+            self._handlers = [_Console(), self._file]
+        self._loggers = [logging.getLogger(name) for name in ("common", "recipes", "__main__")]
+        for logger in self._loggers:
+            logger.setLevel(logging.INFO)
+            logger.propagate = False
+            logger.handlers += self._handlers
+        self._trackers = self._find_trackers() if self.options.mode == "train" else []
+        self._log_environment()
+
+    def open_log(self) -> None:
+        if self.accelerator.is_main_process and self._file.target is None:
+            file = logging.FileHandler(self.folder / "log.txt", encoding="utf-8", errors="backslashreplace")
+            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            self._file.setTarget(file)
+            self._file.flush()
+            self._handlers.append(file)
+
+    def start(self, progress: Progress, total_steps: int, steps_per_epoch: int) -> None:
+        """Begin or resume training, dropping the rows of steps that will be done again."""
+        self.total_steps, self.steps_per_epoch = total_steps, steps_per_epoch
+        self.open_log()
+        if self.accelerator.is_main_process:
+            kept = [
+                row
+                for row in read_metrics(self.folder)
+                if row["step"] < progress.step
+                or (row["step"] == progress.step and (row["split"] == "train" or progress.evaluated))
+            ]
+            files.write_rows(self.folder / "metrics.jsonl", kept)
+        self.accelerator.project_configuration.set_directories(str(self.folder))
+        self.accelerator.log_with = self._trackers
+        settings = {k: v if isinstance(v, int | float) else str(v) for k, v in self.options.as_dict().items()}
+        name = "tensorboard" if self.options.log_with == ["tensorboard"] else Path(sys.argv[0]).stem
+        self.accelerator.init_trackers(name, settings, {"tensorboard": {"purge_step": progress.step + 1}})
+        hidden = None if self.accelerator.is_main_process else True  # None: hidden unless there is a terminal
+        self._bar = tqdm(total=total_steps, initial=progress.step, unit="step", disable=hidden, dynamic_ncols=True)
+        self._epoch_start = time.monotonic()
+
+    def note_step(self, progress: Progress, terms: Mapping[str, float]) -> None:
+        """Record the step that `progress` has just reached."""
+        self._bar.update()
+        self._timed_steps += 1
+        for sums in (progress.since_log, progress.since_epoch):
+            for name, value in terms.items():
+                total, count = sums.get(name, (0.0, 0))
+                sums[name] = [total + value, count + 1]
+        on_schedule = progress.step % self.options.log_every == 0
+        if on_schedule or progress.step == self.total_steps:
+            self._log_training(progress)
+        if on_schedule:
+            progress.since_log = {}
+        if progress.step % self.steps_per_epoch == 0:
+            if self.steps_per_epoch > self.options.log_every:  # shorter epochs would drown the log
+                seconds = time.monotonic() - self._epoch_start
+                epoch = progress.step // self.steps_per_epoch
+                log.info(f"epoch {epoch} done in {seconds:.0f} s  {describe(_means(progress.since_epoch))}")
+            progress.since_epoch, self._epoch_start = {}, time.monotonic()
+
+    def write_row(self, step: int, split: str, values: Mapping[str, float]) -> None:
+        if self.accelerator.is_main_process:
+            row = {"step": step, "split": split, "epoch": step / self.steps_per_epoch, **values}
+            path = self.folder / "metrics.jsonl"
+            with files.writing(path):
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(json.dumps(row) + "\n")
+                self.accelerator.log({f"{split}/{name}": value for name, value in values.items()}, step=step)
+
+    def close(self) -> None:
+        self._bar.close()
+        for logger in self._loggers:
+            logger.handlers = [handler for handler in logger.handlers if handler not in self._handlers]
+            logger.propagate = True
+        for handler in self._handlers:
+            handler.close()
+
+    def _log_training(self, progress: Progress) -> None:
+        seconds = {f"{phase}_seconds": s / self._timed_steps for phase, s in self.stopwatch.collect().items()}
+        per_step, self._timed_steps = sum(seconds.values()), 0
+        speed, memory = self.options.batch_size / per_step, peak_memory_gb(self.accelerator.device)
+        terms = _means(progress.since_log)
+        if self.backend.precision == "fp16":
+            terms |= {"loss_scale": progress.loss_scale, "skipped_steps": progress.skipped_steps}
+        measured = {**seconds, "samples_per_second": speed, "peak_memory_gb": memory}
+        self.write_row(progress.step, "train", terms | self.rates | measured)
+        self._bar.set_postfix_str(f"{speed:.1f} samples/s, loss {terms['loss']:.4g}", refresh=False)
+        left = tqdm.format_interval(per_step * (self.total_steps - progress.step))
+        phases = "/".join(f"{seconds[f'{phase}_seconds'] * 1000:.0f}" for phase in ("data", "forward", "backward"))
+        log.info(
+            f"step {progress.step}/{self.total_steps}  {describe(terms)}  lr {self.rates['lr']:.3g}  "
+            f"{speed:.1f} samples/s  data/forward/backward {phases} ms  {memory:.1f} GB  ETA {left}"
+        )
+
+    def _find_trackers(self) -> list[Any]:
+        names = [name for name in self.options.log_with if name != "none"]
+        for name in names:
+            try:
+                found = filter_trackers(name, self.folder)
+            except ValueError:
+                found = []
+            if not found:
+                raise UserError(f"--log_with {name}: not an Accelerate tracker, or its package is not installed")
+        trackers: list[Any] = filter_trackers(names, self.folder)
+        return trackers
+
+    def _log_environment(self) -> None:
+        backend, options, device = self.backend, self.options, self.accelerator.device
+        processes = self.accelerator.num_processes
+        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        precision = "fp32" if backend.precision == "no" else f"{backend.precision} autocast, fp32 weights"
+        name = backend.name if options.mode == "train" else "a whole model in each process"
+        log.info(f"backend: {name} | processes: {processes} | device: {hardware} | precision: {precision}")
+        if options.mode == "train":
+            micro_batch = options.batch_size // (processes * backend.accumulation)
+            log.info(
+                f"batch: {options.batch_size} = {processes} process(es) x {backend.accumulation} accumulation "
+                f"step(s) x {micro_batch} sample(s)"
+            )
+        libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchvision", "accelerate"))
+        log.info(
+            f"environment: Python {platform.python_version()}, {libraries}, {platform.system()} {platform.machine()}, "
+            f"{torch.get_num_threads()} thread(s) and {options.num_workers} loader worker(s) per process"
+        )
+        log.info(f"config: {options.config or 'the defaults'} | output: {self.folder}")
+        if options.config == "demo" and options.data == "demo":
+            log.info("This is the demo, on generated data. Pass --data or --config for your own run; see --help.")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        try:
+            tqdm.write(prefix + record.getMessage(), file=sys.stdout)
+            sys.stdout.flush()
+        except (OSError, UnicodeError):  # a closed terminal or pipe must not cost the run
+            return
+
+
+def _means(sums: Mapping[str, list[float]]) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in sums.items()}

@@ -1,0 +1,1 @@
+"""Plain PyTorch layers that several models use."""

@@ -1,0 +1,113 @@
+"""torchvision's ResNet as a feature extractor whose batch norm is frozen and folded into the convolutions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock, Bottleneck
+
+from ..errors import UserError
+from ..weights import rename
+
+# Block, blocks per stage, width of the stem. `tiny` is for demos and tests, and has no pretrained weights.
+ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...], int]] = {
+    "tiny": (BasicBlock, (1, 1, 1, 1), 16),
+    "resnet18": (BasicBlock, (2, 2, 2, 2), 64),
+    "resnet34": (BasicBlock, (3, 4, 6, 3), 64),
+    "resnet50": (Bottleneck, (3, 4, 6, 3), 64),
+    "resnet101": (Bottleneck, (3, 4, 23, 3), 64),
+}
+
+_TRANSFORMERS_NAMES: dict[str, str | None] = {
+    r"^resnet\.": "",
+    r"^embedder\.embedder\.convolution": "conv1",
+    r"^embedder\.embedder\.normalization": "bn1",
+    **{rf"^encoder\.stages\.{stage}\.layers": f"layer{stage + 1}" for stage in range(4)},
+    **{rf"layer\.{index}\.convolution": f"conv{index + 1}" for index in range(3)},
+    **{rf"layer\.{index}\.normalization": f"bn{index + 1}" for index in range(3)},
+    r"shortcut\.convolution": "downsample.0",
+    r"shortcut\.normalization": "downsample.1",
+}
+_TORCHVISION_NAMES: dict[str, str | None] = {
+    r"num_batches_tracked$": None,
+    r"^(?!conv1\.|bn1\.|layer\d\.)": None,  # a classifier, or SwAV's projection head and prototypes
+    r"bn(\d)\.": r"conv\1.norm_",
+    r"downsample\.0\.": "downsample.",
+    r"downsample\.1\.": "downsample.norm_",
+}
+
+
+class FoldedConv(nn.Conv2d):
+    """A convolution followed by batch norm with fixed statistics, computed as one convolution."""
+
+    norm_weight: Tensor
+    norm_bias: Tensor
+    norm_running_mean: Tensor
+    norm_running_var: Tensor
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+        super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        nn.init.kaiming_normal_(self.weight, mode="fan_out", nonlinearity="relu")
+        for name, value in {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
+            self.register_buffer(f"norm_{name}", torch.full((outputs,), value))
+
+    def forward(self, input: Tensor) -> Tensor:
+        scale = self.norm_weight * torch.rsqrt(self.norm_running_var + 1e-5)
+        bias = self.norm_bias - self.norm_running_mean * scale
+        return F.conv2d(input, self.weight * scale.view(-1, 1, 1, 1), bias, self.stride, self.padding)
+
+
+class FrozenNormResNet(nn.Module):
+    def __init__(self, architecture: str) -> None:
+        super().__init__()
+        kind, depths, inputs = ARCHITECTURES[architecture]
+        self.conv1 = FoldedConv(3, inputs, 7, 2)
+        widths = [inputs << stage for stage in range(4)]
+        self.channels = [width * kind.expansion for width in widths]
+        for stage, (width, outputs, depth) in enumerate(zip(widths, self.channels, depths, strict=True)):
+            blocks = []
+            for index in range(depth):
+                stride = 2 if stage and not index else 1
+                shortcut = FoldedConv(inputs, outputs, 1, stride) if stride > 1 or inputs != outputs else None
+                blocks.append(_fold(kind(inputs, width, stride, shortcut, norm_layer=nn.Identity)))
+                inputs = outputs
+            self.add_module(f"layer{stage + 1}", nn.Sequential(*blocks))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        """[B, 3, H, W] -> the four stages' maps, at strides 4, 8, 16 and 32."""
+        features = self.conv1(images.contiguous(memory_format=torch.channels_last)).relu_()
+        stages = [F.max_pool2d(features, 3, 2, 1)]
+        for stage in range(1, 5):
+            stages.append(self.get_submodule(f"layer{stage}")(stages[-1]))
+        return stages[1:]
+
+
+def _fold(block: nn.Module) -> nn.Module:
+    for name, conv in list(block.named_children()):
+        if type(conv) is nn.Conv2d:
+            setattr(block, name, FoldedConv(conv.in_channels, conv.out_channels, conv.kernel_size[0], conv.stride[0]))
+    # Untrained and without statistics to normalise by, a deep stack would double its variance at every block.
+    last = block.get_submodule("conv3" if isinstance(block, Bottleneck) else "conv2")
+    last.get_buffer("norm_weight").fill_(0.25)
+    return block
+
+
+def convert_resnet(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a ResNet's tensors under our names, from those of torchvision, timm, SwAV or transformers."""
+    return rename(rename(tensors, _TRANSFORMERS_NAMES), _TORCHVISION_NAMES)
+
+
+def architecture_of(tensors: Mapping[str, Tensor], source: str | Path) -> str:
+    """Return the architecture that converted tensors belong to."""
+    blocks = {match.groups() for name in tensors if (match := re.match(r"layer(\d)\.(\d+)\.", name))}
+    depths = tuple(sum(stage == str(number) for stage, _ in blocks) for number in range(1, 5))
+    kind = Bottleneck if "layer1.0.conv3.weight" in tensors else BasicBlock
+    for name, layout in ARCHITECTURES.items():
+        if layout[:2] == (kind, depths):
+            return name
+    raise UserError(f"{source}: does not hold a ResNet-18, -34, -50 or -101")

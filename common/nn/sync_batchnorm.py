@@ -1,0 +1,56 @@
+"""Batch norm whose statistics span all processes. PyTorch's own refuses to run on a CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def synchronise_batchnorm(model: nn.Module) -> int:
+    """Replace the model's batch-norm layers in place, keeping their tensors, and return how many there are."""
+    count = 0
+    for parent in list(model.modules()):
+        for name, layer in parent.named_children():
+            if type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+                replacement = nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+                replacement.__class__ = SyncBatchNorm
+                setattr(parent, name, replacement)
+                count += 1
+    return count
+
+
+class SyncBatchNorm(nn.SyncBatchNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        """[N, C, ...] -> the same shape."""
+        if input.device.type != "cpu" or not self.training or not torch.distributed.is_initialized():
+            return super().forward(input)
+        values, axes, shape = input.float(), [0, *range(2, input.ndim)], [1, -1] + [1] * (input.ndim - 2)
+        sums = _Sum.apply(torch.cat([values.sum(axes), values.new_full((1,), values[:, 0].numel())]))
+        count = sums[-1].detach()
+        mean = sums[:-1] / count
+        centred = values - mean.view(shape)
+        variance = _Sum.apply(centred.square().sum(axes)) / count
+        if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
+            with torch.no_grad():
+                self.num_batches_tracked += 1
+                momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+                self.running_mean.lerp_(mean, momentum)
+                self.running_var.lerp_(variance * count / (count - 1), momentum)
+        output: Tensor = centred * torch.rsqrt(variance + self.eps).view(shape)
+        if self.affine:
+            output = output * self.weight.view(shape) + self.bias.view(shape)
+        return output.to(input.dtype)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        torch.distributed.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _Sum.forward(ctx, gradient)

@@ -1,0 +1,70 @@
+"""The options that every recipe has. A script's own dataclass extends `RunOptions`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from .errors import UserError
+
+
+def option(default: Any, help: str, **argparse_settings: Any) -> Any:
+    """Declare a dataclass field that is also a flag and a key of config files."""
+    metadata = {"help": help, **argparse_settings}
+    if isinstance(default, list):
+        return dataclasses.field(default_factory=default.copy, metadata={**metadata, "action": "extend"})
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass
+class RunOptions:
+    mode: Literal["train", "eval", "predict"] = option("train", "what to do")
+    config: str | None = option(None, "a preset's name or a YAML file; flags override it")
+    data: str | None = option(None, "a benchmark's folder, your own folder or table, a Hub dataset id, or `demo`")
+    weights: str | None = option(None, "an exported folder, a Hub id, or the authors' checkpoint file")
+    input: str | None = option(None, "a file, folder or table to predict on")
+    output_dir: str | None = option(None, "where results go; the same command resumes there (default: under runs/)")
+    skip_bad_samples: bool = option(False, "leave out unusable samples, with a counted warning, instead of stopping")
+
+    batch_size: int = option(8, "the global batch of one update, whatever the hardware")
+    gradient_accumulation_steps: int | None = option(None, "split each process's share further (default: the launcher's)")
+    eval_batch_size: int | None = option(None, "per process (default: the training micro-batch)")
+    epochs: int = option(1, "passes over the training set")
+    max_steps: int | None = option(None, "the run's length in updates, in place of --epochs")
+    patience: int | None = option(None, "stop once more evaluations than this in a row bring no gain")
+    max_grad_norm: float = option(0.0, "clip the global batch's gradient to this L2 norm; 0 disables")
+    sync_batchnorm: bool = option(False, "share batch-norm statistics between processes")
+    seed: int = option(0, "fixes initial weights, sample order, augmentation and dropout")
+    num_workers: int | None = option(None, "loader workers per process (default: up to 8 on a GPU, 0 on a CPU)")
+
+    log_every: int = option(10, "steps between rows of metrics.jsonl")
+    eval_every: int | None = option(None, "steps between evaluations (default: an epoch; 0: only at the end)")
+    save_every: int | None = option(None, "steps between checkpoints (default: an epoch; 0: only at the end)")
+    keep_checkpoints: int = option(3, "how many of the newest checkpoints stay, beside the best one; 0 keeps all")
+    log_with: list[str] = option(["tensorboard"], "Accelerate trackers, or `none`")
+
+    # Options that may change when a run resumes. A change to any other one is refused.
+    FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
+        {"mode", "config", "input", "output_dir", "epochs", "max_steps", "patience"}
+        | {"gradient_accumulation_steps", "eval_batch_size", "num_workers"}
+        | {"log_every", "eval_every", "save_every", "keep_checkpoints", "log_with"}
+    )
+
+    def __post_init__(self) -> None:
+        self.given: set[str] = set()  # the options that a flag or a config file has set
+        for name, value in self.as_dict().items():
+            if isinstance(value, int | float) and not 0 <= value < math.inf:
+                raise UserError(f"--{name} must be finite and not negative, but is {value}")
+        self.require_positive(
+            "batch_size", "gradient_accumulation_steps", "eval_batch_size", "epochs", "max_steps", "log_every"
+        )
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) == 0:
+                raise UserError(f"--{name} must be above 0")
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

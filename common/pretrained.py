@@ -1,0 +1,76 @@
+"""Exported models: `model.safetensors`, `config.json` and a model card in one folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from . import files
+from .errors import UserError
+from .weights import fetch_folder, load_strictly, read_tensors
+
+FORMAT_VERSION = 1
+
+
+class Pretrained(nn.Module):
+    """A module that is built from one dataclass, `self.config`, and can be opened again from a folder."""
+
+    model_type: ClassVar[str]
+    config_class: ClassVar[type[Any]]
+    config: Any
+
+    def preprocessing(self) -> dict[str, Any]:
+        """Describe what must be done to an input, for readers of config.json."""
+        return {}
+
+    def card(self) -> str:
+        """Return the model card's own paragraphs, in Markdown."""
+        return ""
+
+    def save_config(self, folder: Path) -> None:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "model_type": self.model_type,
+            "model": dataclasses.asdict(self.config),
+            "preprocessing": self.preprocessing(),
+        }
+        (folder / "config.json").write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        export(self, self.state_dict(), Path(folder), {})
+
+    @classmethod
+    def from_pretrained(cls, source: str | Path, **changes: Any) -> Self:
+        """Open an exported folder or a Hub id, strictly and in eval mode. `changes` replace entries of its config."""
+        folder = fetch_folder(str(source))
+        path = folder / "config.json"
+        stored = files.read_json(path)
+        if not isinstance(stored, dict) or stored.get("model_type") != cls.model_type or "format_version" not in stored:
+            raise UserError(f"{path}: not the config of an exported {cls.model_type} model")
+        try:
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(f"format {stored['format_version']} is from a newer release")
+            model = cls(cls.config_class(**stored["model"] | changes))
+        except (KeyError, TypeError, UserError) as error:
+            raise UserError(f"{path}: {error}") from None
+        load_strictly(model, read_tensors(folder / "model.safetensors"), folder / "model.safetensors")
+        return model.eval()
+
+
+def export(model: nn.Module, weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str, Any]) -> None:
+    """Write `weights` with the model's config and card. The folder opens at every moment, also after a kill."""
+    with files.atomic(folder) as draft:
+        draft.mkdir()
+        save_file({name: t.detach().cpu().contiguous().clone() for name, t in weights.items()}, draft / "model.safetensors")
+        card = "---\nlibrary_name: accelerate-vision-recipes\n---\n\n"
+        if isinstance(model, Pretrained):
+            model.save_config(draft)
+            card += model.card() + "\n"
+        card += "".join(f"- {name}: {value}\n" for name, value in facts.items() if value is not None)
+        (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")

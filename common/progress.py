@@ -1,0 +1,19 @@
+"""Everything about a run's position that is not a tensor. Checkpoints store it as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Progress:
+    step: int = 0  # updates done
+    evaluated: bool = False  # whether this step's evaluation, if it is due one, has been completed
+    best: dict[str, dict[str, float]] = field(default_factory=dict)  # export folder -> its step and score
+    evaluations_without_gain: int = 0
+    loss_scale: float = 2.0**16  # fp16 only, like the next two
+    steps_at_scale: int = 0
+    skipped_steps: int = 0
+    # Term -> [sum, count], so that a mean in the log is the same whether or not a stop fell inside it.
+    since_log: dict[str, list[float]] = field(default_factory=dict)
+    since_epoch: dict[str, list[float]] = field(default_factory=dict)

@@ -1,0 +1,66 @@
+"""report.html: one file with the curves, the scores beside the baseline, and pictures."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from . import files
+from .monitor import read_metrics
+from .results import Evaluation, Picture
+
+_WIDTH, _HEIGHT, _MOST_POINTS = 400, 180, 600
+
+
+def write_report(
+    folder: Path, title: str, options: Mapping[str, Any], result: Evaluation | None, pictures: Sequence[Picture]
+) -> Path:
+    rows = read_metrics(folder)
+    charts = [_chart(rows, "train", "loss"), _chart(rows, "train", "lr")]
+    if result:
+        charts += [_chart(rows, "eval", name, result.baseline.get(name)) for name in ["loss", *result.metrics]]
+    sections: dict[str, list[dict[str, str]]] = {}
+    for picture in pictures:
+        entry = {"name": picture.name, "caption": picture.caption, "source": _embed(picture.image)}
+        sections.setdefault(picture.section, []).append(entry)
+    template = jinja2.Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True)
+    page = template.render(
+        title=title, result=result, charts=[chart for chart in charts if chart], sections=sections, options=options
+    )
+    files.write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def _chart(rows: list[dict[str, Any]], split: str, name: str, baseline: float | None = None) -> dict[str, Any] | None:
+    points = [(row["step"], row[name]) for row in rows if row["split"] == split and math.isfinite(row.get(name, math.nan))]
+    if not points:
+        return None
+    points = points[:: -math.ceil(len(points) / _MOST_POINTS)][::-1]
+    values = [value for _, value in points] + ([] if baseline is None else [baseline])
+    low, high, last_step = min(values), max(values), points[-1][0]
+
+    def height(value: float) -> float:
+        return round(_HEIGHT * ((high - value) / (high - low) if high > low else 0.5), 1)
+
+    return {
+        "title": f"{split} {name}",
+        "points": [(round(_WIDTH * step / max(last_step, 1), 1), height(value)) for step, value in points],
+        "baseline": None if baseline is None else height(baseline),
+        "low": low,
+        "high": high,
+        "last_step": last_step,
+    }
+
+
+def _embed(image: Image.Image) -> str:
+    small, buffer = image.convert("RGB"), io.BytesIO()
+    small.thumbnail((900, 900))
+    small.save(buffer, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()

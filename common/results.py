@@ -1,0 +1,67 @@
+"""What an evaluation hands back, and the files made from it."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from . import files
+
+
+@dataclass
+class Picture:
+    section: str  # the report's heading, such as "Samples" or "Worst"
+    name: str
+    caption: str
+    image: Image.Image
+
+
+@dataclass
+class Evaluation:
+    """The scores of a whole split. The first process's copy is the one that counts."""
+
+    samples: int
+    metrics: dict[str, float]
+    main: str  # the headline metric, which picks `best/`
+    higher_is_better: bool
+    baseline: dict[str, float]  # the same metrics for a trivial predictor
+    baseline_name: str
+    split: str = "val"
+    losses: dict[str, float] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)  # name -> the metric that picks `best_<name>/`
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+
+    def summary(self) -> str:
+        return (
+            f"{self.main} {self.metrics[self.main]:.4g} on {self.samples} {self.split} samples; "
+            f"baseline ({self.baseline_name}) {self.baseline[self.main]:.4g}"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        keys = ("split", "samples", "metrics", "main", "higher_is_better", "baseline", "baseline_name", "losses")
+        return {key: getattr(self, key) for key in keys}
+
+    def improve(self, best: dict[str, dict[str, float]], step: int) -> list[str]:
+        """Enter this evaluation into the table of best scores, and return the export folders that it wins."""
+        won = []
+        for folder, metric in {"best": self.main, **{f"best_{k}": v for k, v in self.outputs.items()}}.items():
+            score, sign = float(self.metrics[metric]), 1 if self.higher_is_better else -1
+            if math.isfinite(score) and (folder not in best or sign * score > sign * best[folder]["score"]):
+                best[folder] = {"step": step, "score": score}
+                won.append(folder)
+        return won
+
+
+def save_picture(folder: Path, number: int, name: str, image: Image.Image) -> str:
+    """Write a picture under `folder/pictures` and return its path from `folder`. `number` keeps names apart."""
+    stem = re.sub(r"[^\w.-]+", "_", Path(name).stem)[:60]
+    relative = f"pictures/{number:05d}_{stem}.png"
+    with files.atomic(folder / relative) as draft:
+        image.save(draft, "PNG", compress_level=1)
+    return relative

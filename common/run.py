@@ -1,0 +1,358 @@
+"""`Run`: the helpers that a recipe's own loop calls, around one `Accelerator`."""
+
+from __future__ import annotations
+
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+from accelerate.utils import broadcast_object_list, gather_object, set_seed
+from PIL import Image
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import files
+from .backend import choose_backend
+from .checkpoints import Checkpoints
+from .errors import UserError
+from .folder import OutputFolder
+from .launch import cores_per_process, make_accelerator
+from .loading import Collate, Samples, evaluation_requests, load, training_requests
+from .monitor import Monitor, describe
+from .nn.sync_batchnorm import synchronise_batchnorm
+from .options import RunOptions
+from .pretrained import export
+from .progress import Progress
+from .report import write_report
+from .results import Evaluation, Picture, save_picture
+from .signals import StopRequest
+from .step import Step
+from .updates import NonFinite, Schedule, Updater
+
+log = logging.getLogger(__name__)
+
+Row = TypeVar("Row")
+
+
+class _Stopped(Exception):
+    """All processes have agreed to save and leave."""
+
+
+class Run:
+    """Use it as a context manager. Every process calls every method, except for `save_picture`."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.accelerator = make_accelerator(options)
+        self.device: torch.device = self.accelerator.device
+        self.is_main: bool = self.accelerator.is_main_process
+        self.backend = choose_backend(self.accelerator, options)
+        self._resolve_hardware_options()
+        self.progress = Progress()
+        self.title = Path(sys.argv[0]).stem.replace("_", " ").capitalize()
+        self._folder = OutputFolder(options, self.accelerator)
+        self.output_dir = self._folder.path
+        self._monitor = Monitor(self.output_dir, self.backend)
+        self._checkpoints = Checkpoints(self.output_dir / "checkpoints", self.backend)
+        self._stop = StopRequest()
+        self._stop_signal = 0  # as agreed between the processes
+        self._step: Step | None = None
+        self._step_terms: dict[str, float] = {}
+        self._loaders = ExitStack()
+        set_seed(options.seed)  # the same everywhere, or FSDP would join shards of different models
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if isinstance(error, _Stopped):
+                self._save()
+                log.info(f"stopped at step {self.progress.step} and saved; the same command resumes")
+            if isinstance(error, NonFinite):
+                self._keep_last_good(error)
+            if error is None or isinstance(error, _Stopped):
+                self._loaders.close()
+                self.accelerator.wait_for_everyone()
+                self.accelerator.end_training()
+        finally:
+            self._stop.release()
+            self._monitor.close()
+            self._folder.close()
+        if isinstance(error, _Stopped):
+            raise SystemExit(128 + self._stop_signal)
+
+    def generated(self, generate: Callable[..., None], *sizes: int) -> Path:
+        """Return the folder of demo data that `generate(folder, *sizes)` writes, once, inside the output folder."""
+        path = self.output_dir / "_".join(["demo_data", *map(str, sizes)])
+        if self.is_main and not path.is_dir():
+            with files.atomic(path) as draft:
+                generate(draft, *sizes)
+        self.accelerator.wait_for_everyone()
+        return path
+
+    # Training
+
+    def prepare(self, model: nn.Module, *optimizers: Optimizer) -> Any:
+        """Return `model, *optimizers` ready for this hardware; without optimizers, the model alone, for evaluation."""
+        if not optimizers:
+            return self.backend.place(model)
+        if self.options.sync_batchnorm:
+            log.info(f"synchronised batch-norm layers: {synchronise_batchnorm(model)}")
+        self._updater = Updater(self.backend, model.train(), optimizers)
+        log.info("parameters: " + ", ".join(f"{name} {size:,}" for name, size in self._updater.group_sizes.items()))
+        log.info(f"wrapper: {type(self.backend.model).__name__}")
+        return self.backend.model, *self.backend.optimizers
+
+    def length(self, train_set: Samples) -> tuple[int, int]:
+        """Return the steps of one epoch and of the whole run."""
+        per_epoch = len(train_set) // self.options.batch_size
+        if per_epoch == 0:
+            raise UserError(f"--batch_size {self.options.batch_size} exceeds the {len(train_set)} training sample(s)")
+        return per_epoch, self.options.max_steps or self.options.epochs * per_epoch
+
+    def steps(self, train_set: Samples, collate: Collate | None = None) -> Iterator[Step]:
+        """Yield the steps that remain. This resumes, logs, saves, stops on a signal, and exports `final/`."""
+        options, accumulation = self.options, self.backend.accumulation
+        per_epoch, total = self.length(train_set)
+        if not self._resume(train_set, total):
+            return
+        progress, stopwatch = self.progress, self._monitor.stopwatch
+        self._eval_every = per_epoch if options.eval_every is None else options.eval_every
+        save_every = per_epoch if options.save_every is None else options.save_every
+        self._monitor.start(progress, total, per_epoch)
+        self._stop.listen()
+        log.info(f"training on {len(train_set)} samples: {per_epoch} steps an epoch, {total} in all")
+
+        def make_step(number: int, loaded: list[tuple[list[int], Any]]) -> Step:
+            names = getattr(train_set, "names", None)
+            labels = [[str(names[i]) if names else f"#{i}" for i in indices] for indices, _ in loaded]
+            due = number == total or _is_due(number, self._eval_every)
+            self._step = Step(number, (number - 1) // per_epoch, due, [b for _, b in loaded], labels, self.backend)
+            return self._step
+
+        if progress.step and not progress.evaluated and make_step(progress.step, []).should_evaluate:
+            yield make_step(progress.step, [])
+        place = self.accelerator.process_index, self.accelerator.num_processes, accumulation
+        requests = training_requests(len(train_set), options.batch_size, options.seed, range(progress.step, total), *place)
+        batches = self._loaders.enter_context(self._load(train_set, requests, collate))
+        while progress.step < total and not self._out_of_patience(progress.evaluations_without_gain):
+            if self._stop_signal:
+                raise _Stopped
+            stopwatch.restart()
+            step = make_step(progress.step + 1, list(islice(batches, accumulation)))
+            stopwatch.mark("data")
+            yield step
+            self._complete_step()
+            if _is_due(progress.step, save_every):
+                self._save()
+        self._finish(total)
+
+    def backward(self, loss: Tensor | Mapping[str, Tensor], reduction: Literal["mean", "sum"] = "mean") -> None:
+        """Back-propagate one micro-batch. A mapping holds the `loss` and any further terms to log.
+
+        With "mean", the global batch's loss is the mean of the micro-batches' values; with "sum", their sum.
+        """
+        assert self._step is not None, "call run.backward inside `for step in run.steps(...)`"
+        self._monitor.stopwatch.mark("forward")
+        terms = {"loss": loss} if isinstance(loss, Tensor) else loss
+        self._updater.backward(terms, reduction == "sum", self._step.names[self._step.position], self.progress)
+        self._monitor.stopwatch.mark("backward")
+
+    def update(self, optimizer: Optimizer, schedule: Schedule | None = None) -> None:
+        """Check the loss, clip, set the rates and step. With several optimizers, call this once for each."""
+        assert self._step is not None, "call run.update inside `for step in run.steps(...)`"
+        if not self._step.batches:
+            return
+        outcome = self._updater.update(optimizer, schedule, self._stop.received(), self.progress)
+        self._stop_signal = self._stop_signal or outcome.stop_signal
+        if self._step.updates:  # a step's loss is the sum over its updates
+            outcome.terms["loss"] += self._step_terms["loss"]
+        self._step_terms |= outcome.terms
+        self._step.updates += 1
+        self._monitor.stopwatch.mark("update")
+
+    # Evaluation and prediction
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Any]:
+        """Yield the current model as a whole, ordinary module: in eval mode, without gradients, under autocast."""
+        self._complete_step()
+        with self.backend.plain_model() as model, torch.no_grad(), self.backend.autocast():
+            yield model
+
+    def batches(self, samples: Samples, collate: Collate | None = None) -> Iterator[Any]:
+        """Yield this process's share of a dataset, in order. Iterate to the end, then `gather`."""
+        size, processes = self.options.eval_batch_size or self._micro_batch, self.accelerator.num_processes
+        requests = evaluation_requests(len(samples), size, self.accelerator.process_index, processes)
+        with self._load(samples, requests, collate) as batches:
+            for _ in range(math.ceil(math.ceil(len(samples) / size) / processes)):
+                if self._step is not None:  # an evaluation can outlast the notice that a scheduler gives
+                    self._stop_signal = self._stop_signal or max(gather_object([int(self._stop.received())]))
+                    if self._stop_signal:
+                        raise _Stopped
+                yield from (batch for _, batch in islice(batches, 1))
+
+    def gather(self, rows: Sequence[Row]) -> list[Row]:
+        """Return the rows of all processes, in the dataset's order. A sample may have any number of them."""
+        return list(gather_object(list(rows)))
+
+    def save_picture(self, number: int, name: str, image: Image.Image) -> str:
+        """Write the picture of sample `number`, and return its path from the output folder."""
+        return save_picture(self.output_dir, number, name, image)
+
+    def report(self, result: Evaluation) -> None:
+        """Write results.json and report.html. In training, also keep the best model and count towards early stopping."""
+        if self._step is None:
+            log.info(describe(result.metrics))
+            self.write_predictions(result.predictions, result.pictures, result)
+            return
+        self._complete_step()
+        progress = self.progress
+        won, progress.best = broadcast_object_list([result.improve(progress.best, progress.step), progress.best])
+        if _is_due(progress.step, self._eval_every):  # a closing evaluation must not alter a later, longer run
+            progress.evaluations_without_gain = 0 if won else progress.evaluations_without_gain + 1
+        log.info(f"step {progress.step} {result.split}: {describe(result.losses | result.metrics)}{' (best)' * bool(won)}")
+        self._monitor.write_row(progress.step, "eval", result.losses | result.metrics | self._rates())
+        for name in won:
+            self._export(name, result.summary())
+        self._write_results(result, result.pictures)
+        progress.evaluated = True
+
+    def write_predictions(
+        self, rows: list[dict[str, Any]], pictures: Sequence[Picture] = (), result: Evaluation | None = None
+    ) -> None:
+        """Finish `--mode predict` or `--mode eval`: write predictions.jsonl, and a report that shows `pictures`."""
+        if not self.is_main:
+            return
+        self._monitor.open_log()
+        beside_training = self._folder.holds_training()
+        if not beside_training:
+            self._folder.write_config()
+        files.write_rows(self.output_dir / "predictions.jsonl", rows)
+        log.info(f"predictions: {self.output_dir / 'predictions.jsonl'}")
+        if result is not None or not beside_training:
+            self._write_results(result, pictures)
+            if result is not None:
+                log.info(result.summary())
+            log.info(f"report: {self.output_dir / 'report.html'}")
+
+    # Internals
+
+    def _resolve_hardware_options(self) -> None:
+        options, processes = self.options, self.accelerator.num_processes
+        options.gradient_accumulation_steps = accumulation = self.backend.accumulation
+        self._micro_batch = max(1, options.batch_size // (processes * accumulation))
+        if options.mode == "train" and options.batch_size % (processes * accumulation):
+            raise UserError(
+                f"--batch_size {options.batch_size} is the global batch, and does not divide into "
+                f"{processes} process(es) x {accumulation} accumulation step(s)"
+            )
+        if options.num_workers is None:
+            options.num_workers = 0 if self.device.type == "cpu" else min(8, cores_per_process())
+
+    def _load(self, samples: Samples, requests: Any, collate: Collate | None) -> Any:
+        return load(samples, requests, collate, self.options.seed, self.options.num_workers or 0, self.device)
+
+    def _resume(self, train_set: Samples, total: int) -> bool:
+        """Pick up the folder's run. Return False if it is finished, in which case nothing has been touched."""
+        finished = self._folder.claim(train_set)
+        if finished and (finished["step"] >= total or self._out_of_patience(finished["evaluations_without_gain"])):
+            log.info(f"this run finished at step {finished['step']}; raise its length, or use a new --output_dir")
+            self._log_outcome()
+            return False
+        self.progress = self._checkpoints.newest() or Progress()
+        if finished and not self.progress.step:
+            raise UserError(f"{self._checkpoints.folder} is empty, so the finished run there cannot be extended")
+        if self.progress.step > total:
+            raise UserError(f"{self.output_dir} is at step {self.progress.step}, past the {total} steps asked for")
+        self._checkpoints.restore(self.progress)
+        if self.progress.step:
+            log.info(f"resuming from {self._checkpoints.path(self.progress.step)}")
+        self._folder.record(finished=None)
+        self._folder.write_config()
+        return True
+
+    def _rates(self) -> dict[str, float]:
+        rates = {f"lr_{g['name']}": g["lr"] for optimizer in self.backend.optimizers for g in optimizer.param_groups}
+        return {"lr": next(iter(rates.values())), **(rates if len(rates) > 1 else {})}
+
+    def _complete_step(self) -> None:
+        """Count and log the current step, once, as soon as the recipe has moved on from its updates."""
+        if self._step is not None and self._step.number > self.progress.step:
+            if not self._step.updates:
+                raise RuntimeError("a step must call run.update before it evaluates or ends")
+            self.progress.step, self.progress.evaluated = self._step.number, False
+            self._monitor.rates = self._rates()
+            self._monitor.note_step(self.progress, self._step_terms)
+            self._step_terms = {}
+
+    def _out_of_patience(self, evaluations_without_gain: int) -> bool:
+        return self.options.patience is not None and evaluations_without_gain > self.options.patience
+
+    def _finite_weights(self) -> dict[str, Tensor]:
+        weights = self.backend.weights()
+        broken = gather_object([name for name, tensor in weights.items() if not tensor.isfinite().all()])
+        if broken:
+            raise UserError(f"step {self.progress.step}: {broken[0]} is not finite. Earlier checkpoints are intact")
+        return weights
+
+    def _save(self) -> None:
+        self._checkpoints.save(self.progress, self._finite_weights())
+
+    def _export(self, name: str, score: str | None) -> None:
+        weights = self._finite_weights()
+        if self.is_main:
+            facts = {"Step": self.progress.step, "Training data": Path(self.options.data or "").name, "Score": score}
+            export(self.backend.module, weights, self.output_dir / name, facts)
+
+    def _keep_last_good(self, error: NonFinite) -> None:
+        try:
+            self._export("last_good", None)
+            error.args = (f"{error}; the weights from before it are in {self.output_dir / 'last_good'}",)
+        except UserError:  # the failed pass has spoilt batch-norm statistics
+            error.args = (f"{error}; earlier checkpoints are intact",)
+        self.accelerator.wait_for_everyone()
+
+    def _write_results(self, result: Evaluation | None, pictures: Sequence[Picture]) -> None:
+        if self.is_main:
+            if result is not None:
+                position = {"step": self.progress.step} if self._step else {"weights": self.options.weights}
+                files.write_json(self.output_dir / "results.json", result.as_json() | position)
+            write_report(self.output_dir, self.title, self.options.as_dict(), result, pictures)
+
+    def _finish(self, total: int) -> None:
+        progress = self.progress
+        if progress.step < total:
+            log.info(f"stopping early: {progress.evaluations_without_gain} evaluation(s) in a row without gain")
+        if progress.skipped_steps:
+            log.warning(f"{progress.skipped_steps} update(s) were skipped after an fp16 overflow")
+        self._save()
+        self._export("final", self._last_score())
+        self._folder.record({"step": progress.step, "evaluations_without_gain": progress.evaluations_without_gain})
+        for name, entry in progress.best.items():
+            log.info(f"{self.output_dir / name}: {entry['score']:.4g} at step {entry['step']}")
+        self._log_outcome()
+        self._step = None
+
+    def _last_score(self) -> str | None:
+        path = self.output_dir / "results.json"
+        if not (self.is_main and path.is_file()):
+            return None
+        stored = files.read_json(path)
+        return Evaluation(**{key: stored[key] for key in stored.keys() - {"step", "weights"}}).summary()
+
+    def _log_outcome(self) -> None:
+        if score := self._last_score():
+            log.info(score)
+            log.info(f"report: {self.output_dir / 'report.html'}")
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -1,0 +1,58 @@
+"""Checking a dataset before training starts, and holding part of it out."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from .errors import UserError
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Checked = TypeVar("Checked")
+
+
+def check_all(items: Sequence[Item], check: Callable[[Item], Checked], skip_bad: bool) -> list[Checked]:
+    """Return `check(item)` for every item. One that raises `UserError` stops the run, or is left out and counted."""
+
+    def attempt(item: Item) -> Checked | UserError:
+        try:
+            return check(item)
+        except UserError as error:
+            return error.with_traceback(None)
+
+    with ThreadPoolExecutor(8) as pool:  # decoders release the interpreter's lock
+        results = list(pool.map(attempt, items))
+    problems = [result for result in results if isinstance(result, UserError)]
+    if problems and (not skip_bad or len(problems) == len(items)):
+        way_out = "" if len(problems) == len(items) else "; --skip_bad_samples leaves those out"
+        raise UserError(f"{problems[0]} ({len(problems)} of {len(items)} samples cannot be used{way_out})")
+    for problem in problems:
+        log.warning(f"skipped {problem}")
+    if problems:
+        log.warning(f"skipped {len(problems)} of {len(items)} samples")
+    return [result for result in results if not isinstance(result, UserError)]
+
+
+def hold_out(items: Sequence[Item], size: float, group: Callable[[Item], str]) -> tuple[list[Item], list[Item]]:
+    """Return training and validation items. `size` counts groups, or is their share if below 1.
+
+    The choice follows from the groups' names alone, so that no seed or file order leaks one side into the other.
+    """
+    groups = sorted({group(item) for item in items}, key=lambda name: digest([name]))
+    count = max(1, round(size * len(groups) if size < 1 else size))
+    if count >= len(groups):
+        raise UserError(f"--val_size {size:g} leaves none of the {len(groups)} sample(s) for training")
+    held = set(groups[:count])
+    return [item for item in items if group(item) not in held], [item for item in items if group(item) in held]
+
+
+def digest(parts: Iterable[str | bytes]) -> str:
+    hasher = hashlib.blake2b(digest_size=8)
+    for part in parts:
+        hasher.update((part.encode(errors="backslashreplace") if isinstance(part, str) else part) + b"\0")
+    return hasher.hexdigest()

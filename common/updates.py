@@ -1,0 +1,122 @@
+"""One update, with the same arithmetic on every backend: loss scale, rates, the finite check and the step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .backend import Backend
+from .errors import UserError
+from .progress import Progress
+
+# Updates done so far -> the factor on the optimizer's rates, for all groups or by group name.
+Schedule = Callable[[int], float | Mapping[str, float]]
+
+_STEPS_BEFORE_SCALE_DOUBLES = 2000
+
+
+class NonFinite(UserError):
+    """Raised on every process, before the weights have changed."""
+
+
+@dataclass
+class Outcome:
+    terms: dict[str, float]  # of the global batch
+    stop_signal: int  # non-zero if any process has been asked to stop
+
+
+class Updater:
+    def __init__(self, backend: Backend, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self.backend = backend
+        self.group_sizes: dict[str, int] = {}
+        for optimizer in optimizers:
+            # DeepSpeed fails on frozen parameters and on empty groups.
+            for group in optimizer.param_groups:
+                group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+            optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+            if not optimizer.param_groups:
+                raise UserError("an optimizer has no trainable parameter")
+            for group in optimizer.param_groups:
+                group.setdefault("name", f"group_{len(self.group_sizes)}")
+                group["base_lr"] = group["lr"]
+                self.group_sizes[group["name"]] = sum(parameter.numel() for parameter in group["params"])
+            optimizer.register_step_pre_hook(_settle_gradients)
+        self.group_sizes["frozen"] = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+        backend.prepare(model, optimizers)
+        self._pending: list[tuple[dict[str, Tensor], list[str]]] = []
+
+    def backward(self, terms: Mapping[str, Tensor], summed: bool, samples: list[str], progress: Progress) -> None:
+        parts = self.backend.accumulation * self.backend.accelerator.num_processes
+        # Every backend averages over micro-batches and processes.
+        self.backend.backward(terms["loss"] * parts if summed else terms["loss"], self._scale(progress))
+        shares = {name: value.detach().float() / (1 if summed else parts) for name, value in terms.items()}
+        self._pending.append((shares, samples))
+
+    def update(self, optimizer: Any, schedule: Schedule | None, stop_signal: int, progress: Progress) -> Outcome:
+        accelerator, (pending, self._pending) = self.backend.accelerator, (self._pending, [])
+        if len(pending) != self.backend.accumulation:
+            raise RuntimeError("run.update needs exactly one run.backward for each batch of `for batch in step`")
+        factors = schedule(progress.step) if schedule else 1.0
+        for group in optimizer.param_groups:
+            group["lr"] = group["base_lr"] * (factors[group["name"]] if isinstance(factors, Mapping) else factors)
+        norm = self.backend.clip(optimizer, self._scale(progress))
+
+        # The terms, the stop flag and the gradient's norm share one exchange and one read from the device.
+        names = list(pending[0][0])
+        local = [torch.stack([terms[name] for terms, _ in pending]).sum() for name in names]
+        local += [local[0].new_full((), stop_signal), local[0].new_full((), stop_signal > 0)]
+        shared = accelerator.reduce(torch.stack(local), "sum")
+        *values, signals, signalled, gradient_norm = torch.cat([shared, norm.to(shared).view(1)]).tolist()
+        terms = dict(zip(names, values, strict=True))
+        if not math.isfinite(terms["loss"]):
+            raise NonFinite(_describe(pending, progress.step + 1))
+
+        gradient_norm = self.backend.step(optimizer, gradient_norm)
+        if math.isfinite(gradient_norm):
+            terms["grad_norm"] = gradient_norm
+        elif self._scale(progress) <= 1:
+            raise NonFinite(_describe(pending, progress.step + 1))
+        if self.backend.precision == "fp16":
+            _adapt_scale(progress, overflowed=not math.isfinite(gradient_norm))
+        return Outcome(terms, round(signals / max(signalled, 1)))
+
+    def _scale(self, progress: Progress) -> float:
+        return progress.loss_scale if self.backend.precision == "fp16" else 1.0
+
+
+def _settle_gradients(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """A group at rate 0 is frozen, moments and all; in any other, an unused parameter has a zero gradient.
+
+    DeepSpeed flattens each group into one tensor, so these are the only rules that every backend can keep.
+    """
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if group["lr"] == 0:
+                parameter.grad = None
+            elif parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+
+def _adapt_scale(progress: Progress, overflowed: bool) -> None:
+    progress.steps_at_scale += 1
+    progress.skipped_steps += overflowed
+    if overflowed or progress.steps_at_scale == _STEPS_BEFORE_SCALE_DOUBLES:
+        progress.loss_scale *= 0.5 if overflowed else 2
+        progress.steps_at_scale = 0
+
+
+def _describe(pending: list[tuple[dict[str, Tensor], list[str]]], step: int) -> str:
+    batches = gather_object([({name: float(v) for name, v in terms.items()}, samples) for terms, samples in pending])
+    guilty = [(terms, samples) for terms, samples in batches if not math.isfinite(terms["loss"])]
+    names = dict.fromkeys(name for terms, _ in guilty for name, value in terms.items() if not math.isfinite(value))
+    cause = f"the loss is not finite (terms: {', '.join(names)})" if guilty else "the gradient is not finite"
+    samples = [sample for _, samples in guilty or batches for sample in samples]
+    listed = ", ".join(samples[:32]) + (f" and {len(samples) - 32} more" if len(samples) > 32 else "")
+    return f"step {step}: {cause} on the samples {listed}. No update was made"

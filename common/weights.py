@@ -1,0 +1,116 @@
+"""Finding, reading and loading weights. Nothing here unpickles arbitrary objects, and nothing loads in part."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from .errors import UserError, first_line
+
+
+def looks_like_hub_id(name: str) -> bool:
+    """Return whether `name` can be `owner/repository`, rather than a local path with a typing error."""
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).parent.is_dir():
+        return False
+    return Path(name).suffix not in (".pt", ".pth", ".tar", ".safetensors", ".csv", ".tsv", ".json", ".jsonl", ".parquet")
+
+
+def fetch_folder(source: str) -> Path:
+    """Return a local folder with `config.json` and `model.safetensors`, downloading it if `source` is a Hub id."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if not (path / "config.json").exists() and (path / "best").is_dir():
+            raise UserError(f"{source} is a run's folder; the models are in {path / 'best'} and {path / 'final'}")
+        return path
+    if not looks_like_hub_id(source):
+        raise UserError(f"{source}: no such {'folder' if path.exists() else 'file or folder'}")
+    _download(source, "config.json")
+    return _download(source, "model.safetensors").parent
+
+
+def fetch_file(source: str) -> Path:
+    """Return the weights file that a path, an address or a Hub id names. Downloads are cached."""
+    if urlparse(source).scheme not in ("http", "https"):
+        path = Path(source).expanduser()
+        return path if path.is_file() else fetch_folder(source) / "model.safetensors"
+    digest = hashlib.sha256(source.encode()).hexdigest()[:8]
+    path = Path(torch.hub.get_dir(), "checkpoints", f"{digest}-{Path(urlparse(source).path).name}")
+    if not path.is_file():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            torch.hub.download_url_to_file(source, str(path))
+        except OSError as error:
+            raise UserError(f"{source}: could not be downloaded ({first_line(error)})") from None
+    return path
+
+
+def read_tensors(path: Path, *keys: str) -> dict[str, Tensor]:
+    """Return the tensors of a safetensors or PyTorch file: those under the first of `keys` that it has, if any."""
+    if not path.is_file():
+        raise UserError(f"{path}: no such file")
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            safe = path.suffix == ".safetensors"
+            content: Any = load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UserError(f"{path}: not a checkpoint, or it holds pickled objects, which are never loaded") from None
+    except Exception as error:  # a file cut short fails in many ways
+        raise UserError(f"{path}: not a readable checkpoint ({first_line(error)})") from None
+    if isinstance(content, Mapping):
+        content = next((content[key] for key in keys if key in content), content)
+    if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):
+        raise UserError(f"{path}: expected named tensors" + (f", bare or under `{keys[0]}`" if keys else ""))
+    return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}
+
+
+def load_strictly(model: nn.Module, tensors: Mapping[str, Tensor], source: str | Path) -> None:
+    wanted = model.state_dict()
+    problems = {
+        "missing": [name for name in wanted if name not in tensors],
+        "unexpected": [name for name in tensors if name not in wanted],
+        "of another shape": [
+            f"{name} is {list(tensors[name].shape)}, not {list(tensor.shape)}"
+            for name, tensor in wanted.items()
+            if name in tensors and tensors[name].shape != tensor.shape
+        ],
+    }
+    found = [
+        f"{len(names)} tensor(s) {kind} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+        for kind, names in problems.items()
+        if names
+    ]
+    if found:
+        raise UserError(f"{source} does not fit the model: {'; '.join(found)}")
+    model.load_state_dict(tensors)
+
+
+def rename(tensors: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> dict[str, Tensor]:
+    """Apply each regular expression in `rules` to every name, in order. A rule that maps to None drops the tensor."""
+    renamed = {}
+    for name, tensor in tensors.items():
+        for pattern, replacement in rules.items():
+            if replacement is None and re.search(pattern, name):
+                break
+            name = re.sub(pattern, replacement or "", name)
+        else:
+            renamed[name] = tensor
+    return renamed
+
+
+def _download(repository: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except Exception as error:  # its HTTP client's errors have no common base
+        raise UserError(f"{repository}: not a local path, and the Hub did not give {name} ({first_line(error)})") from None
