@@ -161,7 +161,9 @@ class Fsdp(Backend):
 
     def load(self, folder: Path) -> None:
         weights = load_file(folder / "model.safetensors")
-        self.module.load_state_dict({name: self._like(t, weights[name]) for name, t in self.module.state_dict().items()})
+        self.module.load_state_dict(
+            {name: self._like(t, weights[name]) for name, t in self.module.state_dict().items()}
+        )
         for number, optimizer in enumerate(self.optimizers):
             saved = torch.load(self._optimizer_file(folder, number), map_location="cpu", weights_only=True)
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -200,7 +202,9 @@ class DeepSpeed(Backend):
         offloaded = [part for part in ("optimizer", "param") if zero.get(f"offload_{part}", {}).get("device") == "cpu"]
         self.name = f"DeepSpeed ZeRO-{self.stage}" + (f" (offloading {' and '.join(offloaded)})" if offloaded else "")
         self.layout = f"DeepSpeed ZeRO-{self.stage} shards of {accelerator.num_processes} processes"
-        if options.gradient_accumulation_steps is None and isinstance(self.config.get("gradient_accumulation_steps"), int):
+        if options.gradient_accumulation_steps is None and isinstance(
+            self.config.get("gradient_accumulation_steps"), int
+        ):
             self.accumulation = self.config["gradient_accumulation_steps"]
         for precision in ("bf16", "fp16"):
             if self.config.get(precision, {}).get("enabled") is True:
@@ -221,7 +225,9 @@ class DeepSpeed(Backend):
             raise UserError("fp16 needs ZeRO stage 1, 2 or 3; stage 0 is what accelerate_configs/ddp.yaml does")
         clipping = self.config.get("gradient_clipping")
         if isinstance(clipping, int | float) and clipping not in (0, self.options.max_grad_norm):
-            log.warning(f"--max_grad_norm {self.options.max_grad_norm} replaces DeepSpeed's gradient_clipping {clipping}")
+            log.warning(
+                f"--max_grad_norm {self.options.max_grad_norm} replaces DeepSpeed's gradient_clipping {clipping}"
+            )
         self.accelerator.gradient_accumulation_steps = self.accumulation
         parts = self.accumulation * self.accelerator.num_processes
         self.config.update(

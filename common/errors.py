@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import psutil
+import torch
 
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe.*peer|remote process exited")
 
@@ -45,6 +46,9 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
                 _complain("another process of this run has failed; its own message gives the cause")
             traceback.print_exc()
             _leave(1)
+        finally:
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
 
     return guarded
 

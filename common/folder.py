@@ -73,7 +73,9 @@ class OutputFolder:
         if not changes and not same_data:
             changes = [f"the content of --data {self.options.data} has changed"]
         if changes:
-            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or use a new --output_dir")
+            raise UserError(
+                f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or use a new --output_dir"
+            )
         finished: dict[str, Any] | None = record["finished"]
         return finished
 
@@ -101,7 +103,9 @@ class OutputFolder:
                 return
             except (BlockingIOError, PermissionError):
                 if time.monotonic() > deadline:
-                    raise UserError(f"{self.path} is in use by another launch; wait, or use a new --output_dir") from None
+                    raise UserError(
+                        f"{self.path} is in use by another launch; wait, or use a new --output_dir"
+                    ) from None
                 time.sleep(0.2)
             except OSError as error:
                 log.warning(f"{self.path} cannot be locked ({error.strerror}): start only one launch at a time there")

@@ -67,7 +67,12 @@ def evaluation_requests(size: int, batch_size: int, process: int, processes: int
 
 
 def load(
-    samples: Samples, requests: Iterable[Request], collate: Collate | None, seed: int, workers: int, device: torch.device
+    samples: Samples,
+    requests: Iterable[Request],
+    collate: Collate | None,
+    seed: int,
+    workers: int,
+    device: torch.device,
 ) -> closing[Any]:
     """Return a context that holds an iterator of (sample indices, batch on the device)."""
     loader = DataLoader(

@@ -29,7 +29,9 @@ class RunOptions:
     skip_bad_samples: bool = option(False, "leave out unusable samples, with a counted warning, instead of stopping")
 
     batch_size: int = option(8, "the global batch of one update, whatever the hardware")
-    gradient_accumulation_steps: int | None = option(None, "split each process's share further (default: the launcher's)")
+    gradient_accumulation_steps: int | None = option(
+        None, "split each process's share further (default: the launcher's)"
+    )
     eval_batch_size: int | None = option(None, "per process (default: the training micro-batch)")
     epochs: int = option(1, "passes over the training set")
     max_steps: int | None = option(None, "the run's length in updates, in place of --epochs")

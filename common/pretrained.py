@@ -67,7 +67,9 @@ def export(model: nn.Module, weights: Mapping[str, Tensor], folder: Path, facts:
     """Write `weights` with the model's config and card. The folder opens at every moment, also after a kill."""
     with files.atomic(folder) as draft:
         draft.mkdir()
-        save_file({name: t.detach().cpu().contiguous().clone() for name, t in weights.items()}, draft / "model.safetensors")
+        save_file(
+            {name: t.detach().cpu().contiguous().clone() for name, t in weights.items()}, draft / "model.safetensors"
+        )
         card = "---\nlibrary_name: accelerate-vision-recipes\n---\n\n"
         if isinstance(model, Pretrained):
             model.save_config(draft)

@@ -39,7 +39,9 @@ def write_report(
 
 
 def _chart(rows: list[dict[str, Any]], split: str, name: str, baseline: float | None = None) -> dict[str, Any] | None:
-    points = [(row["step"], row[name]) for row in rows if row["split"] == split and math.isfinite(row.get(name, math.nan))]
+    points = [
+        (row["step"], row[name]) for row in rows if row["split"] == split and math.isfinite(row.get(name, math.nan))
+    ]
     if not points:
         return None
     points = points[:: -math.ceil(len(points) / _MOST_POINTS)][::-1]

@@ -79,8 +79,9 @@ class Run:
                 self._keep_last_good(error)
             if error is None or isinstance(error, _Stopped):
                 self._loaders.close()
+                for tracker in self.accelerator.trackers:
+                    tracker.finish()
                 self.accelerator.wait_for_everyone()
-                self.accelerator.end_training()
         finally:
             self._stop.release()
             self._monitor.close()
@@ -140,7 +141,9 @@ class Run:
         if progress.step and not progress.evaluated and make_step(progress.step, []).should_evaluate:
             yield make_step(progress.step, [])
         place = self.accelerator.process_index, self.accelerator.num_processes, accumulation
-        requests = training_requests(len(train_set), options.batch_size, options.seed, range(progress.step, total), *place)
+        requests = training_requests(
+            len(train_set), options.batch_size, options.seed, range(progress.step, total), *place
+        )
         batches = self._loaders.enter_context(self._load(train_set, requests, collate))
         while progress.step < total and not self._out_of_patience(progress.evaluations_without_gain):
             if self._stop_signal:
@@ -218,7 +221,9 @@ class Run:
         won, progress.best = broadcast_object_list([result.improve(progress.best, progress.step), progress.best])
         if _is_due(progress.step, self._eval_every):  # a closing evaluation must not alter a later, longer run
             progress.evaluations_without_gain = 0 if won else progress.evaluations_without_gain + 1
-        log.info(f"step {progress.step} {result.split}: {describe(result.losses | result.metrics)}{' (best)' * bool(won)}")
+        log.info(
+            f"step {progress.step} {result.split}: {describe(result.losses | result.metrics)}{' (best)' * bool(won)}"
+        )
         self._monitor.write_row(progress.step, "eval", result.losses | result.metrics | self._rates())
         for name in won:
             self._export(name, result.summary())

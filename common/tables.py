@@ -72,7 +72,9 @@ def read_table(source: str) -> Iterator[Row]:
         if stored:
             table = table.cast_column("image", datasets.Image(decode=False))
         for index, values in enumerate(table):
-            where = f"{source}, line {lines[index]}" if lines else f"{source}, {part} row {index + 1}".replace("  ", " ")
+            where = (
+                f"{source}, line {lines[index]}" if lines else f"{source}, {part} row {index + 1}".replace("  ", " ")
+            )
             cell, label = values.pop("image"), values.pop("split", None)
             if not cell or not (stored or isinstance(cell, str)):
                 raise UserError(f"{where}: `image` must name a file")

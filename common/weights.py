@@ -22,7 +22,17 @@ def looks_like_hub_id(name: str) -> bool:
     """Return whether `name` can be `owner/repository`, rather than a local path with a typing error."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).parent.is_dir():
         return False
-    return Path(name).suffix not in (".pt", ".pth", ".tar", ".safetensors", ".csv", ".tsv", ".json", ".jsonl", ".parquet")
+    return Path(name).suffix not in (
+        ".pt",
+        ".pth",
+        ".tar",
+        ".safetensors",
+        ".csv",
+        ".tsv",
+        ".json",
+        ".jsonl",
+        ".parquet",
+    )
 
 
 def fetch_folder(source: str) -> Path:
@@ -113,4 +123,6 @@ def _download(repository: str, name: str) -> Path:
     try:
         return Path(hf_hub_download(repository, name))
     except Exception as error:  # its HTTP client's errors have no common base
-        raise UserError(f"{repository}: not a local path, and the Hub did not give {name} ({first_line(error)})") from None
+        raise UserError(
+            f"{repository}: not a local path, and the Hub did not give {name} ({first_line(error)})"
+        ) from None

@@ -119,7 +119,9 @@ def train(run: Run, options: Options, model: Loca, splits: dict[str, list[Scene]
 class Benchmark:
     """A split to score, with what the training images contribute: the baseline, and exemplars if they are shared."""
 
-    def __init__(self, options: Options, model: Loca, scenes: list[Scene], train_scenes: list[Scene], split: str) -> None:
+    def __init__(
+        self, options: Options, model: Loca, scenes: list[Scene], train_scenes: list[Scene], split: str
+    ) -> None:
         self.options, self.scenes, self.split = options, scenes, split
         self.mean_count = float(np.mean([len(scene.points) for scene in train_scenes or scenes]))
         self.shared = given_exemplars(options, model, [])
@@ -127,7 +129,9 @@ class Benchmark:
             if options.zero_shot or self.shared:
                 raise UserError("--shared_exemplars goes with neither a zero-shot model nor --boxes")
             spread = data.spread_exemplars(train_scenes, options.shared_exemplars)
-            self.shared = [dataclasses.replace(s, boxes=s.boxes[:1]) for s in data.checked(spread, options.object_size, False)]
+            self.shared = [
+                dataclasses.replace(s, boxes=s.boxes[:1]) for s in data.checked(spread, options.object_size, False)
+            ]
         self.dataset = data.CountingDataset(scenes, model.config, 0 if self.shared else shown(options))
 
     def score(self, run: Run) -> Evaluation:
@@ -138,11 +142,19 @@ class Benchmark:
             scored = []
             for batch in run.batches(self.dataset, data.collate):
                 maps = model(**batch["inputs"], exemplars=exemplars, auxiliary=True)
-                scored += zip(maps[:, 0].sum((1, 2)).tolist(), squared_errors(maps, batch["target"]).tolist(), strict=True)
+                scored += zip(
+                    maps[:, 0].sum((1, 2)).tolist(), squared_errors(maps, batch["target"]).tolist(), strict=True
+                )
             counts, errors = map(list, zip(*run.gather(scored), strict=True))
             truths = [float(len(scene.points)) for scene in self.scenes]
             rows: list[dict[str, Any]] = [
-                {"image": scene.name, "category": scene.category, "count": count, "true_count": truth, "error": count - truth}
+                {
+                    "image": scene.name,
+                    "category": scene.category,
+                    "count": count,
+                    "true_count": truth,
+                    "error": count - truth,
+                }
                 for scene, count, truth in zip(self.scenes, counts, truths, strict=True)
             ]
             worst = sorted(range(len(rows)), key=lambda index: -abs(rows[index]["error"]))
@@ -150,7 +162,9 @@ class Benchmark:
             for section, indices in {"Samples": range(len(rows))[:6], "Worst": worst[:6]}.items():
                 for index in indices if run.is_main else []:
                     inputs = data.collate([self.dataset[index]])["inputs"]
-                    density = model(**{name: value.to(run.device) for name, value in inputs.items()}, exemplars=exemplars)
+                    density = model(
+                        **{name: value.to(run.device) for name, value in inputs.items()}, exemplars=exemplars
+                    )
                     image = overlay(self.scenes[index], density[0, 0], self.dataset.num_exemplars)
                     caption = f"counted {counts[index]:.1f}, true {truths[index]:.0f}"
                     pictures.append(Picture(section, self.scenes[index].name, caption, image))
@@ -184,7 +198,9 @@ def predict(run: Run, options: Options, model: Loca) -> None:
     with run.evaluating() as model:
         exemplars = data.describe(model, shared, run.device)
         for batch in run.batches(dataset, data.collate):
-            for index, density in zip(batch["index"].tolist(), model(**batch["inputs"], exemplars=exemplars), strict=True):
+            for index, density in zip(
+                batch["index"].tolist(), model(**batch["inputs"], exemplars=exemplars), strict=True
+            ):
                 name, count = scenes[index].name, float(density.sum())
                 image = overlay(scenes[index], density[0], dataset.num_exemplars)
                 rows.append({"image": name, "count": count, "picture": run.save_picture(index, name, image)})

@@ -68,7 +68,9 @@ def read_inputs(source: str) -> list[Scene]:
         return list(scenes.values())
     if not path.is_dir():
         return [Scene(path.name, path, str(path))]
-    pictures = [Scene(file.relative_to(path).as_posix(), file, str(file)) for file in files.walk(path) if is_image(file)]
+    pictures = [
+        Scene(file.relative_to(path).as_posix(), file, str(file)) for file in files.walk(path) if is_image(file)
+    ]
     if not pictures:
         raise UserError(f"{source}: no images in this folder")
     return pictures
@@ -78,7 +80,9 @@ def spread_exemplars(scenes: Sequence[Scene], count: int) -> list[Scene]:
     """Return `count` scenes spread evenly over those with objects, each cut down to one exemplar."""
     usable = [scene for scene in scenes if len(scene.boxes) or len(scene.points)]
     if len(usable) < count:
-        raise UserError(f"--shared_exemplars {count} needs as many training images with objects; there are {len(usable)}")
+        raise UserError(
+            f"--shared_exemplars {count} needs as many training images with objects; there are {len(usable)}"
+        )
     return [dataclasses.replace(s, boxes=s.boxes[:1]) for s in (usable[i * len(usable) // count] for i in range(count))]
 
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from .readers import FSC147_IMAGES, FSC147_LABELS, FSC147_SPLITS
 
-_HEIGHT, _SPACING = 192, 24
+_HEIGHT, _SPACING = 160, 32
 
 
 def generate(folder: Path, train: int, held_out: int) -> None:
@@ -29,14 +29,15 @@ def generate(folder: Path, train: int, held_out: int) -> None:
 
 
 def _scene(rng: np.random.Generator) -> tuple[Image.Image, dict[str, Any]]:
-    width = _SPACING * int(rng.integers(8, 11))
+    width = _SPACING * int(rng.integers(5, 7))
     ground = Image.fromarray(rng.integers(30, 90, (4, 5, 3), dtype=np.uint8))
     image = ground.resize((width, _HEIGHT), Image.Resampling.BICUBIC)
     cells = np.stack(np.meshgrid(np.arange(0, width, _SPACING), np.arange(0, _HEIGHT, _SPACING)), -1).reshape(-1, 2)
-    places = rng.permutation(cells) + _SPACING / 2 + rng.uniform(-4, 4, cells.shape)
-    wanted, others = int(rng.integers(3, 36)), int(rng.integers(0, 25))
-    hue, radius = rng.random(), rng.uniform(6, 9)
-    _draw(image, places[wanted : wanted + others], hue + rng.uniform(0.3, 0.7), rng.uniform(6, 9), rng)
+    places = rng.permutation(cells) + _SPACING / 2 + rng.uniform(-3, 3, cells.shape)
+    wanted = int(rng.integers(3, 21))
+    others = int(rng.integers(0, 10))
+    hue, radius = rng.random(), rng.uniform(11, 13)
+    _draw(image, places[wanted : wanted + others], hue + rng.uniform(0.3, 0.7), rng.uniform(11, 13), rng)
     _draw(image, places[:wanted], hue, radius, rng)
     corners = radius * np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]])
     boxes = (places[:3, None] + corners).clip(0, [width, _HEIGHT])

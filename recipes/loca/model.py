@@ -41,7 +41,9 @@ class LocaConfig:
         rules = {
             f"architecture must be one of {', '.join(ARCHITECTURES)}": self.architecture in ARCHITECTURES,
             "reduction must be 8 or 16": self.reduction in (8, 16),
-            "image_size must be a multiple of reduction": self.image_size > 0 == self.image_size % (self.reduction or 1),
+            "image_size must be a multiple of reduction": self.image_size
+            > 0
+            == self.image_size % (self.reduction or 1),
             "width must be a multiple of 4 and of heads": self.heads > 0 == self.width % 4 + self.width % self.heads,
             "width must be at least reduction": self.width >= self.reduction,
             "kernel must be odd": self.kernel % 2 == 1,

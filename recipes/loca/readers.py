@@ -81,7 +81,9 @@ def _read_folder(root: Path) -> Splits:
     if any((root / name).exists() for name in (FSC147_LABELS, FSC147_SPLITS, FSC147_IMAGES)):
         return _read_fsc147(root)
     folders = {path.name.lower(): path for path in files.visible(root) if path.is_dir()}
-    images, labels = (next((folders[n] for n in names if n in folders), None) for names in (_IMAGE_FOLDERS, _LABEL_FOLDERS))
+    images, labels = (
+        next((folders[n] for n in names if n in folders), None) for names in (_IMAGE_FOLDERS, _LABEL_FOLDERS)
+    )
     if coco := _read_coco_folder(root, labels):
         return coco
     if images and labels:
@@ -185,7 +187,9 @@ def _read_voc(boxed: _Boxed, path: Path) -> None:
     boxed.size = (int(width), int(height)) if 0 < width * height < np.inf else None
     for number, entry in enumerate(root.findall("object"), 1):
         where = f"{path}, object {number}"
-        box = [to_number(entry.findtext(f"bndbox/{tag}"), f"{where}, {tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
+        box = [
+            to_number(entry.findtext(f"bndbox/{tag}"), f"{where}, {tag}") for tag in ("xmin", "ymin", "xmax", "ymax")
+        ]
         boxed.boxes[(entry.findtext("name") or "").strip()].append(box)
 
 
@@ -194,7 +198,9 @@ def _read_carpk(boxed: _Boxed, path: Path) -> None:
         if words := re.findall(r"[^\s,;]+", line):
             box = [to_number(word, f"{path}, line {number}") for word in words[:4]]
             if len(box) < 4 or all(0 < value <= 1 for value in box[1:]):
-                raise UserError(f"{path}, line {number}: expected x1 y1 x2 y2 in pixels (YOLO's fractions are not read)")
+                raise UserError(
+                    f"{path}, line {number}: expected x1 y1 x2 y2 in pixels (YOLO's fractions are not read)"
+                )
             boxed.boxes[""].append(box)
 
 
@@ -219,7 +225,9 @@ def _is_coco(path: Path) -> bool:
 
 
 def _read_coco_folder(root: Path, labels: Path | None) -> Splits:
-    candidates = [p for folder in (root, labels) if folder for p in files.visible(folder) if p.suffix.lower() == ".json"]
+    candidates = [
+        p for folder in (root, labels) if folder for p in files.visible(folder) if p.suffix.lower() == ".json"
+    ]
     # The official download keeps captions and key points beside the instances.
     candidates = [path for path in candidates if path.name.startswith("instances")] or candidates
     sources: dict[str, Path] = {}

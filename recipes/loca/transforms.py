@@ -38,7 +38,9 @@ def density_map(points: np.ndarray, object_size: Sequence[float], image_size: tu
     return torch.from_numpy(gaussian_filter(dots, (np.asarray(object_size) * scale / 8)[::-1]))[None]
 
 
-def augment(image: Tensor, density: Tensor, boxes: Tensor, tiling: float, jitter: float) -> tuple[Tensor, Tensor, Tensor]:
+def augment(
+    image: Tensor, density: Tensor, boxes: Tensor, tiling: float, jitter: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """Jitter and mirror a sample, as a mosaic with probability `tiling`. Shapes stay as they are."""
 
     def recoloured() -> Tensor:

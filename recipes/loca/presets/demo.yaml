@@ -2,7 +2,7 @@
 # A small LOCA learns from scratch to count the shapes that match its exemplars, among others that do not.
 data: demo
 backbone: tiny
-image_size: 64
+image_size: 80
 width: 64
 heads: 4
 encoder_layers: 1

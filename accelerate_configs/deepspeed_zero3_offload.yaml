@@ -1,0 +1,14 @@
+# ZeRO-3 with the optimizer and idle weights in the host's memory: the least GPU memory, and the slowest.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+num_machines: 1
+num_processes: 2       # one for each GPU; --num_processes overrides it
+main_process_port: 0   # any free port
+mixed_precision: bf16
+deepspeed_config:
+  zero_stage: 3
+  offload_optimizer_device: cpu
+  offload_param_device: cpu
+  gradient_clipping: 0.0  # the recipe's --max_grad_norm does the clipping
+  zero3_init_flag: false
+  deepspeed_multinode_launcher: standard

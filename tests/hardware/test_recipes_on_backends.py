@@ -1,0 +1,120 @@
+"""Every recipe on every backend, against one process. Each cell is one real launch that does several runs.
+
+`make test` has every backend on the first recipe, and DDP on each; `make test-all` has the whole table.
+"""
+
+import functools
+import math
+
+import pytest
+import torch
+
+from common.files import read_json
+from tests.support.jobs import call, run_all
+from tests.support.launching import DISTRIBUTED, launch_jobs, two_processes
+from tests.support.outputs import assert_close_weights, assert_identical, assert_same_run, read, rows, weights
+from tests.support.recipes import RECIPES
+
+WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp": "FSDPModule", "deepspeed": "DeepSpeedEngine"}
+
+
+def jobs_of(recipe):
+    def train(*flags, steps=6, **settings):
+        return call(recipe.module, *recipe.flags, "--max_steps", steps, *flags, **settings)
+
+    noisy = (*recipe.noise, "--num_workers", 2)
+    return {
+        "plain": [train()],
+        "sgd": [train("--max_grad_norm", 0, plain_sgd=True)],
+        "accumulated": [train("--max_grad_norm", 0, "--gradient_accumulation_steps", 2, plain_sgd=True)],
+        "unbroken": [train(*noisy, steps=12)],
+        "resumed": [train(*noisy, steps=4), train(*noisy, steps=12)],
+        "bf16": [train(steps=1, precision="bf16")],
+        "fp16": [train(steps=1, precision="fp16")],
+    }
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    @functools.cache
+    def of(recipe):
+        jobs = {name: calls for name, calls in jobs_of(recipe).items() if name in ("plain", "sgd")}
+        return run_all(jobs, tmp_path_factory.mktemp("reference"))
+
+    return of
+
+
+def cells():
+    for recipe in RECIPES:
+        for config in ["one_process", *DISTRIBUTED]:
+            quick = config == "ddp" or recipe is RECIPES[0]
+            marks = [pytest.mark.xdist_group(f"{recipe.name}-{config}"), *([] if quick else [pytest.mark.slow])]
+            if not config.startswith(recipe.refuses):
+                yield pytest.param((recipe, config), id=f"{recipe.name}-{config}", marks=marks)
+
+
+@pytest.fixture(scope="module", params=list(cells()))
+def cell(request, tmp_path_factory):
+    recipe, config = request.param
+    root = tmp_path_factory.mktemp(config)
+    if config == "one_process":
+        return recipe, config, run_all(jobs_of(recipe), root)
+    return recipe, config, launch_jobs(two_processes(config), jobs_of(recipe), root)
+
+
+def test_the_real_engine_runs(cell):
+    recipe, config, root = cell
+    for job in jobs_of(recipe):
+        seen = read(root / job, "seen.json")
+        assert "error" not in seen
+        assert seen["processes"] == (1 if config == "one_process" else 2)
+        if config != "one_process":
+            assert WRAPPERS[config.split("_")[0]] in seen["wrappers"]
+        assert seen["stage"] == (int(config.partition("zero")[2][0]) if "zero" in config else None)
+
+
+def test_same_losses_rates_and_scores(cell, reference):
+    recipe, _, root = cell
+    assert_same_run(root / "plain", reference(recipe) / "plain")
+
+
+@pytest.mark.parametrize("job", ["sgd", "accumulated"])
+def test_same_weights_under_plain_sgd(cell, reference, job):
+    recipe, _, root = cell
+    assert_same_run(root / job, reference(recipe) / "sgd")
+    assert_close_weights(root / job, reference(recipe) / "sgd")
+
+
+def test_a_stop_inside_a_later_epoch_changes_no_bit(cell):
+    _, _, root = cell
+    assert 1 < rows(root / "resumed")[4]["epoch"] < 2
+    assert "resuming from" in (root / "resumed" / "log.txt").read_text()
+    assert_identical(root / "resumed", root / "unbroken", extra_evaluations=[4])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_is_in_force_and_close(cell, reference, precision):
+    recipe, _, root = cell
+    loss, exact = rows(root / precision)[0]["loss"], rows(reference(recipe) / "plain")[0]["loss"]
+    assert loss != rows(root / "plain")[0]["loss"]
+    assert loss == pytest.approx(exact, rel=0.05)
+    assert all(map(math.isfinite, read(root / precision, "results.json")["metrics"].values()))
+
+
+@pytest.mark.parametrize("job", ["plain", "bf16"])
+def test_the_export_is_whole_and_opens_in_one_process(cell, reference, job, tmp_path):
+    recipe, _, root = cell
+    exported, expected = weights(root / job), weights(reference(recipe) / "plain")
+    assert {n: (t.shape, t.dtype) for n, t in exported.items()} == {n: (t.shape, t.dtype) for n, t in expected.items()}
+    assert all(tensor.dtype == torch.float32 for tensor in exported.values() if tensor.is_floating_point())
+    if job == "plain":
+        flags = (*recipe.flags, "--mode", "eval", "--split", "val", "--weights", root / job / "final")
+        run_all({"eval": [call(recipe.module, *flags)]}, tmp_path)
+        scores = read_json(tmp_path / "eval" / "results.json")["metrics"]
+        assert scores == pytest.approx(read(root / job, "results.json")["metrics"], rel=1e-5)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
+def test_loader_workers_change_no_bit(recipe, reference, tmp_path):
+    run_all({"workers": [call(recipe.module, *recipe.flags, "--max_steps", 6, "--num_workers", 2)]}, tmp_path)
+    assert_identical(tmp_path / "workers", reference(recipe) / "plain")

@@ -1,0 +1,77 @@
+"""Run recipes inside the current process. As a script, it runs a list of them, so that one launch serves many tests."""
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from accelerate.state import AcceleratorState, GradientState
+
+from common.backend import Backend
+from common.errors import UserError
+
+
+def run(module, *flags, output=None, precision=None, plain_sgd=False):
+    """Call a recipe's `main`, and return the output folder. Errors propagate."""
+    argv = [module.rpartition(".")[2] + ".py", *map(str, flags), *(["--output_dir", str(output)] if output else [])]
+    environment = {"ACCELERATE_MIXED_PRECISION": precision} if precision else {}
+    if "LOCAL_RANK" not in os.environ:
+        environment["ACCELERATE_USE_CPU"] = "true"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(sys, "argv", argv))
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        stack.callback(AcceleratorState._reset_state, True)
+        stack.callback(GradientState._reset_state)
+        if plain_sgd:  # Adam would hide a gradient of the wrong scale
+            stack.enter_context(mock.patch.multiple(torch.optim, Adam=_sgd, AdamW=_sgd))
+        importlib.import_module(module).main.__wrapped__()
+    return output
+
+
+def _sgd(groups, lr=1e-3, *args, **kwargs):
+    optimizer = torch.optim.SGD(groups, lr)
+    for group in optimizer.param_groups:
+        group["lr"] = 0.01 if group["lr"] else 0.0
+    return optimizer
+
+
+def run_all(jobs, root):
+    """Run {name: [arguments of `run`, ...]}. Each job's folder also gets what it ran on and the error it met."""
+    prepare, seen = Backend.prepare, {}
+
+    def spy(backend, *args):
+        prepare(backend, *args)
+        seen.update(
+            wrappers=[kind.__name__ for kind in type(backend.model).__mro__],
+            processes=torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1,
+            stage=getattr(backend.model, "zero_optimization_stage", lambda: None)(),
+            device=backend.accelerator.device.type,
+        )
+
+    for name, calls in jobs.items():
+        seen.clear()
+        for call in calls:
+            try:
+                with mock.patch.object(Backend, "prepare", spy):
+                    run(call["module"], *call["flags"], output=Path(root, name), **call["settings"])
+            except UserError as error:
+                seen["error"] = str(error)
+            except SystemExit as stop:
+                seen["status"] = stop.code
+        if os.environ.get("RANK", "0") == "0":
+            Path(root, name).mkdir(exist_ok=True, parents=True)
+            Path(root, name, "seen.json").write_text(json.dumps(seen))
+    return Path(root)
+
+
+def call(module, *flags, **settings):
+    return {"module": module, "flags": list(map(str, flags)), "settings": settings}
+
+
+if __name__ == "__main__":
+    run_all(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[1]).parent)
+    torch.distributed.destroy_process_group()
