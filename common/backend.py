@@ -57,7 +57,7 @@ class Backend:
             self._replica = copy.deepcopy(model).requires_grad_(False)
         if self.precision != "no" and not self.accelerator.native_amp:
             model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))  # type: ignore[method-assign]
-        self.model, *self.optimizers = self.accelerator.prepare(model, *optimizers)
+        self.model, *self.optimizers = self._wrap(model, optimizers)
 
     def autocast(self) -> torch.autocast:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
@@ -76,7 +76,9 @@ class Backend:
         if scale != 1:
             for parameter in parameters:
                 parameter.grad.div_(scale)
-        return self._whole(self.accelerator.clip_grad_norm_(parameters, self.options.max_grad_norm or math.inf))
+        # Under FSDP, Accelerate's method fails unless it is given all parameters in the model's order.
+        clip = torch.nn.utils.clip_grad_norm_ if self.sharded else self.accelerator.clip_grad_norm_
+        return self._whole(clip(parameters, self.options.max_grad_norm or math.inf))
 
     def step(self, optimizer: Any, norm: float) -> float:
         """Update unless the gradient is not finite, clear all gradients, and return the gradient's norm."""
@@ -115,6 +117,9 @@ class Backend:
     def load(self, folder: Path) -> None:
         self.accelerator.load_state(str(folder), map_location="cpu")
 
+    def _wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Any]:
+        return list(self.accelerator.prepare(model, *optimizers))
+
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor
 
@@ -134,19 +139,29 @@ class Fsdp(Backend):
     def __init__(self, accelerator: Accelerator, options: RunOptions) -> None:
         super().__init__(accelerator, options)
         self.name = "FSDP2"
-        # That option drops the other processes' weights, for models far larger than these.
-        accelerator.state.fsdp_plugin.cpu_ram_efficient_loading = False
+        self.plugin = accelerator.state.fsdp_plugin
+        self.plugin.cpu_ram_efficient_loading = False  # every process has built the whole model already
+        if self.plugin.activation_checkpointing:
+            raise UserError("turn fsdp_activation_checkpointing off: it recomputes with other dropout masks")
 
-    def prepare(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        # Accelerate re-points one optimizer at the shards, but not several that share parameters.
+    def _wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Any]:
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
+
         names = {parameter: name for name, parameter in model.named_parameters()}
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        members = [[names[parameter] for parameter in group["params"]] for group in groups]
-        super().prepare(model, optimizers[:1])
-        shards = {name.replace("_checkpoint_wrapped_module.", ""): p for name, p in model.named_parameters()}
-        for group, group_names in zip(groups, members, strict=True):
-            group["params"] = [shards[name] for name in group_names]
-        self.optimizers += [self.accelerator.prepare_optimizer(optimizer) for optimizer in optimizers[1:]]
+        if self.plugin.auto_wrap_policy is size_based_auto_wrap_policy:
+            # Accelerate's version of this policy fails on containers, such as ModuleList, that have no forward.
+            self.plugin.auto_wrap_policy = None
+            for module in reversed(list(model.modules())[1:]):
+                unsharded = sum(p.numel() for p in module.parameters() if not hasattr(p, "full_tensor"))
+                if unsharded > (self.plugin.min_num_params or math.inf) and type(module).forward != nn.Module.forward:
+                    reshard, offload = self.plugin.reshard_after_forward, self.plugin.cpu_offload
+                    fully_shard(module, reshard_after_forward=reshard, offload_policy=offload)
+        wrapped = self.accelerator.prepare(model)
+        # Accelerate can point one optimizer at the shards, but not several that share parameters.
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group["params"] = [model.get_parameter(names[parameter]) for parameter in group["params"]]
+        return [wrapped, *map(self.accelerator.prepare_optimizer, optimizers)]
 
     def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
         self._save_weights(folder, weights)

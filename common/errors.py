@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import re
@@ -29,7 +30,10 @@ def first_line(error: BaseException) -> str:
 
 
 def script(main: Callable[[], None]) -> Callable[[], None]:
-    """Decorate a script's `main` so that every failure ends the process at once, with a non-zero status."""
+    """Decorate a script's `main` so that every failure ends the process at once, with a non-zero status.
+
+    With several processes, success ends it too: put nothing after the call to `main`.
+    """
 
     @functools.wraps(main)
     def guarded() -> None:
@@ -37,6 +41,10 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
             main()
         except KeyboardInterrupt:
             _leave(130)
+        except SystemExit as stop:
+            if torch.distributed.is_initialized() and isinstance(stop.code, int) and stop.code > 128:  # a signal
+                _leave_group(stop.code)
+            raise
         except UserError as error:
             _complain(str(error))
         except Exception as error:
@@ -46,9 +54,8 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
                 _complain("another process of this run has failed; its own message gives the cause")
             traceback.print_exc()
             _leave(1)
-        finally:
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
-                torch.distributed.destroy_process_group()
+        if torch.distributed.is_initialized():
+            _leave_group(0)
 
     return guarded
 
@@ -59,6 +66,14 @@ def _complain(message: str) -> NoReturn:
         time.sleep(10)
     print(f"error: {message}", file=sys.stderr)
     _leave(1)
+
+
+def _leave_group(status: int) -> NoReturn:
+    # Gloo's threads can abort an interpreter that is shutting down, which would fail a run that has succeeded.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    atexit._run_exitfuncs()
+    _leave(status)
 
 
 def _leave(status: int) -> NoReturn:

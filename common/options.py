@@ -43,6 +43,7 @@ class RunOptions:
 
     log_every: int = option(10, "steps between rows of metrics.jsonl")
     eval_every: int | None = option(None, "steps between evaluations (default: an epoch; 0: only at the end)")
+    eval_first: bool = option(False, "also evaluate before the first step")
     save_every: int | None = option(None, "steps between checkpoints (default: an epoch; 0: only at the end)")
     keep_checkpoints: int = option(3, "how many of the newest checkpoints stay, beside the best one; 0 keeps all")
     log_with: list[str] = option(["tensorboard"], "Accelerate trackers, or `none`")
@@ -51,7 +52,7 @@ class RunOptions:
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"mode", "config", "input", "output_dir", "epochs", "max_steps", "patience"}
         | {"gradient_accumulation_steps", "eval_batch_size", "num_workers"}
-        | {"log_every", "eval_every", "save_every", "keep_checkpoints", "log_with"}
+        | {"log_every", "eval_every", "eval_first", "save_every", "keep_checkpoints", "log_with"}
     )
 
     def __post_init__(self) -> None:

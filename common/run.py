@@ -33,6 +33,7 @@ from .report import write_report
 from .results import Evaluation, Picture, save_picture
 from .signals import StopRequest
 from .step import Step
+from .timing import peak_memory_gb
 from .updates import NonFinite, Schedule, Updater
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Run:
         self._stop = StopRequest()
         self._stop_signal = 0  # as agreed between the processes
         self._step: Step | None = None
+        self._eval_every = self._total = 0
         self._step_terms: dict[str, float] = {}
         self._loaders = ExitStack()
         set_seed(options.seed)  # the same everywhere, or FSDP would join shards of different models
@@ -73,7 +75,8 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if isinstance(error, _Stopped):
-                self._save()
+                if self.progress.step:
+                    self._save()
                 log.info(f"stopped at step {self.progress.step} and saved; the same command resumes")
             if isinstance(error, NonFinite):
                 self._keep_last_good(error)
@@ -105,7 +108,7 @@ class Run:
         if not optimizers:
             return self.backend.place(model)
         if self.options.sync_batchnorm:
-            log.info(f"synchronised batch-norm layers: {synchronise_batchnorm(model)}")
+            log.info(f"synchronised batch-norm layers: {synchronise_batchnorm(model, self.device)}")
         self._updater = Updater(self.backend, model.train(), optimizers)
         log.info("parameters: " + ", ".join(f"{name} {size:,}" for name, size in self._updater.group_sizes.items()))
         log.info(f"wrapper: {type(self.backend.model).__name__}")
@@ -120,42 +123,46 @@ class Run:
 
     def steps(self, train_set: Samples, collate: Collate | None = None) -> Iterator[Step]:
         """Yield the steps that remain. This resumes, logs, saves, stops on a signal, and exports `final/`."""
-        options, accumulation = self.options, self.backend.accumulation
+        options = self.options
         per_epoch, total = self.length(train_set)
         if not self._resume(train_set, total):
             return
         progress, stopwatch = self.progress, self._monitor.stopwatch
         self._eval_every = per_epoch if options.eval_every is None else options.eval_every
+        self._total = total
         save_every = per_epoch if options.save_every is None else options.save_every
         self._monitor.start(progress, total, per_epoch)
         self._stop.listen()
         log.info(f"training on {len(train_set)} samples: {per_epoch} steps an epoch, {total} in all")
 
-        def make_step(number: int, loaded: list[tuple[list[int], Any]]) -> Step:
-            names = getattr(train_set, "names", None)
-            labels = [[str(names[i]) if names else f"#{i}" for i in indices] for indices, _ in loaded]
-            due = number == total or _is_due(number, self._eval_every)
-            self._step = Step(number, (number - 1) // per_epoch, due, [b for _, b in loaded], labels, self.backend)
-            return self._step
-
-        if progress.step and not progress.evaluated and make_step(progress.step, []).should_evaluate:
-            yield make_step(progress.step, [])
-        place = self.accelerator.process_index, self.accelerator.num_processes, accumulation
-        requests = training_requests(
-            len(train_set), options.batch_size, options.seed, range(progress.step, total), *place
-        )
-        batches = self._loaders.enter_context(self._load(train_set, requests, collate))
+        if not progress.evaluated and (self._evaluation_due(progress.step) if progress.step else options.eval_first):
+            yield self._make_step(progress.step, train_set, [])
+        batches = self._loaders.enter_context(self._training_batches(train_set, collate, range(progress.step, total)))
         while progress.step < total and not self._out_of_patience(progress.evaluations_without_gain):
             if self._stop_signal:
                 raise _Stopped
             stopwatch.restart()
-            step = make_step(progress.step + 1, list(islice(batches, accumulation)))
+            step = self._make_step(progress.step + 1, train_set, list(islice(batches, self.backend.accumulation)))
             stopwatch.mark("data")
             yield step
             self._complete_step()
             if _is_due(progress.step, save_every):
                 self._save()
         self._finish(total)
+
+    def rehearsal(self, train_set: Samples, collate: Collate | None = None) -> Iterator[Any]:
+        """Yield the first step's micro-batches for passes that change nothing, to learn now whether they fit in memory.
+
+        Call `backward` for each, before `steps`. Room for the optimizer's moments is held meanwhile.
+        """
+        self.length(train_set)
+        with self._training_batches(train_set, collate, range(1)) as batches:
+            step = self._make_step(1, train_set, list(batches))
+        with self._updater.rehearsing():
+            yield from step
+        self._step = None
+        self._monitor.stopwatch.collect()
+        log.info(f"a rehearsed step peaked at {peak_memory_gb(self.device):.1f} GB")
 
     def backward(self, loss: Tensor | Mapping[str, Tensor], reduction: Literal["mean", "sum"] = "mean") -> None:
         """Back-propagate one micro-batch. A mapping holds the `loss` and any further terms to log.
@@ -219,11 +226,10 @@ class Run:
         self._complete_step()
         progress = self.progress
         won, progress.best = broadcast_object_list([result.improve(progress.best, progress.step), progress.best])
-        if _is_due(progress.step, self._eval_every):  # a closing evaluation must not alter a later, longer run
+        if _is_due(progress.step, self._eval_every):  # a closing evaluation must not count in a later, longer run
             progress.evaluations_without_gain = 0 if won else progress.evaluations_without_gain + 1
-        log.info(
-            f"step {progress.step} {result.split}: {describe(result.losses | result.metrics)}{' (best)' * bool(won)}"
-        )
+        scores = describe(result.losses | result.metrics)
+        log.info(f"step {progress.step} {result.split}: {scores}{' (best)' if won else ''}")
         self._monitor.write_row(progress.step, "eval", result.losses | result.metrics | self._rates())
         for name in won:
             self._export(name, result.summary())
@@ -264,6 +270,21 @@ class Run:
 
     def _load(self, samples: Samples, requests: Any, collate: Collate | None) -> Any:
         return load(samples, requests, collate, self.options.seed, self.options.num_workers or 0, self.device)
+
+    def _training_batches(self, train_set: Samples, collate: Collate | None, steps: range) -> Any:
+        place = self.accelerator.process_index, self.accelerator.num_processes, self.backend.accumulation
+        requests = training_requests(len(train_set), self.options.batch_size, self.options.seed, steps, *place)
+        return self._load(train_set, requests, collate)
+
+    def _evaluation_due(self, number: int) -> bool:
+        return number in (0, self._total) or _is_due(number, self._eval_every)
+
+    def _make_step(self, number: int, train_set: Samples, loaded: list[tuple[list[int], Any]]) -> Step:
+        names = getattr(train_set, "names", None)
+        labels = [[f"#{i}" if names is None else str(names[i]) for i in indices] for indices, _ in loaded]
+        epoch, batches = max(number - 1, 0) // self.length(train_set)[0], [batch for _, batch in loaded]
+        self._step = Step(number, epoch, self._evaluation_due(number), batches, labels, self.backend)
+        return self._step
 
     def _resume(self, train_set: Samples, total: int) -> bool:
         """Pick up the folder's run. Return False if it is finished, in which case nothing has been touched."""

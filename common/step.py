@@ -19,7 +19,7 @@ from .loading import DROPOUT, SHARED, derive_seed
 class Step:
     """Iterating gives this process's micro-batches, and may be done again for each optimizer.
 
-    A run that was stopped before it had evaluated a step resumes with that step and no batches.
+    A step has no batches if only its evaluation is due: step 0 of `--eval_first`, or after a stop that cut it short.
     """
 
     number: int  # from 1

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +48,7 @@ class Updater:
                 group.setdefault("name", f"group_{len(self.group_sizes)}")
                 group["base_lr"] = group["lr"]
                 self.group_sizes[group["name"]] = sum(parameter.numel() for parameter in group["params"])
-            optimizer.register_step_pre_hook(_settle_gradients)
+            _settle_gradients(optimizer)
         self.group_sizes["frozen"] = sum(p.numel() for p in model.parameters() if not p.requires_grad)
         backend.prepare(model, optimizers)
         self._pending: list[tuple[dict[str, Tensor], list[str]]] = []
@@ -87,21 +88,49 @@ class Updater:
             _adapt_scale(progress, overflowed=not math.isfinite(gradient_norm))
         return Outcome(terms, round(signals / max(signalled, 1)))
 
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Hold the memory of Adam's two moments while passes run, then undo all that those passes did."""
+        backend = self.backend
+        share = backend.accelerator.num_processes if backend.sharded else 1
+        trainable = sum(self.group_sizes.values()) - self.group_sizes["frozen"]
+        moments = torch.zeros(2 * trainable // share, device=backend.accelerator.device)
+        buffers = [(buffer, buffer.clone()) for buffer in backend.module.buffers()]
+        yield
+        del moments
+        self._pending = []
+        for group in backend.optimizers[0].param_groups:
+            group["lr"] = 0.0
+        backend.step(backend.optimizers[0], 0.0)  # DeepSpeed lets go of its gradients only in a step
+        for buffer, saved in buffers:
+            buffer.copy_(saved)
+
     def _scale(self, progress: Progress) -> float:
         return progress.loss_scale if self.backend.precision == "fp16" else 1.0
 
 
-def _settle_gradients(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """A group at rate 0 is frozen, moments and all; in any other, an unused parameter has a zero gradient.
+def _settle_gradients(optimizer: Optimizer) -> None:
+    """Make a group at rate 0 frozen, moments and all, and give unused parameters of other groups a zero gradient.
 
     DeepSpeed flattens each group into one tensor, so these are the only rules that every backend can keep.
     """
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if group["lr"] == 0:
-                parameter.grad = None
-            elif parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+    hidden: dict[Tensor, Tensor | None] = {}
+
+    def before(optimizer: Optimizer, *call: Any) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if group["lr"] == 0:
+                    hidden[parameter], parameter.grad = parameter.grad, None
+                elif parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+
+    def after(optimizer: Optimizer, *call: Any) -> None:
+        while hidden:  # DeepSpeed's offloading reuses these buffers
+            parameter, gradient = hidden.popitem()
+            parameter.grad = gradient
+
+    optimizer.register_step_pre_hook(before)
+    optimizer.register_step_post_hook(after)
 
 
 def _adapt_scale(progress: Progress, overflowed: bool) -> None:

@@ -8,23 +8,27 @@ import torch
 from torch import Tensor, nn
 
 
-def synchronise_batchnorm(model: nn.Module) -> int:
+def synchronise_batchnorm(model: nn.Module, device: torch.device) -> int:
     """Replace the model's batch-norm layers in place, keeping their tensors, and return how many there are."""
     count = 0
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
             if type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
                 replacement = nn.SyncBatchNorm.convert_sync_batchnorm(layer)
-                replacement.__class__ = SyncBatchNorm
+                if device.type == "cpu":
+                    replacement.__class__ = CpuSyncBatchNorm
                 setattr(parent, name, replacement)
                 count += 1
     return count
 
 
-class SyncBatchNorm(nn.SyncBatchNorm):
+class CpuSyncBatchNorm(nn.BatchNorm2d):
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Any number of trailing dimensions will do."""
+
     def forward(self, input: Tensor) -> Tensor:
         """[N, C, ...] -> the same shape."""
-        if input.device.type != "cpu" or not self.training or not torch.distributed.is_initialized():
+        if not self.training or not torch.distributed.is_initialized():
             return super().forward(input)
         values, axes, shape = input.float(), [0, *range(2, input.ndim)], [1, -1] + [1] * (input.ndim - 2)
         sums = _Sum.apply(torch.cat([values.sum(axes), values.new_full((1,), values[:, 0].numel())]))

@@ -33,6 +33,7 @@ JOBS = COMPARED | {
     "moved": [toy(*STAGED, steps=5)],
     "moved_here": [toy(*STAGED)],
     "unbroken": [toy(*NOISY)],
+    "rehearsed": [toy(*NOISY, "--rehearse", steps=6), toy(*NOISY, "--rehearse")],
     "resumed_frozen": [toy(*NOISY, steps=2), toy(*NOISY)],
     "signalled": [toy(*NOISY, *fault("SIGTERM", 5)), toy(*NOISY)],
     "signalled_in_evaluation": [toy(*NOISY, *fault("SIGUSR1", 6, "--fault_in_evaluation")), toy(*NOISY)],
@@ -90,6 +91,11 @@ def test_several_optimizers_work_or_are_refused(launched, reference):
 def test_early_stopping_is_decided_together(launched):
     _, root = launched
     assert rows(root / "patience")[-1]["step"] == 6
+
+
+def test_a_rehearsal_changes_no_bit(launched):
+    _, root = launched
+    assert_identical(root / "rehearsed", root / "unbroken")
 
 
 def test_resuming_before_the_unfreeze_changes_no_bit(launched):

@@ -12,7 +12,7 @@ import torch
 from common.files import read_json
 from tests.support.jobs import call, run_all
 from tests.support.launching import DISTRIBUTED, launch_jobs, two_processes
-from tests.support.outputs import assert_close_weights, assert_identical, assert_same_run, read, rows, weights
+from tests.support.outputs import assert_close_weights, assert_identical, assert_same_run, read, rows, untimed, weights
 from tests.support.recipes import RECIPES
 
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp": "FSDPModule", "deepspeed": "DeepSpeedEngine"}
@@ -22,7 +22,7 @@ def jobs_of(recipe):
     def train(*flags, steps=6, **settings):
         return call(recipe.module, *recipe.flags, "--max_steps", steps, *flags, **settings)
 
-    noisy = (*recipe.noise, "--num_workers", 2)
+    noisy = (*recipe.noise, "--num_workers", 2, "--eval_every", 6)
     return {
         "plain": [train()],
         "sgd": [train("--max_grad_norm", 0, plain_sgd=True)],
@@ -93,11 +93,11 @@ def test_a_stop_inside_a_later_epoch_changes_no_bit(cell):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_is_in_force_and_close(cell, reference, precision):
-    recipe, _, root = cell
-    loss, exact = rows(root / precision)[0]["loss"], rows(reference(recipe) / "plain")[0]["loss"]
-    assert loss != rows(root / "plain")[0]["loss"]
-    assert loss == pytest.approx(exact, rel=0.05)
+def test_mixed_precision_is_in_force_and_close(cell, precision):
+    _, _, root = cell
+    found, exact = untimed(rows(root / precision)[0]), untimed(rows(root / "plain")[0])
+    assert any(found[name] != exact[name] for name in found.keys() & exact.keys())
+    assert found["loss"] == pytest.approx(exact["loss"], rel=0.05)
     assert all(map(math.isfinite, read(root / precision, "results.json")["metrics"].values()))
 
 

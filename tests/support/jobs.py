@@ -12,7 +12,7 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 
 from common.backend import Backend
-from common.errors import UserError
+from common.errors import UserError, script
 
 
 def run(module, *flags, output=None, precision=None, plain_sgd=False):
@@ -73,5 +73,9 @@ def call(module, *flags, **settings):
 
 
 if __name__ == "__main__":
-    run_all(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[1]).parent)
-    torch.distributed.destroy_process_group()
+
+    @script
+    def main():
+        run_all(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[1]).parent)
+
+    main()

@@ -79,12 +79,12 @@ class Launch(contextlib.AbstractContextManager):
         self.wait_until(lambda: any(row["step"] >= step for row in rows(folder)))
         self.family()
 
-    def wait_until(self, condition, seconds=600):
+    def wait_until(self, condition, seconds=600, pause=0.05):
         deadline = time.monotonic() + seconds
         while not condition():
             assert self.family() or condition(), f"the launch ended early:\n{self.output[-6000:]}"
             assert time.monotonic() < deadline, f"the launch hangs:\n{self.output[-6000:]}"
-            time.sleep(0.05)
+            time.sleep(pause)
 
     def finish(self, seconds=900):
         """Wait until every process has left, and return the launcher's status."""

@@ -36,7 +36,7 @@ def assert_same_run(folder, reference, rel=1e-4):
     assert [(row["step"], row["split"]) for row in found] == [(row["step"], row["split"]) for row in expected]
     assert len(rows(folder, "train")) >= 6
     for row, wanted in zip(found, expected, strict=True):
-        assert untimed(row) == pytest.approx(untimed(wanted), rel=rel, abs=1e-6)
+        assert untimed(row) | {"split": 0} == pytest.approx(untimed(wanted) | {"split": 0}, rel=rel, abs=1e-6)
         assert all(row[name] == wanted[name] for name in row if name.startswith("lr"))
     assert read(folder, "results.json")["samples"] == read(reference, "results.json")["samples"] == 11
 

@@ -25,6 +25,7 @@ class Options(RunOptions):
     live_norm: bool = option(False, "batch norm in training mode")
     dropout: float = option(0.0, "")
     unfreeze: int = option(0, "the stem is frozen for this many steps")
+    rehearse: bool = option(False, "")
     contrastive: bool = option(False, "add a term that spans the global batch")
     second_optimizer: int = option(0, "from this step on, a second optimizer shares the stem")
     scores: list[float] = option([], "report these, one for each step")
@@ -123,6 +124,8 @@ def main():
         optimizers = [optimizer_of("head", "stem", "sometimes", "never_trained")]
         optimizers += [optimizer_of("stem", "head")] if options.second_optimizer else []
         model, *optimizers = run.prepare(model, *optimizers)
+        for batch in run.rehearsal(Noise(26, seed=0)) if options.rehearse else []:
+            run.backward(model(batch["x"], detour=True).square().mean())
         for step in run.steps(Noise(26, seed=0)):
             detour = step.shared_rng().random() < 0.5
             for optimizer in optimizers if step.number >= options.second_optimizer else optimizers[:1]:

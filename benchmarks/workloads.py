@@ -1,0 +1,53 @@
+"""What speed.py times. Each function builds its model and inputs, and returns the work of one repetition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torchvision
+
+Work = Callable[[], object]
+
+
+def yardstick(device: torch.device) -> Work:
+    """A forward and backward pass of a stock ResNet-50, the unit that makes machines comparable."""
+    model, images = torchvision.models.resnet50().to(device), torch.randn(8, 3, 224, 224, device=device)
+    return lambda: model(images).sum().backward()
+
+
+def _loca(device: torch.device) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+    from recipes.loca.model import Loca, LocaConfig
+
+    model = Loca(LocaConfig()).to(device)
+    model.backbone.requires_grad_(False)
+    boxes = torch.tensor([[[20.0, 30, 80, 100], [200, 210, 260, 270], [400, 90, 470, 150]]], device=device)
+    return model, torch.randn(1, 3, 512, 512, device=device), boxes
+
+
+def loca_train(device: torch.device) -> Work:
+    from recipes.loca.loss import counting_loss, squared_errors
+
+    model, images, boxes = _loca(device)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, 1e-4, fused=True)
+    target = torch.rand(1, 1, 512, 512, device=device) / 5000
+
+    def step() -> None:
+        counting_loss(squared_errors(model(images, boxes, auxiliary=True), target), target.sum(), 0.3)[
+            "loss"
+        ].backward()
+        torch.nn.utils.clip_grad_norm_(trainable, 0.2)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def loca_predict(device: torch.device) -> Work:
+    model, images, boxes = _loca(device)
+    model.eval()
+    return torch.no_grad()(lambda: model(images, boxes))
+
+
+WORKLOADS = {work.__name__: work for work in (loca_train, loca_predict)}

@@ -1,0 +1,62 @@
+import datasets
+import pytest
+from PIL import Image
+
+from common.errors import UserError
+from common.images import open_image
+from common.tables import read_table, to_number
+
+
+def summary(path):
+    return [(row.name, row.split, to_number(row.values["x"], "")) for row in read_table(str(path))]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("clean.csv", "image,split,x\nimg/é.png,val,1.5\n007,train,2\n", "utf-8"),
+        (
+            "excel.csv",
+            "My cells, March\r\n\r\n Image ;Split;X;\r\nimg\\é.png;Validation;1,5;\r\n;;\r\n007;train;2;",
+            "cp1252",
+        ),
+        ("unicode.tsv", "image\tsplit\tx\nimg/é.png\tval\t1.5\n007\ttrain\t2\n", "utf-16"),
+        (
+            "rows.jsonl",
+            '{"image":"img/é.png","split":"val","x":1.5}\n\n{"image":"007","split":"train","x":2}',
+            "utf-8-sig",
+        ),
+        ("list.json", '[{"image":"img/é.png","split":"val","x":1.5},{"image":"007","split":"train","x":2}]', "utf-8"),
+    ],
+)
+def test_tables_as_people_save_them(name, text, encoding, tmp_path):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert summary(tmp_path / name) == [("img/é.png", "val", 1.5), ("007", "train", 2)]
+    assert next(read_table(str(tmp_path / name))).image == tmp_path / "img" / "é.png"
+
+
+def test_parquet_saved_folders_and_hub_ids_hold_pictures(tmp_path, monkeypatch):
+    table = datasets.Dataset.from_dict({"image": [Image.new("RGB", (3, 2), "red")], "x": [4]})
+    table.to_parquet(tmp_path / "table.parquet")
+    datasets.DatasetDict(validation=table).save_to_disk(tmp_path / "saved")
+    monkeypatch.setattr(datasets, "load_dataset", {"someone/cells": datasets.DatasetDict(test=table)}.get)
+    for source, split in [(tmp_path / "table.parquet", None), (tmp_path / "saved", "val"), ("someone/cells", "test")]:
+        (row,) = read_table(str(source))
+        assert (row.split, row.values, open_image(row.image).getpixel((0, 0))) == (split, {"x": 4}, (255, 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,x\na,1", "no header row with an `image` column"),
+        ("image,x\na,1\nb,1,5", "line 3: more cells"),
+        ("image,x\n\n,1", "line 3: `image` must name a file"),
+        ("image,x,X\na,1,2", "`x` appears twice"),
+        ("image,split,x\na,holdout,1", "line 2: split `holdout`"),
+        ("image;x\na;1,234", "ambiguous"),
+    ],
+)
+def test_mistakes_are_named(text, message, tmp_path):
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        summary(tmp_path / "table.csv")
