@@ -218,7 +218,7 @@ class Run:
         return save_picture(self.output_dir, number, name, image)
 
     def report(self, result: Evaluation) -> None:
-        """Write results.json and report.html. In training, also keep the best model and count towards early stopping."""
+        """Write results.json and report.html. In training, also keep the best model and count for early stopping."""
         if self._step is None:
             log.info(describe(result.metrics))
             self.write_predictions(result.predictions, result.pictures, result)
