@@ -34,12 +34,12 @@ def _scene(rng: np.random.Generator) -> tuple[Image.Image, dict[str, Any]]:
     image = ground.resize((width, _HEIGHT), Image.Resampling.BICUBIC)
     cells = np.stack(np.meshgrid(np.arange(0, width, _SPACING), np.arange(0, _HEIGHT, _SPACING)), -1).reshape(-1, 2)
     places = rng.permutation(cells) + _SPACING / 2 + rng.uniform(-3, 3, cells.shape)
-    wanted = int(rng.integers(3, 21))
+    wanted = int(rng.integers(3, 26))
     others = int(rng.integers(0, 10))
     hue, radius = rng.random(), rng.uniform(11, 13)
     _draw(image, places[wanted : wanted + others], hue + rng.uniform(0.3, 0.7), rng.uniform(11, 13), rng)
     _draw(image, places[:wanted], hue, radius, rng)
-    corners = radius * np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]])
+    corners = 1.5 * radius * np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]])  # loose boxes: smoother targets
     boxes = (places[:3, None] + corners).clip(0, [width, _HEIGHT])
     return image, {"points": places[:wanted].round(2).tolist(), "box_examples_coordinates": boxes.round(2).tolist()}
 

@@ -9,12 +9,12 @@ encoder_layers: 1
 adaptation_steps: 2
 dropout: 0
 batch_size: 8
-epochs: 6
+epochs: 5
 lr: 1e-3
 backbone_lr: 1e-3
 warmup_steps: 50
 lr_drop: 4
-lr_drop_factor: 0.05
+lr_drop_factor: 0.1
 max_grad_norm: 1
 tiling: 0
 jitter: 0
