@@ -34,8 +34,15 @@ class Samples(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-def derive_seed(*keys: int) -> int:
-    return int(np.random.SeedSequence(keys).generate_state(1)[0])
+def reseed(*keys: int, device: torch.device | None = None) -> None:
+    """Seed Python's, NumPy's and PyTorch's global generators from `keys`, and the generator of `device`."""
+    # The first three are all Mersenne twisters: one seed would give them the same bits.
+    seeds = np.random.SeedSequence(keys).generate_state(4).tolist()
+    random.seed(seeds[0])
+    np.random.seed(seeds[1])
+    torch.default_generator.manual_seed(seeds[2])
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seeds[3])
 
 
 @dataclass(frozen=True)
@@ -120,11 +127,7 @@ class _Batches(Dataset[Any]):
             torch.set_rng_state(states[2])
 
     def _draw(self, epoch: int, index: int) -> Any:
-        # The three generators are all Mersenne twisters: one seed would give them the same bits.
-        seeds = np.random.SeedSequence([self.seed, SAMPLE, epoch, index]).generate_state(3).tolist()
-        random.seed(seeds[0])
-        np.random.seed(seeds[1])
-        torch.default_generator.manual_seed(seeds[2])
+        reseed(self.seed, SAMPLE, epoch, index)
         return self.samples[index]
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import set_seed
 from torch import Tensor
 
 from .backend import Backend
-from .loading import DROPOUT, SHARED, derive_seed
+from .loading import DROPOUT, SHARED, reseed
 
 
 @dataclass
@@ -32,11 +31,12 @@ class Step:
     position: int = 0  # of the batch being worked on
 
     def __iter__(self) -> Iterator[Any]:
-        first = self._backend.accelerator.process_index * len(self.batches)
+        accelerator, seed = self._backend.accelerator, self._backend.options.seed
+        first = accelerator.process_index * len(self.batches)
         for position, batch in enumerate(self.batches):
             self.position = position
             # Dropout then needs no stored state, and a second pass before the update draws the same masks.
-            set_seed(derive_seed(self._backend.options.seed, DROPOUT, self.number, self.updates, first + position))
+            reseed(seed, DROPOUT, self.number, self.updates, first + position, device=accelerator.device)
             with self._backend.micro_batch(last=position == len(self.batches) - 1):
                 yield batch
 

@@ -86,6 +86,7 @@ def train(run: Run, options: Options, model: Loca, splits: dict[str, list[Scene]
     train_scenes = checked(options, splits, "train")
     train_set = data.CountingDataset(train_scenes, model.config, shown(options), (options.tiling, options.jitter))
     validation = Benchmark(options, model, checked(options, splits, "val"), train_scenes, "val")
+    train_set.fingerprint += validation.dataset.fingerprint  # best scores compare only on the same images
     steps_per_epoch, _ = run.length(train_set)
 
     model.backbone.requires_grad_(options.backbone_lr > 0)

@@ -52,9 +52,12 @@ def reference(tmp_path_factory):
     return run_all(COMPARED | {"moved": JOBS["moved"]}, tmp_path_factory.mktemp("reference"))
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(c, marks=pytest.mark.xdist_group(f"toy-{c}")) for c in DISTRIBUTED]
-)
+def on(config):
+    slow = [] if config in ("ddp", "deepspeed_zero2", "fsdp") else [pytest.mark.slow]
+    return pytest.param(config, marks=[pytest.mark.xdist_group(f"toy-{config}"), *slow])
+
+
+@pytest.fixture(scope="module", params=list(map(on, DISTRIBUTED)))
 def launched(request, reference, tmp_path_factory):
     root = tmp_path_factory.mktemp(request.param)
     shutil.copytree(reference / "moved", root / "moved_here")

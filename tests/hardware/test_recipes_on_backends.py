@@ -44,28 +44,48 @@ def reference(tmp_path_factory):
     return of
 
 
-def cells():
+def on_cells(basic):
+    """Parametrise a test over the table. `make test` runs the `basic` ones on the first recipe, and all under DDP."""
+    cells = []
     for recipe in RECIPES:
         for config in ["one_process", *DISTRIBUTED]:
-            quick = config == "ddp" or recipe is RECIPES[0]
+            quick = config == "ddp" or (recipe is RECIPES[0] and (basic or config == "one_process"))
             marks = [pytest.mark.xdist_group(f"{recipe.name}-{config}"), *([] if quick else [pytest.mark.slow])]
             if not config.startswith(recipe.refuses):
-                yield pytest.param((recipe, config), id=f"{recipe.name}-{config}", marks=marks)
+                cells.append(pytest.param((recipe, config), id=f"{recipe.name}-{config}", marks=marks))
+    return pytest.mark.parametrize("cell", cells, indirect=True)
 
 
-@pytest.fixture(scope="module", params=list(cells()))
-def cell(request, tmp_path_factory):
-    recipe, config = request.param
-    root = tmp_path_factory.mktemp(config)
-    if config == "one_process":
-        return recipe, config, run_all(jobs_of(recipe), root)
-    return recipe, config, launch_jobs(two_processes(config), jobs_of(recipe), root)
+@pytest.fixture(scope="session")
+def launched(tmp_path_factory, pytestconfig):
+    @functools.cache
+    def of(recipe, config):
+        jobs, root = jobs_of(recipe), tmp_path_factory.mktemp(config)
+        if config == "one_process":
+            return run_all(jobs, root)
+        if config != "ddp" and pytestconfig.option.markexpr == "not slow":  # only the basic tests will look
+            jobs = {name: jobs[name] for name in ("plain", "accumulated")}
+        try:
+            return launch_jobs(two_processes(config), jobs, root)
+        except AssertionError as error:  # cached too, so that a broken cell is launched once
+            return error
+
+    return of
 
 
+@pytest.fixture
+def cell(request, launched):
+    root = launched(*request.param)
+    if isinstance(root, AssertionError):
+        raise root
+    return *request.param, root
+
+
+@on_cells(basic=True)
 def test_the_real_engine_runs(cell):
-    recipe, config, root = cell
-    for job in jobs_of(recipe):
-        seen = read(root / job, "seen.json")
+    _, config, root = cell
+    for job in {root / "plain", *(path.parent for path in root.glob("*/seen.json"))}:
+        seen = read(job, "seen.json")
         assert "error" not in seen
         assert seen["processes"] == (1 if config == "one_process" else 2)
         if config != "one_process":
@@ -73,18 +93,27 @@ def test_the_real_engine_runs(cell):
         assert seen["stage"] == (int(config.partition("zero")[2][0]) if "zero" in config else None)
 
 
+@on_cells(basic=True)
 def test_same_losses_rates_and_scores(cell, reference):
     recipe, _, root = cell
     assert_same_run(root / "plain", reference(recipe) / "plain")
 
 
-@pytest.mark.parametrize("job", ["sgd", "accumulated"])
-def test_same_weights_under_plain_sgd(cell, reference, job):
+@on_cells(basic=True)
+def test_same_weights_under_plain_sgd_with_accumulation(cell, reference):
     recipe, _, root = cell
-    assert_same_run(root / job, reference(recipe) / "sgd")
-    assert_close_weights(root / job, reference(recipe) / "sgd")
+    assert_same_run(root / "accumulated", reference(recipe) / "sgd")
+    assert_close_weights(root / "accumulated", reference(recipe) / "sgd")
 
 
+@on_cells(basic=False)
+def test_same_weights_under_plain_sgd(cell, reference):
+    recipe, _, root = cell
+    assert_same_run(root / "sgd", reference(recipe) / "sgd")
+    assert_close_weights(root / "sgd", reference(recipe) / "sgd")
+
+
+@on_cells(basic=False)
 def test_a_stop_inside_a_later_epoch_changes_no_bit(cell):
     _, _, root = cell
     assert 1 < rows(root / "resumed")[4]["epoch"] < 2
@@ -93,6 +122,7 @@ def test_a_stop_inside_a_later_epoch_changes_no_bit(cell):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@on_cells(basic=False)
 def test_mixed_precision_is_in_force_and_close(cell, precision):
     _, _, root = cell
     found, exact = untimed(rows(root / precision)[0]), untimed(rows(root / "plain")[0])
@@ -102,6 +132,7 @@ def test_mixed_precision_is_in_force_and_close(cell, precision):
 
 
 @pytest.mark.parametrize("job", ["plain", "bf16"])
+@on_cells(basic=False)
 def test_the_export_is_whole_and_opens_in_one_process(cell, reference, job, tmp_path):
     recipe, _, root = cell
     exported, expected = weights(root / job), weights(reference(recipe) / "plain")
