@@ -35,8 +35,8 @@ def looks_like_hub_id(name: str) -> bool:
     )
 
 
-def fetch_folder(source: str) -> Path:
-    """Return a local folder with `config.json` and `model.safetensors`, downloading it if `source` is a Hub id."""
+def fetch_folder(source: str, *more_files: str) -> Path:
+    """Return a local folder with `config.json`, `model.safetensors` and `more_files`, downloading a Hub id's."""
     path = Path(source).expanduser()
     if path.is_dir():
         if not (path / "config.json").exists() and (path / "best").is_dir():
@@ -44,7 +44,8 @@ def fetch_folder(source: str) -> Path:
         return path
     if not looks_like_hub_id(source):
         raise UserError(f"{source}: no such {'folder' if path.exists() else 'file or folder'}")
-    _download(source, "config.json")
+    for name in ("config.json", *more_files):
+        _download(source, name)
     return _download(source, "model.safetensors").parent
 
 

@@ -30,17 +30,34 @@ class Attention(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None) -> Tensor:
         """[B, Q, C] from query [B, Q, C], key and value [B, K, C], and key_mask [B, K], true at real keys."""
-        q, k, v = (
-            projected.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for projected in (self.query(query), self.key(key), self.value(value))
-        )
+        q, k, v = map(self.split_heads, (self.query(query), self.key(key), self.value(value)))
+        return self.attend(q, k, v, key_mask)
+
+    def probabilities(self, query: Tensor, key: Tensor, key_mask: Tensor | None = None) -> Tensor:
+        """[B, Q, K]: where `forward` looks, averaged over the heads. This is for pictures."""
+        q, k = self.split_heads(self.query(query)), self.split_heads(self.key(key))
+        scores = (q @ k.mT).float() * q.shape[-1] ** -0.5
+        if key_mask is not None:
+            scores = scores.masked_fill(~key_mask[:, None, None], torch.finfo(scores.dtype).min)
+        return scores.softmax(-1).mean(1)
+
+    def split_heads(self, projected: Tensor) -> Tensor:
+        """[..., N, C] -> [..., heads, N, C / heads]."""
+        return projected.unflatten(-1, (self.heads, -1)).transpose(-3, -2)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+        """[B, Q, C] from projected q [B, heads, Q, D], k [B, heads, K, D] and v [B, heads, K, C / heads].
+
+        D may exceed the values' width. Scores are scaled by 1 / sqrt(D).
+        """
         dropout = self.dropout if self.training else 0.0
         if dropout and key_mask is None and q.device.type == "cpu":
             mixed = BlockedAttention.apply(q, k, v, dropout, int(torch.randint(1 << 62, ())))
         else:
             mask = None if key_mask is None else key_mask[:, None, None]
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
-        result: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
+            spare = q.shape[-1] - v.shape[-1]  # fused kernels need values as wide as the keys
+            mixed = F.scaled_dot_product_attention(q, k, F.pad(v, (0, spare)) if spare else v, mask, dropout)
+        result: Tensor = self.output(mixed[..., : v.shape[-1]].transpose(1, 2).flatten(2))
         return result
 
 

@@ -59,11 +59,12 @@ class FoldedConv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         scale = self.norm_weight * torch.rsqrt(self.norm_running_var + 1e-5)
         bias = self.norm_bias - self.norm_running_mean * scale
-        return F.conv2d(input, self.weight * scale.view(-1, 1, 1, 1), bias, self.stride, self.padding)
+        return F.conv2d(input, self.weight * scale.view(-1, 1, 1, 1), bias, self.stride, self.padding, self.dilation)
 
 
 class FrozenNormResNet(nn.Module):
-    def __init__(self, architecture: str) -> None:
+    def __init__(self, architecture: str, dilated: bool = False) -> None:
+        """`dilated` trades the last stage's stride for dilation, as torchvision does, and changes no weight."""
         super().__init__()
         kind, depths, inputs = ARCHITECTURES[architecture]
         self.conv1 = FoldedConv(3, inputs, 7, 2)
@@ -77,9 +78,15 @@ class FrozenNormResNet(nn.Module):
                 blocks.append(_fold(kind(inputs, width, stride, shortcut, norm_layer=nn.Identity)))
                 inputs = outputs
             self.add_module(f"layer{stage + 1}", nn.Sequential(*blocks))
+        if dilated:
+            for index, block in enumerate(blocks):
+                for conv in (module for module in block.modules() if isinstance(module, FoldedConv)):
+                    conv.stride = (1, 1)
+                    if index and conv.kernel_size == (3, 3):
+                        conv.dilation = conv.padding = (2, 2)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """[B, 3, H, W] -> the four stages' maps, at strides 4, 8, 16 and 32."""
+        """[B, 3, H, W] -> the four stages' maps, at strides 4, 8, 16 and 32 (16 if dilated)."""
         features = self.conv1(images.contiguous(memory_format=torch.channels_last)).relu_()
         stages = [F.max_pool2d(features, 3, 2, 1)]
         for stage in range(1, 5):
