@@ -6,7 +6,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,9 @@ _SPLITS = {
 }
 
 
-def split_named(name: str) -> str | None:
-    """Return "train", "val" or "test" for any usual spelling of them."""
-    return _SPLITS.get(name.strip().lower())
+def split_named(name: str, more_splits: Sequence[str] = ()) -> str | None:
+    """Return "train", "val", "test" or one of `more_splits`, for any usual spelling of them."""
+    return (_SPLITS | {split.lower(): split for split in more_splits}).get(name.strip().lower())
 
 
 def is_table(source: str) -> bool:
@@ -59,15 +59,25 @@ class _StoredImage:
         return self.where
 
 
-def read_table(source: str) -> Iterator[Row]:
-    """Yield the rows of a table that has an `image` column: of paths from the table's folder, or of pictures."""
+def read_table(source: str, image_aliases: Sequence[str] = (), more_splits: Sequence[str] = ()) -> Iterator[Row]:
+    """Yield the rows of a table that has an `image` column: of paths from the table's folder, or of pictures.
+
+    Without that column, the first of `image_aliases` stands in for it. `more_splits` are a benchmark's own names.
+    """
     import datasets
 
     path = Path(source).expanduser()
-    for part, (table, lines) in _open(source).items():
+    image_columns, known_splits = ["image", *image_aliases], f"{', '.join(['train', 'val', *more_splits])} or test"
+    parts = _open(source, image_columns)
+    if unknown := [part for part in parts if part and not split_named(part, more_splits)]:
+        raise UserError(f"{source}: split `{unknown[0]}` is not {known_splits}")
+    for part, (table, lines) in parts.items():
         table = table.rename_columns(dict(zip(table.column_names, _tidy(table.column_names, source), strict=True)))
-        if "image" not in table.column_names:
+        column = next((name for name in image_columns if name in table.column_names), None)
+        if column is None:
             raise UserError(f"{source}: no `image` column among {', '.join(table.column_names)}")
+        if column != "image":
+            table = table.rename_column(column, "image")
         stored = isinstance(table.features["image"], datasets.Image)
         if stored:
             table = table.cast_column("image", datasets.Image(decode=False))
@@ -77,10 +87,10 @@ def read_table(source: str) -> Iterator[Row]:
             )
             cell, label = values.pop("image"), values.pop("split", None)
             if not cell or not (stored or isinstance(cell, str)):
-                raise UserError(f"{where}: `image` must name a file")
-            if label and not split_named(str(label)):
-                raise UserError(f"{where}: split `{label}` is not train, val or test")
-            split = split_named(str(label or part))
+                raise UserError(f"{where}: `{column}` must name a file")
+            if label and not split_named(str(label), more_splits):
+                raise UserError(f"{where}: split `{label}` is not {known_splits}")
+            split = split_named(str(label or part), more_splits)
             if stored:
                 yield Row(where, split, values, _StoredImage(table, index, where), f"{part or 'row'}_{index + 1}")
             else:
@@ -99,7 +109,7 @@ def to_number(value: Any, where: str) -> float:
         raise UserError(f"{where}: expected a number, found {'nothing' if value is None else f'`{text}`'}") from None
 
 
-def _open(source: str) -> dict[str, tuple[Any, list[int]]]:
+def _open(source: str, image_columns: list[str]) -> dict[str, tuple[Any, list[int]]]:
     """Return each part's `Dataset`, with the file's line for each row where it has lines."""
     import datasets
 
@@ -108,7 +118,7 @@ def _open(source: str) -> dict[str, tuple[Any, list[int]]]:
     suffix = path.suffix.lower() if path.is_file() else ""
     try:
         if suffix in (".csv", ".tsv", ".json", ".jsonl"):
-            rows, lines = _read_delimited(path) if suffix.endswith("sv") else _read_json_rows(path)
+            rows, lines = _read_delimited(path, image_columns) if suffix.endswith("sv") else _read_json_rows(path)
             columns = dict.fromkeys(name for row in rows for name in row)
             loaded = datasets.Dataset.from_dict({name: [row.get(name) for row in rows] for name in columns})
             return {"": (loaded, lines)}
@@ -123,8 +133,6 @@ def _open(source: str) -> dict[str, tuple[Any, list[int]]]:
         raise UserError(f"{source}: {what} ({first_line(error)})") from None
     if not isinstance(loaded, datasets.DatasetDict):
         return {"": (loaded, [])}
-    if unknown := [part for part in loaded if not split_named(part)]:
-        raise UserError(f"{source}: split `{unknown[0]}` is not train, val or test")
     return {part: (table, []) for part, table in loaded.items()}
 
 
@@ -146,13 +154,13 @@ def _read_json_rows(path: Path) -> tuple[list[dict[str, Any]], list[int]]:
     return rows, lines
 
 
-def _read_delimited(path: Path) -> tuple[list[dict[str, Any]], list[int]]:
+def _read_delimited(path: Path, image_columns: list[str]) -> tuple[list[dict[str, Any]], list[int]]:
     """The header is the first row with an `image` cell, which also tells the delimiter."""
     text = files.read_text(path)
     csv.field_size_limit(1 << 28)  # one cell may list every point of a picture
-    for delimiter in sorted(",;\t|", key=lambda mark: -_header_width(text, mark)):
+    for delimiter in sorted(",;\t|", key=lambda mark: -_header_width(text, mark, image_columns)):
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        header = next((row for row in reader if "image" in map(_tidy_name, row)), None)
+        header = next((row for row in reader if _is_header(row, image_columns)), None)
         if header is None:
             continue
         named = {index: name for index, name in enumerate(header) if name.strip()}
@@ -171,9 +179,13 @@ def _read_delimited(path: Path) -> tuple[list[dict[str, Any]], list[int]]:
     raise UserError(f"{path}: no header row with an `image` column")
 
 
-def _header_width(text: str, delimiter: str) -> int:
+def _header_width(text: str, delimiter: str, image_columns: list[str]) -> int:
     rows = csv.reader(text[:100_000].split("\n")[:50], delimiter=delimiter, skipinitialspace=True)
-    return next((len(row) for row in rows if "image" in map(_tidy_name, row)), 0)
+    return next((len(row) for row in rows if _is_header(row, image_columns)), 0)
+
+
+def _is_header(row: list[str], image_columns: list[str]) -> bool:
+    return any(_tidy_name(cell) in image_columns for cell in row)
 
 
 def _tidy_name(name: str) -> str:
