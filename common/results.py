@@ -36,6 +36,7 @@ class Evaluation:
     outputs: dict[str, str] = field(default_factory=dict)  # name -> the metric that picks `best_<name>/`
     predictions: list[dict[str, Any]] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
+    timings: dict[str, float] = field(default_factory=dict)  # apart from `metrics`, which are the same in every run
 
     def summary(self) -> str:
         return (
@@ -45,7 +46,7 @@ class Evaluation:
 
     def as_json(self) -> dict[str, Any]:
         keys = ("split", "samples", "metrics", "main", "higher_is_better", "baseline", "baseline_name", "losses")
-        return {key: getattr(self, key) for key in keys}
+        return {key: getattr(self, key) for key in keys} | ({"timings": self.timings} if self.timings else {})
 
     def improve(self, best: dict[str, dict[str, float]], step: int) -> list[str]:
         """Enter this evaluation into the table of best scores, and return the export folders that it wins."""
