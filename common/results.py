@@ -37,16 +37,18 @@ class Evaluation:
     predictions: list[dict[str, Any]] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)  # apart from `metrics`, which are the same in every run
+    protocol: str = ""  # how the scores were taken, where a benchmark has several ways
 
     def summary(self) -> str:
         return (
             f"{self.main} {self.metrics[self.main]:.4g} on {self.samples} {self.split} samples; "
             f"baseline ({self.baseline_name}) {self.baseline[self.main]:.4g}"
-        )
+        ) + (f"; protocol: {self.protocol}" if self.protocol else "")
 
     def as_json(self) -> dict[str, Any]:
         keys = ("split", "samples", "metrics", "main", "higher_is_better", "baseline", "baseline_name", "losses")
-        return {key: getattr(self, key) for key in keys} | ({"timings": self.timings} if self.timings else {})
+        optional = [key for key in ("protocol", "timings") if getattr(self, key)]
+        return {key: getattr(self, key) for key in (*keys, *optional)}
 
     def improve(self, best: dict[str, dict[str, float]], step: int) -> list[str]:
         """Enter this evaluation into the table of best scores, and return the export folders that it wins."""
