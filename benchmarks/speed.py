@@ -8,6 +8,7 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,7 +29,7 @@ def median_seconds(work: Work, device: torch.device) -> float:
     return statistics.median(times[1:])  # the first is a warm-up
 
 
-def measure(name: str) -> dict[str, str | float]:
+def measure(name: str) -> dict[str, Any]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     seconds = median_seconds(WORKLOADS[name](device), device)
     memory = peak_memory_gb(device)  # before the yardstick adds its own

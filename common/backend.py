@@ -56,7 +56,7 @@ class Backend:
         if self.sharded:
             self._replica = copy.deepcopy(model).requires_grad_(False)
         if self.precision != "no" and not self.accelerator.native_amp:
-            model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))  # type: ignore[method-assign]
+            model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
         self.model, *self.optimizers = self._wrap(model, optimizers)
 
     def autocast(self) -> torch.autocast:

@@ -47,6 +47,11 @@ def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image
     return image.convert("RGB")
 
 
+def as_image(picture: str | Path | Image.Image) -> Image.Image:
+    """Return an RGB picture from a path, or from one that is open already."""
+    return picture.convert("RGB") if isinstance(picture, Image.Image) else open_image(Path(picture).expanduser())
+
+
 def _to_8_bits(values: np.ndarray) -> Image.Image:
     # Pillow would clip at 255. Cameras store 10, 12 or 14 bits in 16, so take the least range that holds the picture.
     peak = float(values.max())

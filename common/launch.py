@@ -34,8 +34,8 @@ def make_accelerator(options: RunOptions) -> Accelerator:
         _connect_cpu_processes(deepspeed, fsdp)
 
     # Accelerate lets this variable outrank its argument; here the script's flag comes first.
-    configured = os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
-    configured = configured or (launcher and launcher.gradient_accumulation_steps)
+    variable = os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
+    configured = variable or (launcher and launcher.gradient_accumulation_steps)
     if options.gradient_accumulation_steps is None and str(configured).isdigit():
         options.gradient_accumulation_steps = int(str(configured))
 

@@ -108,7 +108,7 @@ def load(
         finally:
             del loaded  # ends the workers now, even if a traceback keeps this frame
 
-    return closing(batches())  # type: ignore[type-var]
+    return closing(batches())
 
 
 class _Batches(Dataset[Any]):

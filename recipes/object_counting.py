@@ -140,7 +140,7 @@ class Benchmark:
 
         with run.evaluating() as model:
             exemplars = data.describe(model, self.shared, run.device)
-            scored = []
+            scored: list[tuple[float, list[float]]] = []
             for batch in run.batches(self.dataset, data.collate):
                 maps = model(**batch["inputs"], exemplars=exemplars, auxiliary=True)
                 scored += zip(
@@ -195,7 +195,8 @@ def predict(run: Run, options: Options, model: Loca) -> None:
         scenes, shared = shared, []
     dataset = data.CountingDataset(scenes, model.config, 0 if options.zero_shot or shared else None, labelled=False)
 
-    rows, pictures = [], []
+    rows = []
+    pictures: list[Picture] = []
     with run.evaluating() as model:
         exemplars = data.describe(model, shared, run.device)
         for batch in run.batches(dataset, data.collate):

@@ -84,7 +84,7 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: 
         raise UserError(f"{source}: not a LOCA checkpoint in the authors' layout (it has no `input_proj.bias`)")
 
     trunk = {name.removeprefix("backbone."): tensor for name, tensor in ours.items()}
-    sizes = {"architecture": architecture_of(trunk, source), "zero_shot": "objectness" in ours}
+    sizes: dict[str, Any] = {"architecture": architecture_of(trunk, source), "zero_shot": "objectness" in ours}
     if "objectness" in ours:
         sizes |= {"num_exemplars": len(ours["objectness"])}
     model = Loca(LocaConfig(**settings | sizes))

@@ -6,18 +6,24 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
 from common.errors import UserError
-from common.images import IMAGENET_MEAN, IMAGENET_STD
+from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image
 from common.nn.attention import Attention
 from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
 from common.pretrained import Pretrained
+
+from . import transforms
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,8 @@ class LocaConfig:
         rules = {
             f"architecture must be one of {', '.join(ARCHITECTURES)}": self.architecture in ARCHITECTURES,
             "reduction must be 8 or 16": self.reduction in (8, 16),
-            "image_size must be a multiple of reduction": self.image_size
-            > 0
-            == self.image_size % (self.reduction or 1),
-            "width must be a multiple of 4 and of heads": self.heads > 0 == self.width % 4 + self.width % self.heads,
+            "image_size must be a multiple of reduction": _divides(self.reduction, self.image_size),
+            "width must be a multiple of 4 and of heads": _divides(4, self.width) and _divides(self.heads, self.width),
             "width must be at least reduction": self.width >= self.reduction,
             "kernel must be odd": self.kernel % 2 == 1,
             "num_exemplars must be at least 1; for none, use zero_shot": self.num_exemplars >= 1,
@@ -52,6 +56,10 @@ class LocaConfig:
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise UserError(broken[0])
+
+
+def _divides(part: int, whole: int) -> bool:
+    return 0 < part <= whole and whole % part == 0
 
 
 class Exemplars(NamedTuple):
@@ -119,6 +127,17 @@ class Loca(Pretrained):
         planes = features.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
         pairs = [(self.head, prototypes[-1]), *(zip(self.aux_heads, prototypes, strict=False) if auxiliary else [])]
         return torch.cat([head(self._match(planes, tokens)) for head, tokens in pairs], 1)
+
+    @torch.no_grad()
+    def count(self, picture: str | Path | Image.Image, boxes: ArrayLike = ()) -> tuple[float, Tensor]:
+        """Return the count and the density [S, S] of one picture, from boxes [K, 4] in its own pixels."""
+        corners = np.reshape(np.asarray(boxes, float), (-1, 4))
+        if bool(len(corners)) == self.config.zero_shot:
+            raise UserError(f"this model {'is zero-shot and takes no' if len(corners) else 'needs example'} boxes")
+        image, scaled = transforms.resize(as_image(picture), corners, self.config.image_size)
+        device = self.head.output.weight.device
+        density = self(transforms.normalise(image)[None].to(device), scaled[None].to(device))[0, 0]
+        return float(density.sum()), density
 
     def encode(self, images: Tensor) -> Tensor:
         """[B, 3, H, W] -> [B, C, H / reduction, W / reduction]."""

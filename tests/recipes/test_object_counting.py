@@ -86,6 +86,12 @@ def test_eval_and_predict_agree(trained, tmp_path):
     with Image.open(tmp_path / "predict" / row["picture"]) as drawn, Image.open(picture) as original:
         assert drawn.size == original.size
 
+    model = Loca.from_pretrained(trained / "final")
+    count, density = model.count(picture, [list(map(float, box.split(","))) for box in boxes])
+    assert count == pytest.approx(images[0]["count"], rel=1e-4) and density.shape == (48, 48)
+    with pytest.raises(UserError, match="needs example boxes"):
+        model.count(picture)
+
 
 def test_predicting_on_a_folder_and_a_table(trained, tmp_path):
     table = layouts.row_per_object(tmp_path / "data")
