@@ -26,7 +26,8 @@ def check_all(items: Sequence[Item], check: Callable[[Item], Checked], skip_bad:
             return error.with_traceback(None)
 
     with ThreadPoolExecutor(8) as pool:  # decoders release the interpreter's lock
-        results = list(pool.map(attempt, items))
+        # In parts, because a million pending tasks take gigabytes.
+        results = [r for first in range(0, len(items), 4096) for r in pool.map(attempt, items[first : first + 4096])]
     problems = [result for result in results if isinstance(result, UserError)]
     if problems and (not skip_bad or len(problems) == len(items)):
         way_out = "" if len(problems) == len(items) else "; --skip_bad_samples leaves those out"

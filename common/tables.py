@@ -59,15 +59,18 @@ class _StoredImage:
         return self.where
 
 
-def read_table(source: str, image_aliases: Sequence[str] = (), more_splits: Sequence[str] = ()) -> Iterator[Row]:
+def read_table(
+    source: str, image_aliases: Sequence[str] = (), more_splits: Sequence[str] = (), image_column: str = "image"
+) -> Iterator[Row]:
     """Yield the rows of a table that has an `image` column: of paths from the table's folder, or of pictures.
 
     Without that column, the first of `image_aliases` stands in for it. `more_splits` are a benchmark's own names.
+    `image_column` is for tables of other files, such as videos.
     """
     import datasets
 
     path = Path(source).expanduser()
-    image_columns, known_splits = ["image", *image_aliases], f"{', '.join(['train', 'val', *more_splits])} or test"
+    image_columns, known_splits = [image_column, *image_aliases], f"{', '.join(['train', 'val', *more_splits])} or test"
     parts = _open(source, image_columns)
     if unknown := [part for part in parts if part and not split_named(part, more_splits)]:
         raise UserError(f"{source}: split `{unknown[0]}` is not {known_splits}")
@@ -75,8 +78,9 @@ def read_table(source: str, image_aliases: Sequence[str] = (), more_splits: Sequ
         table = table.rename_columns(dict(zip(table.column_names, _tidy(table.column_names, source), strict=True)))
         column = next((name for name in image_columns if name in table.column_names), None)
         if column is None:
-            raise UserError(f"{source}: no `image` column among {', '.join(table.column_names)}")
+            raise UserError(f"{source}: no `{image_column}` column among {', '.join(table.column_names)}")
         if column != "image":
+            table = table.remove_columns([name for name in table.column_names if name == "image"])
             table = table.rename_column(column, "image")
         stored = isinstance(table.features["image"], datasets.Image)
         if stored:
@@ -96,6 +100,14 @@ def read_table(source: str, image_aliases: Sequence[str] = (), more_splits: Sequ
             else:
                 name = cell.strip().replace("\\", "/")
                 yield Row(where, split, values, (path if path.is_dir() else path.parent) / name, name)
+
+
+def read_delimited(path: Path, column: str) -> Iterator[tuple[str, dict[str, str | None]]]:
+    """Yield the place and cells of each row of a CSV or TSV file whose header has `column`, under tidy names."""
+    rows, lines = _read_delimited(path, [column])
+    names = dict(zip(rows[0], _tidy(list(rows[0]), str(path)), strict=True))
+    for row, line in zip(rows, lines, strict=True):
+        yield f"{path}, line {line}", {names[name]: cell for name, cell in row.items()}
 
 
 def to_number(value: Any, where: str) -> float:
@@ -176,7 +188,11 @@ def _read_delimited(path: Path, image_columns: list[str]) -> tuple[list[dict[str
         if not rows:
             raise UserError(f"{path}: no rows below the header")
         return rows, lines
-    raise UserError(f"{path}: no header row with an `image` column")
+    raise UserError(f"{path}: no header row with {_a_column(image_columns)}")
+
+
+def _a_column(names: list[str]) -> str:
+    return f"{'an' if names[0][0] in 'aeiou' else 'a'} `{names[0]}` column"
 
 
 def _header_width(text: str, delimiter: str, image_columns: list[str]) -> int:

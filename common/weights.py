@@ -67,16 +67,32 @@ def fetch_file(source: str) -> Path:
 
 def read_tensors(path: Path, *keys: str) -> dict[str, Tensor]:
     """Return the tensors of a safetensors or PyTorch file: those under the first of `keys` that it has, if any."""
+    return _named(_read(path), path, keys)
+
+
+def read_tensor(path: Path, name: str, *keys: str) -> Tensor:
+    """Return the one tensor that a file holds, or the one called `name` among those of `read_tensors`."""
+    content = _read(path)
+    tensor = content if isinstance(content, Tensor) else _named(content, path, keys).get(name)
+    if tensor is None or not tensor.ndim:
+        raise UserError(f"{path}: expected one bare tensor, or one named {name}")
+    return tensor
+
+
+def _read(path: Path) -> Any:
     if not path.is_file():
         raise UserError(f"{path}: no such file")
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):
             safe = path.suffix == ".safetensors"
-            content: Any = load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
+            return load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise UserError(f"{path}: not a checkpoint, or it holds pickled objects, which are never loaded") from None
     except Exception as error:  # a file cut short fails in many ways
         raise UserError(f"{path}: not a readable checkpoint ({first_line(error)})") from None
+
+
+def _named(content: Any, path: Path, keys: tuple[str, ...]) -> dict[str, Tensor]:
     if isinstance(content, Mapping):
         content = next((content[key] for key in keys if key in content), content)
     if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):

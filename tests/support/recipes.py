@@ -18,4 +18,7 @@ class Recipe:
 
 RECIPES = [
     Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
+    # These models have no dropout; batch statistics are their noise.
+    Recipe("recipes.narration_grounding", noise=("--frozen_norm", "false"), label="comma"),
+    Recipe("recipes.narration_grounding", ("--frozen_norm", "false"), ("--config", "smoke_mil_nce"), label="mil_nce"),
 ]

@@ -1,0 +1,85 @@
+"""From a file and a time to the frames that a model sees."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from common import video
+from common.errors import UserError
+from common.images import open_image
+
+# native: a square of the frame's own pixels; square: its largest square, scaled; squash: all of it, scaled.
+Crop = Literal["native", "square", "squash"]
+
+
+class Clip(NamedTuple):
+    frames: Tensor  # [T, S, S, 3], uint8; black after the video's end
+    count: int  # type: ignore[assignment]  # of real frames
+    size: tuple[int, int]  # the video's width and height
+
+
+def read(
+    path: Path, start: float, fps: float, count: int, size: int, crop: Crop, place: tuple[float, float] = (0.5, 0.5)
+) -> Clip:
+    """Return `count` frames. `place` puts the crop from left to right and top to bottom, each from 0 to 1.
+
+    Captions often outlast their video: a start past the end gives the last frames instead.
+    """
+    frames, taken, source = np.zeros((count, size, size, 3), np.uint8), 0, (0, 0)
+    for attempt in range(2):
+        with closing(pictures(path, start, fps)) as stream:  # type: ignore[type-var]
+            for taken, picture in enumerate(itertools.islice(stream, count), 1):
+                frames[taken - 1], source = _fit(picture, size, crop, place), picture.size
+        if taken:
+            return Clip(torch.from_numpy(frames), taken, source)
+        if attempt == 0:
+            start = max(0.0, min(start, length(path, fps)) - count / fps)
+    raise UserError(f"{path}: no frame could be decoded at {start:g} s; is the file cut short?")
+
+
+def pictures(path: Path, start: float, fps: float) -> Iterator[Image.Image]:
+    if path.suffix == ".bcf":
+        return _packed_pictures(path, round(start * fps))
+    return video.sample_frames(path, start, fps)
+
+
+def length(path: Path, fps: float) -> float:
+    return len(_packed_sizes(path)) / fps if path.suffix == ".bcf" else video.duration(path)
+
+
+def _fit(picture: Image.Image, size: int, crop: Crop, place: tuple[float, float]) -> Image.Image:
+    if crop == "squash":
+        return picture.resize((size, size), Image.Resampling.BICUBIC)
+    side = min(*picture.size, size) if crop == "native" else min(picture.size)  # an undersized video is enlarged
+    left, top = (round((whole - side) * share) for whole, share in zip(picture.size, place, strict=True))
+    return picture.crop((left, top, left + side, top + side)).resize((size, size), Image.Resampling.BICUBIC)
+
+
+def _packed_sizes(path: Path) -> np.ndarray:
+    """A `.bcf` file holds a count, that many byte lengths and then that many images, at the training rate."""
+    try:
+        total, header = path.stat().st_size, np.fromfile(path, "<u8", 1)
+        count = int(header[0]) if len(header) else 0
+        if 0 < 8 * count < total and sum((sizes := np.fromfile(path, "<u8", count, offset=8)).tolist()) <= total:
+            return sizes
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+    raise UserError(f"{path}: not a .bcf file, or cut short")
+
+
+def _packed_pictures(path: Path, first: int) -> Iterator[Image.Image]:
+    sizes = _packed_sizes(path).tolist()
+    with path.open("rb") as file:
+        file.seek(8 + 8 * len(sizes) + sum(sizes[:first]), io.SEEK_SET)
+        for size in sizes[first:]:
+            yield open_image(path, file.read(size))

@@ -1,0 +1,190 @@
+"""Training samples: a clip and its candidate captions, with stand-ins for videos that cannot be read."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.errors import UserError
+from common.samples import check_all, hold_out
+
+from . import clips, text
+from .captions import Caption, candidates, span
+from .features import FeatureCache
+from .library import Library, Split, Video
+from .model import NarrationConfig
+
+log = logging.getLogger(__name__)
+
+_EVIDENCE = 200  # videos or samples that it takes to judge a share
+_ATTEMPTS = 100
+
+
+def hold_out_videos(split: Split, size: float) -> tuple[Split, Split]:
+    train, held = hold_out(split.videos, size, lambda video: video.name)
+    names = {video.name for video in held}
+    inside, outside = ([s for s in split.segments if (s.name in names) == side] for side in (True, False))
+    return Split(train, outside), Split(held, inside)
+
+
+def sentences(split: Split) -> Iterator[str]:
+    """Yield the captions of the first 10,000 videos, which are enough to take a vocabulary from."""
+    for video in split.videos[:10_000]:
+        with suppress(UserError):  # training meets it again, and counts it
+            yield from (caption.text for caption in video.captions())
+
+
+def require_few(example: str, bad: int, total: int, what: str, limit: float) -> None:
+    """Stop if more than the share `limit` of `total` things are bad."""
+    if bad > limit * total or bad == total:
+        raise UserError(f"{example} ({bad} of {total} {what} cannot be read; --max_bad_share is {limit:g})")
+
+
+def library_of(videos: Sequence[Video], count_captions: bool, fps: float, max_bad_share: float) -> Library:
+    """Open an even sample of the videos, to stop now if too many are bad, and count the captions if asked to."""
+    sample, problems = videos[:: math.ceil(len(videos) / _EVIDENCE)], []
+    for video in sample:
+        try:
+            clips.length(Path(video.path), fps)
+            video.captions()
+        except UserError as error:
+            problems.append(str(error))
+    if problems:
+        require_few(problems[0], len(problems), len(sample), "videos tried", max_bad_share)
+        log.warning(f"{len(problems)} of {len(sample)} videos tried cannot be read, such as {problems[0]}")
+    uncounted = count_captions and not all(video.clips for video in videos)
+    return Library(check_all(videos, Video.counted, skip_bad=True) if uncounted else videos)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """narration_grounding.py explains each entry."""
+
+    epoch_of: str
+    candidates: int
+    min_time: float
+    crop: clips.Crop
+    random_crop: bool
+    flip: bool
+
+
+@dataclass
+class NarratedClips:
+    """With a cache, a sample is the stored grid of its caption's middle window, and nothing is decoded."""
+
+    library: Library
+    sampling: Sampling
+    config: NarrationConfig
+    tokenizer: Any
+    cache: FeatureCache | None = None
+
+    def __post_init__(self) -> None:
+        self.fingerprint, self.names = self.library.fingerprint, _Names(self)
+
+    def __len__(self) -> int:
+        return len(self.library) if self.sampling.epoch_of == "videos" else self.library.clips
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        problem = ""
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._sample(index) | {"problem": problem}
+            except UserError as error:
+                problem, index = problem or str(error), random.randrange(len(self))  # seeded by the sample
+        raise UserError(f"{problem}; neither could {_ATTEMPTS - 1} others that were drawn in its place")
+
+    def locate(self, index: int) -> tuple[Video, int | None]:
+        return (self.library[index], None) if self.sampling.epoch_of == "videos" else self.library.clip(index)
+
+    def starts(self, path: Path, caption: Caption) -> range:
+        """Return the whole seconds at which a caption's clip may begin."""
+        if math.isinf(caption.end):
+            caption = caption._replace(end=max(caption.start, clips.length(path, self.config.fps)))
+        start, end = span(caption, self.sampling.min_time)
+        return range(start, max(start, math.floor(end - self.config.seconds + 1e-9)) + 1)
+
+    def _sample(self, index: int) -> dict[str, Any]:
+        config, sampling, (video, clip) = self.config, self.sampling, self.locate(index)
+        path, captions = Path(video.path), video.captions()
+        row = video.row(captions, random.randrange(video.clips or len(captions)) if clip is None else clip)
+        sentences = [captions[number].text for number in candidates(captions, row, sampling.candidates)]
+        tokens, mask = text.tokenise(self.tokenizer, sentences, config.max_words, config.lowercase)
+        starts = self.starts(path, captions[row])
+        if self.cache is not None:
+            return {"tokens": tokens, "mask": mask, "grid": self.cache.grid(path, middle(starts))}
+        place = (random.random(), random.random()) if sampling.random_crop else (0.5, 0.5)
+        found = clips.read(
+            path, random.choice(starts), config.fps, config.num_frames, config.image_size, sampling.crop, place
+        )
+        flipped = sampling.flip and random.random() < 0.5
+        return {"tokens": tokens, "mask": mask, "video": found.frames.flip(2) if flipped else found.frames}
+
+
+def middle(starts: range) -> int:
+    return starts[len(starts) // 2]
+
+
+@dataclass
+class CacheGaps:
+    """For each clip of a training set, the frames that its cache lacks, or None."""
+
+    clips: NarratedClips
+    cache: FeatureCache
+
+    def __len__(self) -> int:
+        return self.clips.library.clips
+
+    def __getitem__(self, index: int) -> tuple[Path, int, torch.Tensor] | None:
+        video, clip = self.clips.library.clip(index)
+        try:
+            path, captions = Path(video.path), video.captions()
+            start = middle(self.clips.starts(path, captions[video.row(captions, clip)]))
+            return None if self.cache.has(path, start) else (path, start, self.cache.frames(path, start))
+        except UserError:  # training meets it again, and counts it
+            return None
+
+
+@dataclass
+class _Names:
+    clips: NarratedClips
+
+    def __getitem__(self, index: int) -> str:
+        video, clip = self.clips.locate(index)
+        return video.name if clip is None else f"{video.name} (caption {clip + 1})"
+
+
+def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return `inputs`, the model's keyword arguments, and the `problems` of the samples that were replaced."""
+    kind = "video" if "video" in samples[0] else "grid"
+    inputs = {name: torch.cat([sample[name] for sample in samples]) for name in ("tokens", "mask")}
+    inputs[kind] = torch.stack([sample[kind] for sample in samples])
+    return {"inputs": inputs, "problems": [sample["problem"] for sample in samples if sample["problem"]]}
+
+
+@dataclass
+class Replacements:
+    """The samples that were replaced since this launch began, over all processes."""
+
+    limit: float
+    samples: int = 0
+    count: int = 0
+    _named: set[str] = field(default_factory=set)
+
+    def add(self, batches: Sequence[dict[str, Any]], batch_size: int, gather: Callable[[list[str]], list[str]]) -> None:
+        problems = gather([problem for batch in batches for problem in batch["problems"]])
+        self.samples += batch_size * bool(batches)
+        self.count += len(problems)
+        for problem in problems:
+            if problem not in self._named and len(self._named) < 1000:
+                self._named.add(problem)
+                log.warning(f"replaced {problem}")
+        if problems and self.samples >= _EVIDENCE:
+            require_few(problems[0], self.count, self.samples, "training samples", self.limit)

@@ -1,0 +1,172 @@
+"""What turns encoded clips and sentences into scores and heat maps: CoMMA's attention, or MIL-NCE's dot product.
+
+A head's parameters act on each clip and each sentence alone, and give it a *code*. Comparing codes takes no parameter,
+so it can span processes and micro-batches on any backend.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+class DotProductHead(nn.Module):
+    """MIL-NCE. A clip's code is its regions' embeddings [R, D], or their mean [1, D]; a sentence's is [D]."""
+
+    def __init__(self, video_channels: int, text_channels: int, width: int, pools_padding: bool) -> None:
+        super().__init__()
+        self.video, self.text = nn.Linear(video_channels, width), nn.Linear(text_channels, width)
+        self.pools_padding = pools_padding
+
+    def encode_clips(self, regions: Tensor, for_locating: bool = False) -> Tensor:
+        codes: Tensor = self.video(regions if for_locating else regions.mean(1, keepdim=True))
+        return codes
+
+    def encode_sentences(self, words: Tensor, mask: Tensor) -> Tensor:
+        codes: Tensor = self.text(
+            (words if self.pools_padding else words.masked_fill(~mask[..., None], -math.inf)).amax(1)
+        )
+        return codes
+
+    def forward(self, regions: Tensor, words: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        return self.encode_clips(regions), self.encode_sentences(words, mask)
+
+    @staticmethod
+    def score(clips: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
+        return clips.mean(1) @ sentences.T
+
+    @staticmethod
+    def locate(clips: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
+        """A score is the mean of its regions' scores; this is their softmax [clips, sentences, R]."""
+        return (sentences @ clips.mT).softmax(-1)
+
+
+class AttentionHead(nn.Module):
+    """CoMMA: cross-attention, self-attention and cross-attention again, on every pair of clip and sentence.
+
+    The first stage makes each region a mixture of words, and each word a mixture of regions. Self-attention's
+    projections commute with mixing, so they are applied to the words and regions beforehand, and all that is left
+    for a pair is small matrices of mixture weights. This is exact.
+    """
+
+    def __init__(self, video_channels: int, text_channels: int, width: int) -> None:
+        super().__init__()
+        self.video, self.text = nn.Linear(video_channels, width), nn.Linear(text_channels, width)
+        self.video_attention, self.text_attention = FactoredAttention(width), FactoredAttention(width)
+
+    def encode_clips(self, regions: Tensor, for_locating: bool = False) -> Tensor:
+        """[B, R, C] -> [B, R, 2D + R]. It is the text stream that is made of regions."""
+        codes: Tensor = self.text_attention(self.video(regions))
+        return codes
+
+    def encode_sentences(self, words: Tensor, mask: Tensor) -> Tensor:
+        """[N, L, C] -> [N, L, 2D + L]."""
+        codes: Tensor = self.video_attention(self.text(words))
+        return codes
+
+    def forward(self, regions: Tensor, words: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        return self.encode_clips(regions), self.encode_sentences(words, mask)
+
+    @staticmethod
+    def score(clips: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
+        """Return [clips, sentences]. Pairs go in blocks, which a large batch computes again in the backward pass."""
+        side = 16 if clips.device.type == "cpu" else 64
+        recompute = torch.is_grad_enabled() and len(clips) * len(sentences) > 4 * side**2
+        lengths, order = mask.sum(1).sort(stable=True)  # padding affects no score, so a block can drop its own
+        longest = lengths.tolist()
+        groups = []
+        for number, (codes, real) in enumerate(zip(sentences[order].split(side), mask[order].split(side), strict=True)):
+            length = longest[number * side + len(codes) - 1]
+            groups.append((*unpack(codes, length), real[:, :length]))
+        rows = []
+        for block in map(unpack, clips.split(side)):
+            pairs = [(*block, *group) for group in groups]
+            parts = [checkpoint(_score, *pair, use_reentrant=False) if recompute else _score(*pair) for pair in pairs]
+            rows.append(torch.cat(parts, 1))
+        return torch.cat(rows)[:, order.argsort()]
+
+    @staticmethod
+    def locate(clips: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
+        """Return the attention rollout [clips, sentences, R], a distribution over regions."""
+        # Published numbers depend on unscaled logits here, and on no term for the residual.
+        weights = _attend(*unpack(clips), *unpack(sentences), mask, scale=1.0)
+        return (weights.last_words[..., None, :] @ weights.text[..., clips.shape[1] :])[..., 0, :]
+
+
+class FactoredAttention(nn.Module):
+    """The parameters of single-head self-attention, applied to the vectors that its inputs will be mixtures of."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        stock = nn.MultiheadAttention(width, 1)  # for its initialisation
+        self.input_weight, self.input_bias = stock.in_proj_weight, stock.in_proj_bias
+        self.output_weight, self.output_bias = stock.out_proj.weight, stock.out_proj.bias
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        """[B, N, D] -> [B, N, 2D + N]: each vector, what attending to it adds, and its logits against the others."""
+        (query, key, value), (query_bias, _, value_bias) = self.input_weight.chunk(3), self.input_bias.chunk(3)
+        # The key's bias shifts a whole row of logits, which softmax cannot see.
+        logits = F.linear(vectors, key.T @ query, query_bias @ key) @ vectors.mT * vectors.shape[-1] ** -0.5
+        added = F.linear(vectors, self.output_weight @ value, self.output_weight @ value_bias + self.output_bias)
+        return torch.cat([vectors, added, logits], -1)
+
+
+def unpack(codes: Tensor, length: int | None = None) -> tuple[Tensor, Tensor]:
+    """Return the basis [B, 2n, D] and the logits [B, n, n] of the first n = `length` vectors of codes."""
+    count = codes.shape[1]
+    width = (codes.shape[2] - count) // 2
+    vectors, added, logits = codes[:, :length].split([width, width, count], -1)
+    return torch.cat([vectors, added], 1), logits[..., :length].contiguous()
+
+
+class _Weights(NamedTuple):
+    """Of every pair [clips, sentences, ...]. R counts regions and L words."""
+
+    video: Tensor  # [R, 2L]: the video stream after self-attention, as mixtures of the sentence's basis
+    text: Tensor  # [L, 2R]: the text stream, of the clip's basis
+    last_words: Tensor  # [L]: the second cross stage's attention on the text stream, averaged over regions
+    last_logits: Tensor  # [L, R]
+
+
+def _attend(
+    regions: Tensor, region_logits: Tensor, words: Tensor, word_logits: Tensor, mask: Tensor, scale: float
+) -> _Weights:
+    clips, (sentences, length), count = len(regions), mask.shape, region_logits.shape[1]
+    padding = torch.zeros_like(mask, dtype=words.dtype).masked_fill(~mask, -math.inf)
+    products = (words.flatten(0, 1) * scale) @ regions.flatten(0, 1).T
+    products = products.view(sentences, 2 * length, clips, 2 * count).permute(2, 0, 1, 3).contiguous()
+    first = products[..., :length, :count].contiguous()
+
+    # Released weights depend on the first stage having no residual.
+    on_words = (first + padding[..., None]).softmax(-2).mT.contiguous()
+    on_regions = first.softmax(-1)
+    attended = F.scaled_dot_product_attention(on_words @ word_logits, on_words, on_words, scale=1.0)
+    video = torch.cat([on_words, attended], -1)
+    logits = (on_regions.flatten(1, 2) @ region_logits).view_as(on_regions) @ on_regions.mT
+    text = torch.cat([on_regions, (logits + padding[:, None]).softmax(-1) @ on_regions], -1)
+
+    last = text @ products.mT @ video.mT
+    return _Weights(video, text, (last + padding[..., None]).softmax(-2).mean(-1), last)
+
+
+def pooled_streams(
+    regions: Tensor, region_logits: Tensor, words: Tensor, word_logits: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the means [clips, sentences, D] of the final video stream and of the final text stream's real words."""
+    weights = _attend(regions, region_logits, words, word_logits, mask, regions.shape[-1] ** -0.5)
+    mean_word = (mask / mask.sum(1, keepdim=True)).to(words.dtype).expand_as(weights.last_words)
+    on_video = (mean_word[..., None] * weights.last_logits.softmax(-1)).sum(-2)
+    of_words = torch.stack([torch.full_like(on_video, 1 / on_video.shape[-1]), on_video], -2) @ weights.video
+    of_regions = torch.stack([weights.last_words, mean_word], -2) @ weights.text
+    pooled = torch.einsum("csky,cyd->cskd", of_regions, regions) + torch.einsum("csky,syd->cskd", of_words, words)
+    video, text = pooled.unbind(2)
+    return video, text
+
+
+def _score(*pair: Tensor) -> Tensor:
+    return torch.linalg.vecdot(*pooled_streams(*pair))

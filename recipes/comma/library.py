@@ -1,0 +1,113 @@
+"""What a dataset is made of: narrated videos, and segments with boxes for the pointing game."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from common.errors import UserError
+from common.samples import digest
+
+from .captions import Caption, read_captions
+
+
+class Video(NamedTuple):
+    name: str
+    path: str
+    caption_file: str = ""  # read whenever it is needed
+    listed: str = ""  # or the captions themselves, as JSON
+    clips: int = 0  # how many captions an epoch visits; 0 until they are counted
+    starts: str = ""  # as JSON, the starts of those captions, if they are not all
+    checksum: str = ""  # of a caption file that has been read
+
+    @classmethod
+    def of(cls, name: str, path: Path, captions: Iterable[Caption]) -> Video:
+        ordered = sorted(captions, key=lambda caption: caption.start)
+        return cls(name, str(path), listed=json.dumps(ordered), clips=len(ordered))
+
+    def captions(self) -> list[Caption]:
+        return (
+            [Caption(*row) for row in json.loads(self.listed)]
+            if self.listed
+            else read_captions(Path(self.caption_file))
+        )
+
+    def counted(self) -> Video:
+        if self.clips:
+            return self
+        captions = self.captions()
+        return self._replace(clips=len(captions), checksum=digest([json.dumps(captions)]))
+
+    def row(self, captions: Sequence[Caption], clip: int) -> int:
+        """Return which of the captions is this video's clip number `clip`."""
+        if not self.starts:
+            if clip >= len(captions):
+                raise UserError(f"{self.caption_file}: it has lost captions since the run began")
+            return clip
+        start = json.loads(self.starts)[clip]
+        row = next((row for row, caption in enumerate(captions) if abs(caption.start - start) < 1e-3), None)
+        if row is None:
+            raise UserError(f"{self.caption_file}: no caption starts at {start:g} s, as the list of clips says")
+        return row
+
+
+class Library:
+    """Videos in Arrow's buffers. Loader workers share those, where each would end up copying a list of objects."""
+
+    def __init__(self, videos: Sequence[Video]) -> None:
+        self._columns = [
+            pa.array(column, pa.int64()) if name == "clips" else pa.array(map(_bytes, column), pa.large_binary())
+            for name, column in zip(Video._fields, zip(*videos, strict=True), strict=True)
+        ]
+        self._ends = np.cumsum([video.clips for video in videos])
+        self.clips = int(self._ends[-1])
+        self.fingerprint = digest(f"{v.name} {v.listed} {v.starts} {v.checksum}" for v in videos)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> Video:
+        cells = (column[index].as_py() for column in self._columns)
+        return Video._make(cell.decode(errors="surrogatepass") if isinstance(cell, bytes) else cell for cell in cells)
+
+    def __iter__(self) -> Iterator[Video]:
+        return map(self.__getitem__, range(len(self)))
+
+    def clip(self, index: int) -> tuple[Video, int]:
+        """Return the video of a clip that is counted through all videos, and its number within that video."""
+        number = int(np.searchsorted(self._ends, index, "right"))
+        return self[number], index - (int(self._ends[number - 1]) if number else 0)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")  # a file's name need not be valid Unicode
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of video, a sentence, and boxes around what it describes."""
+
+    name: str  # of the video
+    path: Path
+    caption: Caption
+    rival: str | None  # a sentence about something else: at the same time if there is one, or from the same video
+    times: list[float]
+    boxes: list[list[float]]  # x1, y1, x2, y2 at each time, edges included
+    interactions: bool = False  # YouCook2-Interactions: one frame a second, and boxes on frames of at most 640x360
+
+
+@dataclass
+class Split:
+    videos: list[Video] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+
+
+def rival_of(caption: Caption, captions: Sequence[Caption]) -> str | None:
+    others = [other for other in captions if other.text != caption.text]
+    return min(others, key=lambda other: abs(other.start - caption.start)).text if others else None

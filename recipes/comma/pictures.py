@@ -1,0 +1,54 @@
+"""Drawing heat maps over frames."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image, ImageDraw, ImageOps
+from torch import Tensor
+
+from . import clips, heat
+
+_SIDES = 256, 1280  # the least and the most for a drawn frame's longer side
+
+
+def frame_at(path: Path, time: float, fps: float) -> Image.Image:
+    """Return the frame at `time`, or the video's first if it is over by then."""
+    for start in (time, 0.0):
+        with closing(clips.pictures(path, start, fps)) as frames:  # type: ignore[type-var]
+            for frame in frames:
+                return frame
+    return Image.new("RGB", (64, 64))
+
+
+def overlay(frame: Image.Image, cells: Tensor, box: Sequence[float] | None = None) -> Image.Image:
+    """Return a frame with the heat map of cells [h, w], a ring at its peak, and a box in the frame's pixels."""
+    zoom = float(np.clip(max(frame.size), *_SIDES)) / max(frame.size)
+    size = max(1, round(frame.width * zoom)), max(1, round(frame.height * zoom))
+    values = heat.enlarge(cells, size).numpy()
+    values = np.nan_to_num((values - values.min()) / max(float(np.ptp(values)), 1e-12))
+    colours = Image.fromarray(colormaps["turbo"](0.3 + 0.65 * values, bytes=True)[..., :3])
+    result = Image.composite(colours, frame.resize(size), Image.fromarray((150 * values).astype(np.uint8)))
+    canvas, line = ImageDraw.Draw(result), max(2, max(size) // 200)
+    canvas.circle([(at + 0.5) * zoom for at in heat.peak(cells, frame.size)], 3 * line, outline="white", width=line)
+    if box is not None:
+        x1, y1, x2, y2 = (value * zoom for value in box)
+        canvas.rectangle([min(x1, x2), min(y1, y2), max(x1, x2) + zoom, max(y1, y2) + zoom], outline="lime", width=line)
+    return result
+
+
+def heat_video(path: Path, stack: Tensor, fps: float) -> Iterator[Image.Image]:
+    """Yield a video's frames at `fps` under their heat maps [frames, h, w]."""
+    with closing(clips.pictures(path, 0, fps)) as frames:  # type: ignore[type-var]
+        yield from map(overlay, frames, stack)
+
+
+def side_by_side(frames: Sequence[Image.Image]) -> Image.Image:
+    sheet = Image.new("RGB", (196 * len(frames) - 4, 192), "white")
+    for number, frame in enumerate(frames):
+        sheet.paste(ImageOps.pad(frame, (192, 192)), (196 * number, 0))
+    return sheet

@@ -1,0 +1,202 @@
+"""Point at what a sentence describes in a video, and find clips by text. docs/narration_grounding.md is the manual.
+
+accelerate launch recipes/narration_grounding.py                                    # the demo
+accelerate launch recipes/narration_grounding.py --config hub --data my_videos/     # videos with captions beside them
+python recipes/narration_grounding.py --mode predict --weights RUN/best --input clip.mp4 --phrase "slice the onion"
+"""
+
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from common.config import parse_options
+from common.errors import UserError, script
+from common.options import RunOptions, option
+from common.run import Run
+from recipes.comma import data, demo
+from recipes.comma.checkpoint import build_model
+from recipes.comma.features import FeatureCache
+from recipes.comma.inference import answer
+from recipes.comma.library import Split
+from recipes.comma.loss import share_out
+from recipes.comma.model import NarrationModel
+from recipes.comma.readers import read_dataset
+from recipes.comma.scoring import Benchmark
+
+log = logging.getLogger(__name__)
+PRESETS = Path(str(files("recipes.comma") / "presets"))
+
+
+@dataclass
+class Options(RunOptions):
+    # Data
+    video_root: str | None = option(None, "where the videos of --data are, if not beside its lists")
+    caption_root: str | None = option(None, "where HowTo100M's caption files are, if not beside its list")
+    eval_data: str | None = option(None, "another dataset, whose validation split scores the training")
+    split: Literal["train", "val", "test"] | None = option(None, "for --mode eval (default: test if there is one)")
+    val_size: float = option(0.1, "videos held out if the data has no validation split: a share or a count")
+    max_bad_share: float = option(0.2, "stop once more than this share of videos cannot be read")
+    epoch_of: Literal["captions", "videos"] = option("captions", "visit each caption, or a random one of each video")
+    candidates: int = option(1, "neighbouring captions that count as matching a clip")
+    min_time: float = option(5.0, "shorter captions are widened to this many seconds")
+    crop: Literal["native", "square", "squash"] = option("native", "a square unscaled, the largest one, or everything")
+    random_crop: bool = option(True, "false crops the centre")
+    flip: bool = option(True, "mirror half of the training clips")
+    feature_cache: str | None = option(None, "a folder for the frozen video encoder's output; ends augmentation")
+    phrase: list[str] = option([], "sentences to predict with")
+    top: int = option(100, "clips to list for each sentence, when predicting on many videos")
+    demo_train: int = option(2000, "training scenes that `--data demo` generates")
+    demo_held_out: int = option(300, "its validation scenes")
+
+    # Model
+    model: Literal["comma", "mil_nce"] = option("comma", "attention between regions and words, or a dot product")
+    encoders: str | None = option(None, "a MIL-NCE checkpoint or export, whose two encoders get a new head")
+    video_encoder: str = option("s3d", "s3d, s3d_plain, tiny, or a timm network's Hub id or folder")
+    video_stage: int = option(0, "which of a timm network's feature maps, from 1; 0 is the last")
+    frames_per_cell: int = option(8, "frames over which a timm network's maps are averaged")
+    text_encoder: str = option("word2vec", "word2vec, tiny, or a transformers encoder's Hub id or folder")
+    word2vec: str | None = option(None, "word2vec.pth, or a checkpoint that holds the table")
+    dictionary: str | None = option(None, "the table's words (default: s3d_dict.npy or dict.npy beside it)")
+    width: int = option(512, "channels of the joint space")
+    num_frames: int = option(16, "frames of a clip")
+    fps: float = option(5.0, "their rate")
+    image_size: int = option(224, "their side")
+    max_words: int = option(20, "longer sentences are cut")
+    lowercase: bool = option(False, "lower-case sentences first")
+    kaiming_init: bool = option(False, "start untrained convolutions Kaiming-normal")
+    zero_init_attention: bool = option(False, "start self-attention's output at zero, which helps short runs")
+
+    # Training
+    freeze_video: bool = option(True, "keep the video encoder, and its batch-norm statistics, as they are")
+    freeze_text: bool = option(True, "keep the text encoder as it is")
+    frozen_norm: bool = option(False, "keep the batch-norm statistics of a video encoder that trains")
+    batch_size: int = option(512, "the global batch of one update, all of which are each other's negatives")
+    epochs: int = option(10, "passes over the training set")
+    optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "sgd has momentum 0.9")
+    lr: float = option(1e-4, "the peak rate")
+    weight_decay: float = option(0.01, "on everything trainable")
+    warmup_steps: int = option(5000, "steps over which the rate rises from 0")
+    decay_steps: int | None = option(None, "the step at which the cosine reaches 0 (default: the run's last)")
+    keep_checkpoints: int = option(20, "how many of the newest checkpoints stay, beside the best one; 0 keeps all")
+
+    # Evaluation
+    scores: Literal["all", "pointing", "retrieval"] = option("all", "`all` has pointing only where there are boxes")
+    pointing_protocol: Literal["complete", "released"] = option("complete", "released never feeds a last label's frame")
+    eval_windows: int = option(10, "windows of each clip in retrieval")
+    eval_clips: int | None = option(None, "thin the retrieval queries evenly to this many")
+    eval_batch_size: int | None = option(8, "clips per process")
+
+    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "video_root", "caption_root", "max_bad_share"}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive(
+            "val_size", "candidates", "top", "demo_train", "demo_held_out", "frames_per_cell", "width"
+        )
+        self.require_positive("num_frames", "fps", "max_words", "lr", "decay_steps", "eval_windows", "eval_clips")
+        if self.mode == "train" and self.batch_size < 2:
+            raise UserError("--batch_size must be at least 2: a clip's negatives are the other clips of its batch")
+        if self.feature_cache and not self.freeze_video:
+            raise UserError("--feature_cache needs --freeze_video")
+
+
+def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, Split]) -> None:
+    model.freeze(options.freeze_video, options.freeze_text, options.frozen_norm)
+    validation = Benchmark(options, model.config, splits["val"], "val")
+    train_set = training_set(run, options, model, splits.pop("train"))
+    train_set.fingerprint += validation.fingerprint  # best scores compare only on the same clips
+    decay_steps = options.decay_steps or run.length(train_set)[1]
+
+    groups = [{"name": name, "params": list(part.parameters())} for name, part in reversed([*model.named_children()])]
+    if options.optimizer == "sgd":
+        optimizer: torch.optim.Optimizer = torch.optim.SGD(groups, options.lr, 0.9, weight_decay=options.weight_decay)
+    else:
+        adam = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam
+        optimizer = adam(groups, options.lr, weight_decay=options.weight_decay, fused=True)
+
+    def schedule(step: int) -> float:
+        if step < options.warmup_steps:
+            return step / options.warmup_steps
+        done = min(1, (step - options.warmup_steps) / max(1, decay_steps - options.warmup_steps))
+        return (1 + math.cos(math.pi * done)) / 2
+
+    score, replacements = model.head.score, data.Replacements(options.max_bad_share)
+    model, optimizer = run.prepare(model, optimizer)
+    for step in run.steps(train_set, data.collate):
+        replacements.add(step.batches, options.batch_size, run.gather)
+        # The loss needs the whole global batch at once. With several micro-batches, a first pass makes their codes
+        # without a graph, and a second one carries the loss's gradient from each one's codes into the model.
+        one_pass = len(step.batches) == 1
+        with torch.set_grad_enabled(one_pass):
+            outputs = [model(**batch["inputs"]) for batch in step]
+        shares = share_out(outputs, [batch["inputs"]["mask"] for batch in step.batches], score, step.concat)
+        for batch, (clips, sentences, grid), share in zip(step, outputs, shares, strict=True):
+            if not one_pass:
+                clips, sentences, _ = model(**batch["inputs"] | ({"grid": grid} if options.freeze_video else {}))
+            replaced = clips.new_full((), len(batch["problems"]) / options.batch_size)
+            run.backward({"loss": share.loss(clips, sentences), "replaced": replaced}, reduction="sum")
+        run.update(optimizer, schedule)
+        if step.should_evaluate:
+            run.report(validation.score(run))
+    if replacements.count:
+        log.warning(f"replaced {replacements.count} of the {replacements.samples} training samples of this launch")
+
+
+def training_set(run: Run, options: Options, model: NarrationModel, split: Split) -> data.NarratedClips:
+    each_caption = options.epoch_of == "captions" or options.feature_cache is not None
+    library = data.library_of(split.videos, each_caption, model.config.fps, options.max_bad_share)
+    sampling = data.Sampling(**{f.name: getattr(options, f.name) for f in dataclasses.fields(data.Sampling)})
+    train_set = data.NarratedClips(library, sampling, model.config, model.tokenizer)
+    if options.feature_cache is not None:
+        run.length(train_set)  # a batch that is too large should not wait for the cache
+        train_set.cache = cache = FeatureCache(options.feature_cache, model, options.crop)
+        added = cache.fill(run.prepare(model).eval(), run.batches(data.CacheGaps(train_set, cache), list))
+        log.info(f"feature cache: {sum(run.gather([added]))} of {library.clips} clips added to {options.feature_cache}")
+    return train_set
+
+
+def read_splits(run: Run, options: Options) -> dict[str, Split]:
+    source = str(options.data)
+    if source == "demo":
+        source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out))
+    splits = read_dataset(source, options.video_root, options.caption_root, options.skip_bad_samples)
+    if options.mode == "train" and "train" not in splits:
+        raise UserError(f"{options.data} has no train split, only {' and '.join(splits)}")
+    if options.mode == "train" and options.eval_data is not None:
+        others = read_dataset(options.eval_data, None, None, options.skip_bad_samples)
+        if not others.keys() & {"val", "train"}:
+            raise UserError(f"{options.eval_data} has only a test split, which must not pick the best model")
+        splits["val"] = others.get("val") or others["train"]
+    elif "val" not in splits and "train" in splits and (options.mode == "train" or options.split in ("train", "val")):
+        splits["train"], splits["val"] = data.hold_out_videos(splits["train"], options.val_size)
+    log.info(f"videos: {', '.join(f'{len(split.videos)} {name}' for name, split in splits.items())} from {source}")
+    return splits
+
+
+@script
+def main() -> None:
+    options = parse_options(Options, PRESETS)
+    with Run(options) as run:
+        if options.mode == "predict":
+            run.prepare(build_model(options, list))
+            with run.evaluating() as model:
+                found = answer(run, model, str(options.input), options.phrase, options.top, options.skip_bad_samples)
+            return run.write_predictions(*found)
+        splits = read_splits(run, options)
+        model = build_model(options, lambda: data.sentences(splits["train"]))
+        if options.mode == "train":
+            return train(run, options, model, splits)
+        split = options.split or next(name for name in ("test", "val", "train") if name in splits)
+        if split not in splits:
+            raise UserError(f"{options.data} has no {split} split, only {' and '.join(splits)}")
+        run.report(Benchmark(options, run.prepare(model).config, splits[split], split).score(run))
+
+
+if __name__ == "__main__":
+    main()
