@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -80,6 +80,7 @@ class Options(RunOptions):
     epochs: int = option(10, "passes over the training set")
     optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "sgd has momentum 0.9")
     lr: float = option(1e-4, "the peak rate")
+    attention_lr: float | None = option(None, "that of CoMMA's self-attention (default: --lr); less helps short runs")
     weight_decay: float = option(0.01, "on everything trainable")
     warmup_steps: int = option(5000, "steps over which the rate rises from 0")
     decay_steps: int | None = option(None, "the step at which the cosine reaches 0 (default: the run's last)")
@@ -113,7 +114,13 @@ def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, S
     train_set.fingerprint += validation.fingerprint  # best scores compare only on the same clips
     decay_steps = options.decay_steps or run.length(train_set)[1]
 
-    groups = [{"name": name, "params": list(part.parameters())} for name, part in reversed([*model.named_children()])]
+    attention = [p for name, p in model.head.named_parameters() if "attention" in name]
+    attention_lr = options.lr if options.attention_lr is None else options.attention_lr
+    groups: list[dict[str, Any]] = [
+        {"name": "projections", "params": [*model.head.video.parameters(), *model.head.text.parameters()]},
+        {"name": "attention", "params": attention, "lr": attention_lr},
+        {"name": "encoders", "params": [*model.video_encoder.parameters(), *model.text_encoder.parameters()]},
+    ]
     if options.optimizer == "sgd":
         optimizer: torch.optim.Optimizer = torch.optim.SGD(groups, options.lr, 0.9, weight_decay=options.weight_decay)
     else:

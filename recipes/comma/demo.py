@@ -26,7 +26,7 @@ _COLOURS = {
     "purple": (200, 60, 230),
     "white": (240, 240, 240),
 }
-_KINDS, _MOVES = ("ball", "box", "cone"), {"rolls": (1, 0), "drops": (0, 1)}
+_KINDS, _VERBS, _MOVES = ("ball", "box", "cone"), ("moves", "slides"), [(1, 0), (0, 1)]
 
 
 def generate(folder: Path, train: int, held_out: int) -> None:
@@ -62,19 +62,20 @@ def _scene(rng: np.random.Generator) -> tuple[list[Image.Image], list[str], list
         places = rng.integers(0, _SIZE - reach + 1, (count, 2))
         if (np.abs(places[:, None] - places).max(-1) + reach * np.eye(count) >= reach).all():
             break
-    colours = rng.choice(list(_COLOURS), count, replace=False)
-    shapes = list(zip(colours, rng.choice(_KINDS, count), rng.choice(list(_MOVES), count), places, strict=True))
+    # No word may fit two shapes of a scene, or its attention would rightly go to the other one as well.
+    colours, kinds = (rng.choice(list(words), count, replace=False) for words in (_COLOURS, _KINDS))
+    shapes = list(zip(colours, kinds, rng.choice(_MOVES, count), places, strict=True))
     ground = Image.fromarray(rng.integers(10, 50, (16, 16, 3), dtype=np.uint8)).resize((_SIZE, _SIZE))
     frames, corners = [], []
     for second in range(_SECONDS):
         frames.append(ground.copy())
         canvas = ImageDraw.Draw(frames[-1])
-        for colour, kind, verb, place in reversed(shapes):
-            x1, y1 = (place + _STEP * second * np.array(_MOVES[verb])).tolist()
+        for colour, kind, move, place in reversed(shapes):
+            x1, y1 = (place + _STEP * second * move).tolist()
             x2, y2 = x1 + _SHAPE - 1, y1 + _SHAPE - 1
             if kind == "cone":
                 canvas.polygon([(x1, y2), (x2, y2), ((x1 + x2) / 2, y1)], _COLOURS[colour])
             else:
                 (canvas.ellipse if kind == "ball" else canvas.rectangle)([x1, y1, x2, y2], _COLOURS[colour])
         corners.append([x1, y1, x2, y2])
-    return frames, [f"the {colour} {kind} {verb}" for colour, kind, verb, _ in shapes], corners
+    return frames, [f"the {colour} {kind} {rng.choice(_VERBS)}" for colour, kind, *_ in shapes], corners

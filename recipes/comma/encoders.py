@@ -47,7 +47,7 @@ class TinyVideo(nn.Sequential):
     def __init__(self, frames: int) -> None:
         super().__init__(
             *(nn.Conv2d(3 * frames, 16, 4, 4, bias=False), nn.BatchNorm2d(16), nn.ReLU()),
-            *(nn.Conv2d(16, self.channels, 4, 2, 1, bias=False), nn.BatchNorm2d(self.channels), nn.ReLU()),
+            *(nn.Conv2d(16, self.channels, 2, 2, bias=False), nn.BatchNorm2d(self.channels), nn.ReLU()),
         )
 
     def forward(self, video: Tensor) -> Tensor:

@@ -159,7 +159,7 @@ def pooled_streams(
 ) -> tuple[Tensor, Tensor]:
     """Return the means [clips, sentences, D] of the final video stream and of the final text stream's real words."""
     weights = _attend(regions, region_logits, words, word_logits, mask, regions.shape[-1] ** -0.5)
-    mean_word = (mask / mask.sum(1, keepdim=True)).to(words.dtype).expand_as(weights.last_words)
+    mean_word = (mask.to(words.dtype) / mask.sum(1, keepdim=True)).expand_as(weights.last_words)
     on_video = (mean_word[..., None] * weights.last_logits.softmax(-1)).sum(-2)
     of_words = torch.stack([torch.full_like(on_video, 1 / on_video.shape[-1]), on_video], -2) @ weights.video
     of_regions = torch.stack([weights.last_words, mean_word], -2) @ weights.text

@@ -13,11 +13,10 @@ max_words: 14
 zero_init_attention: true
 min_time: 0
 batch_size: 16
-epochs: 6
+epochs: 2
 lr: 2e-3
+attention_lr: 5e-5  # any faster, and the rollout learns to pass through `the`, which looks at the background
 warmup_steps: 30
 scores: pointing
 eval_batch_size: 64
-eval_every: 500
-save_every: 500
 log_every: 50

@@ -7,5 +7,3 @@ batch_size: 32
 epochs: 4
 lr: 5e-3
 scores: retrieval
-eval_every: 250
-save_every: 250

@@ -13,6 +13,7 @@ crop: square
 batch_size: 32
 max_steps: 300
 lr: 1e-3
+attention_lr: 5e-5
 warmup_steps: 20
 eval_windows: 2
 eval_clips: 1000
