@@ -98,13 +98,13 @@ def _read_cues(path: Path) -> list[Caption]:
         if following < len(lines) and named:
             body.pop()  # the next cue's number or name
         text = re.split(r"\n\n(?:NOTE|STYLE|REGION)\b", "\n" + "\n".join(body))[0]
-        now = [line for raw in text.split("\n") if (line := html.unescape(_MARKUP.sub("", raw)).strip())]
+        now = [line for raw in text.split("\n") if (line := " ".join(html.unescape(_MARKUP.sub("", raw)).split()))]
         if not now:
             continue
         cue = timed(timing[1], timing[2], " ".join(now), where)
         # YouTube's captions roll: a line is shown as it is spoken, then for an instant alone, then above the next.
-        if cue.end - cue.start > 0.05 or not set(now) <= set(shown):
+        if cue.end - cue.start > 0.02 or not shown:
             repeats = len(now) > 1 and now[:1] == shown[-1:]
-            captions.append(cue._replace(text=" ".join(" ".join(now[1:]).split())) if repeats else cue)
+            captions.append(cue._replace(text=" ".join(now[1:])) if repeats else cue)
         shown = now
     return captions
