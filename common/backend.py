@@ -46,6 +46,11 @@ class Backend:
         self.optimizers: list[Any] = []
         self._replica: nn.Module | None = None
 
+    @property
+    def unsharded(self) -> nn.Module:
+        """An ordinary module of the recipe's class and config. Its weights may be stale."""
+        return self.module if self._replica is None else self._replica
+
     def place(self, model: nn.Module) -> nn.Module:
         """Take a model that will only be evaluated: that needs no wrapper, whatever the config."""
         self.module = self.model = model.to(self.accelerator.device)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import difflib
+import inspect
 import re
 import sys
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -20,10 +21,13 @@ from .files import read_text
 from .options import RunOptions
 
 Options = TypeVar("Options", bound=RunOptions)
+Presets = Path | Mapping[str, Mapping[str, Any]]  # a folder of YAML files, or each preset's options
+
+_MOST_BYTES = 10_000_000
 
 
-def parse_options(kind: type[Options], presets: Path, argv: Sequence[str] | None = None) -> Options:
-    """Return the options of this launch. `presets` is the folder of YAML files that `--config NAME` picks from."""
+def parse_options(kind: type[Options], presets: Presets, argv: Sequence[str] | None = None) -> Options:
+    """Return the options of this launch. `--config NAME` picks from `presets`."""
     parser = _Parser(kind, presets)
     flags = parser.read(sys.argv[1:] if argv is None else argv)
     if flags.get("mode", "train") == "train" and not flags.keys() & {"config", "data"}:
@@ -41,7 +45,7 @@ def parse_options(kind: type[Options], presets: Path, argv: Sequence[str] | None
     if options.output_dir is None:
         name = Path(options.config or options.data or "").stem if options.mode == "train" else options.mode
         options.output_dir = str(Path("runs", Path(sys.argv[0]).stem, name or "train"))
-    if options.mode != "train" and options.weights is None:
+    if options.mode in ("eval", "predict") and options.weights is None:
         best = Path(options.output_dir, "best")
         if not best.is_dir():
             raise UserError(f"--mode {options.mode} needs --weights")
@@ -52,7 +56,7 @@ def parse_options(kind: type[Options], presets: Path, argv: Sequence[str] | None
 class _Parser(HfArgumentParser):
     """Converts flags and config entries alike, and reports only those that were given."""
 
-    def __init__(self, kind: type[RunOptions], presets: Path) -> None:
+    def __init__(self, kind: type[RunOptions], presets: Presets) -> None:
         super().__init__(
             kind,
             allow_abbrev=False,
@@ -61,13 +65,31 @@ class _Parser(HfArgumentParser):
             epilog=f"presets: {_preset_names(presets)}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        self.presets = presets
+        self.kind, self.presets = kind, presets
         hints = typing.get_type_hints(kind)
         self.types = {field.name: hints[field.name] for field in dataclasses.fields(kind)}
         for action in self._actions:
             if action.help and action.default not in (None, [], argparse.SUPPRESS):
                 action.help += f" (default: {action.default})"
             action.default = argparse.SUPPRESS
+
+    def format_help(self) -> str:
+        """Group the options under the one-line comments that head them in the dataclasses."""
+        titles: dict[str, str] = {}
+        for owner in reversed(self.kind.__mro__[:-1]):
+            title = "Options"
+            for heading, name in re.findall(r"^    (?:# (.{1,30})$|(\w+): )", inspect.getsource(owner), re.MULTILINE):
+                title = heading or title
+                titles.setdefault(name, title)
+        formatter = self.formatter_class(prog=self.prog)
+        formatter.add_usage(self.usage, [], [])
+        formatter.add_text(self.description)
+        for title in dict.fromkeys(titles.values()):
+            formatter.start_section(title)
+            formatter.add_arguments(action for action in self._actions if titles.get(action.dest) == title)
+            formatter.end_section()
+        formatter.add_text(self.epilog)
+        return str(formatter.format_help())
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
@@ -97,11 +119,13 @@ class _Parser(HfArgumentParser):
         return self.read([f"--{name}={word}" for word in words]).get(name, [])
 
 
-def _read_config(path: Path, parser: _Parser, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read_config(path: Path | Mapping[str, Any], parser: _Parser, children: tuple[Path, ...]) -> dict[str, Any]:
+    if not isinstance(path, Path):
+        return dict(path)
     if path.resolve() in children:
         raise UserError(f"{path}: `extends` leads back to this file")
     try:
-        document = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
+        document = yaml.compose(read_text(path, _MOST_BYTES).replace("\xa0", " "), Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path}, line {line}: not valid YAML ({error.problem})") from None
@@ -129,15 +153,18 @@ def _read_config(path: Path, parser: _Parser, children: tuple[Path, ...]) -> dic
     return inherited | values
 
 
-def _locate(name: str, presets: Path, beside: Path) -> Path:
-    for path in (presets / f"{name}.yaml", beside / Path(name).expanduser()):
+def _locate(name: str, presets: Presets, beside: Path) -> Path | Mapping[str, Any]:
+    if not isinstance(presets, Path) and name in presets:
+        return presets[name]
+    shipped = [presets / f"{name}.yaml"] if isinstance(presets, Path) else []
+    for path in (*shipped, beside / Path(name).expanduser()):
         if path.is_file():
             return path
     raise UserError(f"{name}: neither a file nor a preset ({_preset_names(presets)})")
 
 
-def _preset_names(presets: Path) -> str:
-    return ", ".join(sorted(path.stem for path in presets.glob("*.yaml")))
+def _preset_names(presets: Presets) -> str:
+    return ", ".join(sorted((path.stem for path in presets.glob("*.yaml")) if isinstance(presets, Path) else presets))
 
 
 def _suggest(word: str, known: Iterable[str]) -> str:

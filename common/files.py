@@ -7,6 +7,8 @@ import json
 import os
 import re
 import shutil
+import stat
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,10 +19,16 @@ from safetensors import SafetensorError
 from .errors import UserError, first_line
 
 PARTIAL = ".partial"
+MOST_BYTES = 2_000_000_000  # of a file that is read whole; COCO's largest has a quarter of that
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
     try:
+        status = path.stat()
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):  # a pipe or device may never end
+            raise UserError(f"{path}: not an ordinary file")
+        if status.st_size > most:
+            raise UserError(f"{path}: its {status.st_size / 1e6:,.0f} MB are past the limit of {most / 1e6:,.0f} MB")
         return path.read_bytes()
     except FileNotFoundError:
         raise UserError(f"{path}: no such file") from None
@@ -28,9 +36,9 @@ def read_bytes(path: Path) -> bytes:
         raise UserError(f"{path}: {first_line(error)}") from None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = MOST_BYTES) -> str:
     """Return a file's text with plain newlines, from UTF-8, UTF-16 or Windows-1252."""
-    raw = read_bytes(path)
+    raw = read_bytes(path, most)
     encodings = ["utf-8-sig", "cp1252"]
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
@@ -49,6 +57,16 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})") from None
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path}: not readable JSON ({first_line(error)})") from None
+
+
+def spelled(path: Path) -> Path:
+    """Return `path` with its accents as the disk has them: macOS stores é as two characters, and others as one."""
+    if str(path).isascii() or path.exists():
+        return path
+    forms = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
+    return next((other for other in forms if other.exists()), path)
 
 
 def visible(folder: Path) -> list[Path]:

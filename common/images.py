@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from . import files
 from .errors import UserError, first_line
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+MOST_PIXELS = 175_000_000  # just below where Pillow itself refuses
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -34,12 +36,16 @@ def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image
     """Return the picture upright and in 8-bit RGB. Pass `content` if the source has been read already."""
     try:
         image: Image.Image = Image.open(io.BytesIO(read_source(source) if content is None else content))
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
     except UnidentifiedImageError:
         raise UserError(f"{source}: not an image") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{source}: the image is damaged, cut short or too large ({first_line(error)})") from None
+    except Image.DecompressionBombError:
+        raise UserError(f"{source}: the image is past the limit of {MOST_PIXELS / 1e6:g} megapixels") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UserError(f"{source}: the image is damaged or cut short ({first_line(error)})") from None
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(np.nan_to_num(np.asarray(image, dtype=np.float32)))
     elif image.has_transparency_data:
@@ -50,6 +56,12 @@ def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image
 def as_image(picture: str | Path | Image.Image) -> Image.Image:
     """Return an RGB picture from a path, or from one that is open already."""
     return picture.convert("RGB") if isinstance(picture, Image.Image) else open_image(Path(picture).expanduser())
+
+
+def unnormalised(image: ArrayLike) -> Image.Image:
+    """Return the picture of [3, H, W] values that were normalised by ImageNet's statistics."""
+    values = np.asarray(image).transpose(1, 2, 0) * IMAGENET_STD + IMAGENET_MEAN
+    return Image.fromarray(np.rint(values.clip(0, 1) * 255).astype(np.uint8))
 
 
 def _to_8_bits(values: np.ndarray) -> Image.Image:

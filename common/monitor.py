@@ -55,7 +55,8 @@ class Monitor:
         self._handlers: list[logging.Handler] = [logging.NullHandler()]
         if self.accelerator.is_main_process:
             self._handlers = [_Console(), self._file]
-        self._loggers = [logging.getLogger(name) for name in ("common", "recipes", "__main__")]
+        copied = [path.parent.name for path in Path(sys.argv[0]).parent.glob("*/__init__.py")]  # a script's own folder
+        self._loggers = [logging.getLogger(name) for name in {"common", "recipes", "__main__", *copied}]
         for logger in self._loggers:
             logger.setLevel(logging.INFO)
             logger.propagate = False

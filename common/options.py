@@ -20,14 +20,17 @@ def option(default: Any, help: str, **argparse_settings: Any) -> Any:
 
 @dataclass
 class RunOptions:
-    mode: Literal["train", "eval", "predict"] = option("train", "what to do")
+    # What to run
+    mode: Literal["train", "eval", "predict", "check"] = option("train", "`check` reads --data and lists its problems")
     config: str | None = option(None, "a preset's name or a YAML file; flags override it")
     data: str | None = option(None, "a benchmark's folder, your own folder or table, a Hub dataset id, or `demo`")
+    columns: list[str] = option([], "your table's column names, as in image=file_name")
     weights: str | None = option(None, "an exported folder, a Hub id, or the authors' checkpoint file")
     input: str | None = option(None, "a file, folder or table to predict on")
     output_dir: str | None = option(None, "where results go; the same command resumes there (default: under runs/)")
     skip_bad_samples: bool = option(False, "leave out unusable samples, with a counted warning, instead of stopping")
 
+    # Training
     batch_size: int = option(8, "the global batch of one update, whatever the hardware")
     gradient_accumulation_steps: int | None = option(
         None, "split each process's share further (default: the launcher's)"
@@ -41,18 +44,20 @@ class RunOptions:
     seed: int = option(0, "fixes initial weights, sample order, augmentation and dropout")
     num_workers: int | None = option(None, "loader workers per process (default: up to 8 on a GPU, 0 on a CPU)")
 
+    # Logs and checkpoints
     log_every: int = option(10, "steps between rows of metrics.jsonl")
     eval_every: int | None = option(None, "steps between evaluations (default: an epoch; 0: only at the end)")
     eval_first: bool = option(False, "also evaluate before the first step")
     save_every: int | None = option(None, "steps between checkpoints (default: an epoch; 0: only at the end)")
     keep_checkpoints: int = option(3, "how many of the newest checkpoints stay, beside the best one; 0 keeps all")
+    push_to_hub: str | None = option(None, "a Hub id, to which the best model goes, privately, when training ends")
     log_with: list[str] = option(["tensorboard"], "Accelerate trackers, or `none`")
 
     # Options that may change when a run resumes. A change to any other one is refused.
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"mode", "config", "input", "output_dir", "epochs", "max_steps", "patience"}
         | {"gradient_accumulation_steps", "eval_batch_size", "num_workers"}
-        | {"log_every", "eval_every", "eval_first", "save_every", "keep_checkpoints", "log_with"}
+        | {"log_every", "eval_every", "eval_first", "save_every", "keep_checkpoints", "log_with", "push_to_hub"}
     )
 
     def __post_init__(self) -> None:

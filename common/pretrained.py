@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from . import files
-from .errors import UserError
+from .errors import UserError, first_line
 from .weights import fetch_folder, load_strictly, read_tensors
 
 FORMAT_VERSION = 1
@@ -45,6 +46,11 @@ class Pretrained(nn.Module):
     def save_pretrained(self, folder: str | Path) -> None:
         export(self, self.state_dict(), Path(folder), {})
 
+    def push_to_hub(self, repository: str, private: bool = True) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            self.save_pretrained(Path(scratch, "model"))
+            push_folder(Path(scratch, "model"), repository, private)
+
     @classmethod
     def from_pretrained(cls, source: str | Path, **changes: Any) -> Self:
         """Open an exported folder or a Hub id, strictly and in eval mode. `changes` replace entries of its config."""
@@ -63,16 +69,38 @@ class Pretrained(nn.Module):
         return model.eval()
 
 
-def export(model: nn.Module, weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str, Any]) -> None:
-    """Write `weights` with the model's config and card. The folder opens at every moment, also after a kill."""
+def export(
+    model: nn.Module, weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str, Any], beside: Sequence[Any] = ()
+) -> None:
+    """Write `weights` with the model's config and card. The folder opens at every moment, also after a kill.
+
+    A transformers model is written in its own format. `beside` holds more things with a `save_pretrained`.
+    """
     with files.atomic(folder) as draft:
         draft.mkdir()
-        save_file(
-            {name: t.detach().cpu().contiguous().clone() for name, t in weights.items()}, draft / "model.safetensors"
-        )
-        card = "---\nlibrary_name: accelerate-vision-recipes\n---\n\n"
+        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
+        native = not isinstance(model, Pretrained) and hasattr(model, "save_pretrained")
+        card = f"---\nlibrary_name: {'transformers' if native else 'accelerate-vision-recipes'}\n---\n\n"
+        if native:
+            cast(Any, model).save_pretrained(draft, state_dict=tensors)
+        else:
+            save_file(tensors, draft / "model.safetensors")
+        for companion in beside:
+            companion.save_pretrained(draft)
         if isinstance(model, Pretrained):
             model.save_config(draft)
             card += model.card() + "\n"
         card += "".join(f"- {name}: {value}\n" for name, value in facts.items() if value is not None)
         (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
+
+
+def push_folder(folder: Path | None, repository: str, private: bool = True) -> None:
+    """Create a repository on the Hub unless it exists, and upload an export to it, if one is given."""
+    from huggingface_hub import HfApi
+
+    try:
+        name = HfApi().create_repo(repository, private=private, exist_ok=True).repo_id
+        if folder is not None:
+            HfApi().upload_folder(repo_id=name, folder_path=folder)
+    except Exception as error:  # its HTTP client's errors have no common base
+        raise UserError(f"{repository}: the Hub refused it ({first_line(error)}). `hf auth login` signs in") from None

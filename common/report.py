@@ -1,16 +1,17 @@
-"""report.html: one file with the curves, the scores beside the baseline, and pictures."""
+"""report.html: one file with the curves, the scores beside the baseline, and pictures; and contact sheets."""
 
 from __future__ import annotations
 
 import base64
 import io
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from . import files
 from .monitor import read_metrics
@@ -36,6 +37,24 @@ def write_report(
     )
     files.write_text(folder / "report.html", page)
     return folder / "report.html"
+
+
+def contact_sheet(pictures: Sequence[Picture]) -> Image.Image:
+    """Return the pictures on a grid, each above its split, name and caption."""
+    from matplotlib import font_manager
+
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 12)
+    first = pictures[0].image
+    width = 280 if first.width < 1.6 * first.height else 560
+    height, columns = min(400, max(40, width * first.height // first.width)), 1120 // width
+    sheet = Image.new("RGB", ((width + 8) * columns, (height + 56) * math.ceil(len(pictures) / columns)), "white")
+    for number, picture in enumerate(pictures):
+        cell = Image.new("RGB", (width, height + 52), "white")
+        cell.paste(ImageOps.pad(picture.image.convert("RGB"), (width, height), color="white"))
+        lines = [f"{picture.section}: {picture.name}", *textwrap.wrap(picture.caption, width // 7, max_lines=2)]
+        ImageDraw.Draw(cell).text((0, height + 2), "\n".join(lines).encode(errors="replace").decode(), "black", font)
+        sheet.paste(cell, (4 + (width + 8) * (number % columns), 4 + (height + 56) * (number // columns)))
+    return sheet
 
 
 def _chart(rows: list[dict[str, Any]], split: str, name: str, baseline: float | None = None) -> dict[str, Any] | None:

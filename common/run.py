@@ -27,12 +27,13 @@ from .loading import Collate, Samples, evaluation_requests, load, training_reque
 from .monitor import Monitor, describe
 from .nn.sync_batchnorm import synchronise_batchnorm
 from .options import RunOptions
-from .pretrained import export
+from .pretrained import export, push_folder
 from .progress import Progress
-from .report import write_report
+from .report import contact_sheet, write_report
 from .results import Evaluation, Picture, save_picture
 from .signals import StopRequest
 from .step import Step
+from .tables import mapping_columns
 from .timing import peak_memory_gb
 from .updates import NonFinite, Schedule, Updater
 
@@ -50,6 +51,7 @@ class Run:
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
+        self.exported_with: list[Any] = []  # things with a `save_pretrained`, such as an image processor
         self.accelerator = make_accelerator(options)
         self.device: torch.device = self.accelerator.device
         self.is_main: bool = self.accelerator.is_main_process
@@ -66,10 +68,11 @@ class Run:
         self._step: Step | None = None
         self._eval_every = self._total = 0
         self._step_terms: dict[str, float] = {}
-        self._loaders = ExitStack()
+        self._loaders, self._columns = ExitStack(), ExitStack()
         set_seed(options.seed)  # the same everywhere, or FSDP would join shards of different models
 
     def __enter__(self) -> Run:
+        self._columns.enter_context(mapping_columns(self.options.columns))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -86,6 +89,7 @@ class Run:
                     tracker.finish()
                 self.accelerator.wait_for_everyone()
         finally:
+            self._columns.close()
             self._stop.release()
             self._monitor.close()
             self._folder.close()
@@ -125,7 +129,9 @@ class Run:
         """Yield the steps that remain. This resumes, logs, saves, stops on a signal, and exports `final/`."""
         options = self.options
         per_epoch, total = self.length(train_set)
+        self._push(None)  # a missing sign-in should not wait for the run's end
         if not self._resume(train_set, total):
+            self._push(self.output_dir / "best")
             return
         progress, stopwatch = self.progress, self._monitor.stopwatch
         self._eval_every = per_epoch if options.eval_every is None else options.eval_every
@@ -149,6 +155,7 @@ class Run:
             if _is_due(progress.step, save_every):
                 self._save()
         self._finish(total)
+        self._push(self.output_dir / "best")
 
     def rehearsal(self, train_set: Samples, collate: Collate | None = None) -> Iterator[Any]:
         """Yield the first step's micro-batches for passes that change nothing, to learn now whether they fit in memory.
@@ -254,6 +261,18 @@ class Run:
                 log.info(result.summary())
             log.info(f"report: {self.output_dir / 'report.html'}")
 
+    def write_check(self, problems: Sequence[str], pictures: Sequence[Picture]) -> None:
+        """Finish `--mode check`: write problems.txt, contact_sheet.png, and a report unless a run's is there."""
+        if self.is_main:
+            files.write_text(self.output_dir / "problems.txt", "".join(f"{problem}\n" for problem in problems))
+            if pictures:
+                with files.atomic(self.output_dir / "contact_sheet.png") as draft:
+                    contact_sheet(pictures).save(draft, "PNG")
+                log.info(f"contact sheet: {self.output_dir / 'contact_sheet.png'}")
+            if not self._folder.holds_training():
+                self._monitor.open_log()
+                self._write_results(None, pictures)
+
     # Internals
 
     def _resolve_hardware_options(self) -> None:
@@ -336,7 +355,13 @@ class Run:
         weights = self._finite_weights()
         if self.is_main:
             facts = {"Step": self.progress.step, "Training data": Path(self.options.data or "").name, "Score": score}
-            export(self.backend.module, weights, self.output_dir / name, facts)
+            export(self.backend.unsharded, weights, self.output_dir / name, facts, self.exported_with)
+
+    def _push(self, folder: Path | None) -> None:
+        if self.options.push_to_hub and self.is_main:
+            push_folder(folder, self.options.push_to_hub)
+            if folder is not None:
+                log.info(f"{folder} is on the Hub as {self.options.push_to_hub}")
 
     def _keep_last_good(self, error: NonFinite) -> None:
         try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 from .errors import UserError
@@ -14,6 +15,26 @@ log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Checked = TypeVar("Checked")
+
+
+_collectors: list[list[str]] = []
+
+
+@contextmanager
+def collecting_problems() -> Iterator[list[str]]:
+    """Yield a list that takes the problems of single samples meanwhile, so that none of them stops the reading."""
+    _collectors.append([])
+    try:
+        yield _collectors[-1]
+    finally:
+        _collectors.pop()
+
+
+def refuse(problem: UserError) -> None:
+    """Raise one sample's problem, unless problems are being collected: then the caller leaves the sample out."""
+    if not _collectors:
+        raise problem
+    _collectors[-1].append(str(problem))
 
 
 def check_all(items: Sequence[Item], check: Callable[[Item], Checked], skip_bad: bool) -> list[Checked]:
@@ -29,6 +50,11 @@ def check_all(items: Sequence[Item], check: Callable[[Item], Checked], skip_bad:
         # In parts, because a million pending tasks take gigabytes.
         results = [r for first in range(0, len(items), 4096) for r in pool.map(attempt, items[first : first + 4096])]
     problems = [result for result in results if isinstance(result, UserError)]
+    if _collectors:
+        _collectors[-1] += map(str, problems)
+        if items and len(problems) == len(items):
+            raise problems[0]
+        problems = []
     if problems and (not skip_bad or len(problems) == len(items)):
         way_out = "" if len(problems) == len(items) else "; --skip_bad_samples leaves those out"
         raise UserError(f"{problems[0]} ({len(problems)} of {len(items)} samples cannot be used{way_out})")

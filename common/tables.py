@@ -1,19 +1,21 @@
-"""Tables of samples, local or on the Hub, as `datasets.Dataset`s with tidy column names."""
+"""The one reader of tables of samples, local or on the Hub. It goes through `datasets`, and tidies column names."""
 
 from __future__ import annotations
 
-import csv
-import io
 import json
-import re
+import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import files
+from .delimited import Columns, read_columns, tidy_name, tidy_names
+from .delimited import to_number as to_number
 from .errors import UserError, first_line
-from .images import ImageSource
+from .images import ImageSource, is_image
+from .samples import refuse
 from .weights import looks_like_hub_id
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".parquet"})
@@ -22,6 +24,23 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+
+
+_their_names: dict[str, str] = {}  # a column's name in the recipe -> its name in the user's table
+
+
+@contextmanager
+def mapping_columns(pairs: Sequence[str]) -> Iterator[None]:
+    """Apply `--columns OURS=THEIRS ...` to every table that is read meanwhile."""
+    try:
+        for pair in pairs:
+            ours, _, theirs = map(tidy_name, pair.partition("="))
+            if not (ours and theirs):
+                raise UserError(f"--columns {pair}: expected NAME=YOUR_COLUMN, such as image=file_name")
+            _their_names[ours] = theirs
+        yield
+    finally:
+        _their_names.clear()
 
 
 def split_named(name: str, more_splits: Sequence[str] = ()) -> str | None:
@@ -48,11 +67,12 @@ class Row:
 @dataclass(frozen=True, eq=False)
 class _StoredImage:
     table: Any
+    column: str
     index: int
     where: str
 
     def read_bytes(self) -> bytes:
-        cell = self.table[self.index]["image"]
+        cell = self.table[self.index][self.column][0].as_py()
         return bytes(cell["bytes"]) if cell["bytes"] else files.read_bytes(Path(cell["path"]))
 
     def __str__(self) -> str:
@@ -65,63 +85,85 @@ def read_table(
     """Yield the rows of a table that has an `image` column: of paths from the table's folder, or of pictures.
 
     Without that column, the first of `image_aliases` stands in for it. `more_splits` are a benchmark's own names.
-    `image_column` is for tables of other files, such as videos.
+    `image_column` is for tables of other files, such as videos. A plain folder is the table of its pictures, with the
+    names of their folders as `label`.
     """
+    path, known = Path(source).expanduser(), [image_column, *image_aliases]
+    folder = path if path.is_dir() else path.parent
+    for where, split, values, table, part, index in _records(source, known, more_splits):
+        column = next(name for name in known if name in values)
+        cell = values.pop(column)
+        values = {name: _plain(value) if isinstance(value, str) else value for name, value in values.items()}
+        if isinstance(cell, dict) and (cell.get("bytes") or cell.get("path")):
+            yield Row(where, split, values, _StoredImage(table, column, index, where), f"{part or 'row'}_{index + 1}")
+        elif cell and isinstance(cell, str):
+            name = cell.strip().replace("\\", "/")
+            yield Row(where, split, values, files.spelled(folder / name), name)
+        else:
+            refuse(UserError(f"{where}: `{column}` must name a file"))
+
+
+def read_records(source: str, known_columns: Sequence[str]) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
+    """Yield the place, split and cells of each row of a table that has any of `known_columns`. Any cell may be empty.
+
+    Class labels come as their names, and stored pictures and videos undecoded, as their `bytes` and `path`.
+    """
+    return (record[:3] for record in _records(source, known_columns, ()))
+
+
+class _Record(NamedTuple):
+    where: str
+    split: str | None
+    values: dict[str, Any]
+    table: Any
+    part: str
+    number: int
+
+
+def _records(source: str, known: Sequence[str], more_splits: Sequence[str]) -> Iterator[_Record]:
     import datasets
 
-    path = Path(source).expanduser()
-    image_columns, known_splits = [image_column, *image_aliases], f"{', '.join(['train', 'val', *more_splits])} or test"
-    parts = _open(source, image_columns)
+    splits = f"{', '.join(['train', 'val', *more_splits])} or test"
+    parts = _open(source, [*known, *_their_names.values()])
     if unknown := [part for part in parts if part and not split_named(part, more_splits)]:
-        raise UserError(f"{source}: split `{unknown[0]}` is not {known_splits}")
+        raise UserError(f"{source}: split `{unknown[0]}` is not {splits}")
     for part, (table, lines) in parts.items():
-        table = table.rename_columns(dict(zip(table.column_names, _tidy(table.column_names, source), strict=True)))
-        column = next((name for name in image_columns if name in table.column_names), None)
-        if column is None:
-            raise UserError(f"{source}: no `{image_column}` column among {', '.join(table.column_names)}")
-        if column != "image":
-            table = table.remove_columns([name for name in table.column_names if name == "image"])
-            table = table.rename_column(column, "image")
-        stored = isinstance(table.features["image"], datasets.Image)
-        if stored:
-            table = table.cast_column("image", datasets.Image(decode=False))
-        for index, values in enumerate(table):
-            where = (
-                f"{source}, line {lines[index]}" if lines else f"{source}, {part} row {index + 1}".replace("  ", " ")
-            )
-            cell, label = values.pop("image"), values.pop("split", None)
-            if not cell or not (stored or isinstance(cell, str)):
-                raise UserError(f"{where}: `{column}` must name a file")
-            if label and not split_named(str(label), more_splits):
-                raise UserError(f"{where}: split `{label}` is not {known_splits}")
-            split = split_named(str(label or part), more_splits)
-            if stored:
-                yield Row(where, split, values, _StoredImage(table, index, where), f"{part or 'row'}_{index + 1}")
+        table = _renamed(table, source).with_format("arrow")
+        if not set(known) & set(table.column_names):
+            listed = ", ".join(table.column_names)
+            raise UserError(f"{source}: no `{known[0]}` column among {listed}; {_hint(known[0])}")
+        classes = {name: kind.names for name, kind in table.features.items() if isinstance(kind, datasets.ClassLabel)}
+        for index, values in enumerate(row for batch in table.iter(256) for row in batch.to_pylist()):
+            where = f"{source}, " + (f"line {lines[index]}" if lines else f"{part} row {index + 1}".strip())
+            for name, labels in classes.items():
+                values[name] = None if values[name] in (None, -1) else labels[values[name]]
+            split = str(values.pop("split", None) or part)
+            if split and not split_named(split, more_splits):
+                refuse(UserError(f"{where}: split `{split}` is not {splits}"))
             else:
-                name = cell.strip().replace("\\", "/")
-                yield Row(where, split, values, (path if path.is_dir() else path.parent) / name, name)
+                yield _Record(where, split_named(split, more_splits), values, table, part, index)
 
 
-def read_delimited(path: Path, column: str) -> Iterator[tuple[str, dict[str, str | None]]]:
-    """Yield the place and cells of each row of a CSV or TSV file whose header has `column`, under tidy names."""
-    rows, lines = _read_delimited(path, [column])
-    names = dict(zip(rows[0], _tidy(list(rows[0]), str(path)), strict=True))
-    for row, line in zip(rows, lines, strict=True):
-        yield f"{path}, line {line}", {names[name]: cell for name, cell in row.items()}
+def _hint(name: str) -> str:
+    return f"if yours has another name, give --columns {name}=YOUR_COLUMN"
 
 
-def to_number(value: Any, where: str) -> float:
-    """Return a cell as a number. A decimal comma is fine, except where it could as well mark thousands."""
-    text = str(value).strip()
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
-        raise UserError(f"{where}: `{text}` is ambiguous; write {text.replace(',', '.')} or {text.replace(',', '')}")
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        raise UserError(f"{where}: expected a number, found {'nothing' if value is None else f'`{text}`'}") from None
+def _renamed(table: Any, source: str) -> Any:
+    names = tidy_names(table.column_names, source)
+    for ours, theirs in _their_names.items():
+        if theirs not in names and ours not in names:
+            raise UserError(f"{source}: --columns names `{theirs}`, which is not among {', '.join(names)}")
+    taken = {theirs: ours for ours, theirs in _their_names.items() if theirs in names}
+    names = [taken.get(name) or (f"unused_{name}" if name in taken.values() else name) for name in names]
+    return table.rename_columns(dict(zip(table.column_names, names, strict=True)))
 
 
-def _open(source: str, image_columns: list[str]) -> dict[str, tuple[Any, list[int]]]:
+def _plain(text: str) -> str:
+    """Spell text one way, so that labels that look alike are equal."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
+def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]:
     """Return each part's `Dataset`, with the file's line for each row where it has lines."""
     import datasets
 
@@ -130,16 +172,19 @@ def _open(source: str, image_columns: list[str]) -> dict[str, tuple[Any, list[in
     suffix = path.suffix.lower() if path.is_file() else ""
     try:
         if suffix in (".csv", ".tsv", ".json", ".jsonl"):
-            rows, lines = _read_delimited(path, image_columns) if suffix.endswith("sv") else _read_json_rows(path)
-            columns = dict.fromkeys(name for row in rows for name in row)
-            loaded = datasets.Dataset.from_dict({name: [row.get(name) for row in rows] for name in columns})
-            return {"": (loaded, lines)}
+            columns, lines = read_columns(path, known) if suffix.endswith("sv") else _read_json_columns(path)
+            return {"": (datasets.Dataset.from_dict(columns), lines)}
         if suffix == ".parquet":
             loaded = datasets.Dataset.from_parquet(str(path))
+        elif path.is_dir():
+            saved = is_table(source)
+            loaded = datasets.load_from_disk(str(path)) if saved else datasets.Dataset.from_dict(_list_pictures(path))
+        elif is_table(source):
+            loaded = datasets.load_dataset(source)
         else:
-            loaded = datasets.load_from_disk(str(path)) if path.is_dir() else datasets.load_dataset(source)
-    except UserError:
-        raise
+            raise UserError(f"{source}: {'not a table or a folder' if path.exists() else 'no such file or folder'}")
+    except UserError as error:
+        raise UserError(f"{error}; {_hint(known[0])}" if "no header row" in str(error) else str(error)) from None
     except Exception as error:  # Arrow's, the Hub's and the library's own errors have no common base
         what = "not a readable table" if path.exists() else "not a local path, and the Hub did not give it"
         raise UserError(f"{source}: {what} ({first_line(error)})") from None
@@ -148,7 +193,22 @@ def _open(source: str, image_columns: list[str]) -> dict[str, tuple[Any, list[in
     return {part: (table, []) for part, table in loaded.items()}
 
 
-def _read_json_rows(path: Path) -> tuple[list[dict[str, Any]], list[int]]:
+def _list_pictures(root: Path) -> Columns:
+    """The layout of `datasets`' imagefolder, without its habit of taking splits from the files' names."""
+    columns: Columns = {"image": [], "label": [], "split": []}
+    for name in (path.relative_to(root) for path in files.walk(root) if is_image(path)):
+        folders = list(name.parts[:-1])
+        columns["split"].append(folders.pop(0) if folders and split_named(folders[0]) else None)
+        columns["label"].append(folders[0] if folders else None)
+        columns["image"].append(name.as_posix())
+    if not columns["image"]:
+        raise UserError(f"{root}: no images in this folder")
+    return columns
+
+
+def _read_json_columns(path: Path) -> tuple[Columns, list[int]]:
+    import pyarrow
+
     text = files.read_text(path)
     rows, lines = [], []
     if text.lstrip().startswith("["):
@@ -163,53 +223,10 @@ def _read_json_rows(path: Path) -> tuple[list[dict[str, Any]], list[int]]:
                 lines.append(number)
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{path}: expected JSON objects, one for each row")
-    return rows, lines
-
-
-def _read_delimited(path: Path, image_columns: list[str]) -> tuple[list[dict[str, Any]], list[int]]:
-    """The header is the first row with an `image` cell, which also tells the delimiter."""
-    text = files.read_text(path)
-    csv.field_size_limit(1 << 28)  # one cell may list every point of a picture
-    for delimiter in sorted(",;\t|", key=lambda mark: -_header_width(text, mark, image_columns)):
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        header = next((row for row in reader if _is_header(row, image_columns)), None)
-        if header is None:
-            continue
-        named = {index: name for index, name in enumerate(header) if name.strip()}
-        _tidy(list(named.values()), str(path))
-        rows, lines = [], []
-        for row in reader:
-            cells = [cell.strip() or None for cell in row] + [None] * len(header)
-            if any(cells[len(header) :]):
-                raise UserError(f"{path}, line {reader.line_num}: more cells than the header's {len(header)}")
-            if any(cells):
-                rows.append({name: cells[index] for index, name in named.items()})
-                lines.append(reader.line_num)
-        if not rows:
-            raise UserError(f"{path}: no rows below the header")
-        return rows, lines
-    raise UserError(f"{path}: no header row with {_a_column(image_columns)}")
-
-
-def _a_column(names: list[str]) -> str:
-    return f"{'an' if names[0][0] in 'aeiou' else 'a'} `{names[0]}` column"
-
-
-def _header_width(text: str, delimiter: str, image_columns: list[str]) -> int:
-    rows = csv.reader(text[:100_000].split("\n")[:50], delimiter=delimiter, skipinitialspace=True)
-    return next((len(row) for row in rows if _is_header(row, image_columns)), 0)
-
-
-def _is_header(row: list[str], image_columns: list[str]) -> bool:
-    return any(_tidy_name(cell) in image_columns for cell in row)
-
-
-def _tidy_name(name: str) -> str:
-    return re.sub(r"\W+", "_", name.strip().lower()).strip("_")
-
-
-def _tidy(names: list[str], source: str) -> list[str]:
-    tidy = [_tidy_name(name) or f"column_{index}" for index, name in enumerate(names)]
-    if twice := [name for name in tidy if tidy.count(name) > 1]:
-        raise UserError(f"{source}: the column `{twice[0]}` appears twice")
-    return tidy
+    columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+    for name, column in columns.items():
+        try:
+            pyarrow.array(column)
+        except (pyarrow.ArrowException, OverflowError):  # of mixed types: as text, each cell is judged with its row
+            columns[name] = [cell if isinstance(cell, str | None) else json.dumps(cell) for cell in column]
+    return columns, lines

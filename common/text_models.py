@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,14 @@ import transformers
 from torch import Tensor
 
 from .errors import UserError, first_line
+from .hub_models import opening
 
 TOKENIZER_FILE = "tokenizer.json"
 
 
 def describe_text_model(source: str) -> tuple[dict[str, Any], Any]:
     """Return the config, as plain data, and the tokenizer."""
-    with _opening(source) as name:
+    with opening(source, "a text model") as name:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up when the files are missing
@@ -45,7 +45,7 @@ def build_text_model(settings: Mapping[str, Any], max_tokens: int, dropout: floa
 
 def read_text_model(source: str) -> dict[str, Tensor]:
     """Return the pretrained tensors."""
-    with _opening(source) as name:
+    with opening(source, "a text model") as name:
         model, report = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
     # Left out, the tensors that transformers has made up fail the strict load.
     made_up = ("pooler.", *report["missing_keys"])
@@ -80,19 +80,3 @@ def cut(ids: list[int], max_tokens: int) -> list[int]:
 def encodable(sentence: str) -> str:
     """JSON and command lines can hold half of a surrogate pair, which tokenizers refuse."""
     return re.sub("[\ud800-\udfff]", "\ufffd", sentence)
-
-
-@contextmanager
-def _opening(source: str) -> Iterator[str]:
-    """Silence the table of unused pretraining heads, and turn a failure into one line."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield str(Path(source).expanduser())
-    except Exception as error:  # the Hub's and the library's errors have no common base
-        raise UserError(
-            f"--text_encoder {source}: not a text model in a folder or on the Hub ({first_line(error)})"
-        ) from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)

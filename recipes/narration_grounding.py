@@ -5,7 +5,7 @@ accelerate launch recipes/narration_grounding.py --config hub --data my_videos/ 
 python recipes/narration_grounding.py --mode predict --weights RUN/best --input clip.mp4 --phrase "slice the onion"
 """
 
-import dataclasses
+import functools
 import logging
 import math
 from dataclasses import dataclass
@@ -15,19 +15,23 @@ from typing import Any, Literal
 
 import torch
 
+from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.options import RunOptions, option
 from common.run import Run
+from common.samples import check_all
 from recipes.comma import data, demo
 from recipes.comma.checkpoint import build_model
 from recipes.comma.features import FeatureCache
 from recipes.comma.inference import answer
-from recipes.comma.library import Split
+from recipes.comma.library import Library, Split
 from recipes.comma.loss import share_out
-from recipes.comma.model import NarrationModel
+from recipes.comma.model import NarrationConfig, NarrationModel
+from recipes.comma.pictures import draw_sample
 from recipes.comma.readers import read_dataset
 from recipes.comma.scoring import Benchmark
+from recipes.comma.text import Dictionary
 
 log = logging.getLogger(__name__)
 PRESETS = Path(str(files("recipes.comma") / "presets"))
@@ -158,8 +162,7 @@ def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, S
 def training_set(run: Run, options: Options, model: NarrationModel, split: Split) -> data.NarratedClips:
     each_caption = options.epoch_of == "captions" or options.feature_cache is not None
     library = data.library_of(split.videos, each_caption, model.config.fps, options.max_bad_share)
-    sampling = data.Sampling(**{f.name: getattr(options, f.name) for f in dataclasses.fields(data.Sampling)})
-    train_set = data.NarratedClips(library, sampling, model.config, model.tokenizer)
+    train_set = data.NarratedClips(library, data.Sampling.of(options), model.config, model.tokenizer)
     if options.feature_cache is not None:
         run.length(train_set)  # a batch that is too large should not wait for the cache
         train_set.cache = cache = FeatureCache(options.feature_cache, model, options.crop)
@@ -168,10 +171,17 @@ def training_set(run: Run, options: Options, model: NarrationModel, split: Split
     return train_set
 
 
+def as_trained(options: Options, name: str, split: Split) -> data.NarratedClips:
+    config = NarrationConfig(num_frames=options.num_frames, fps=options.fps, image_size=options.image_size)
+    library = Library(check_all(split.videos, data.playable, skip_bad=True))
+    return data.NarratedClips(library, data.Sampling.of(options), config, Dictionary([]))
+
+
 def read_splits(run: Run, options: Options) -> dict[str, Split]:
     source = str(options.data)
     if source == "demo":
         source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out))
+    holds_out = options.mode == "train" or options.split in ("train", "val")
     splits = read_dataset(source, options.video_root, options.caption_root, options.skip_bad_samples)
     if options.mode == "train" and "train" not in splits:
         raise UserError(f"{options.data} has no train split, only {' and '.join(splits)}")
@@ -180,7 +190,7 @@ def read_splits(run: Run, options: Options) -> dict[str, Split]:
         if not others.keys() & {"val", "train"}:
             raise UserError(f"{options.eval_data} has only a test split, which must not pick the best model")
         splits["val"] = others.get("val") or others["train"]
-    elif "val" not in splits and "train" in splits and (options.mode == "train" or options.split in ("train", "val")):
+    elif "val" not in splits and "train" in splits and holds_out:
         splits["train"], splits["val"] = data.hold_out_videos(splits["train"], options.val_size)
     log.info(f"videos: {', '.join(f'{len(split.videos)} {name}' for name, split in splits.items())} from {source}")
     return splits
@@ -195,6 +205,10 @@ def main() -> None:
             with run.evaluating() as model:
                 found = answer(run, model, str(options.input), options.phrase, options.top, options.skip_bad_samples)
             return run.write_predictions(*found)
+        if options.mode == "check":
+            return check_data(
+                run, lambda: read_splits(run, options), functools.partial(as_trained, options), draw_sample
+            )
         splits = read_splits(run, options)
         model = build_model(options, lambda: data.sentences(splits["train"]))
         if options.mode == "train":

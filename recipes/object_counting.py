@@ -6,6 +6,7 @@ python recipes/object_counting.py --mode predict --weights RUN/best --input phot
 """
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.options import RunOptions, option
@@ -25,8 +27,8 @@ from common.samples import check_all
 from recipes.loca import data, demo
 from recipes.loca.checkpoint import build_model
 from recipes.loca.loss import counting_loss, squared_errors
-from recipes.loca.model import Loca
-from recipes.loca.pictures import overlay
+from recipes.loca.model import Loca, LocaConfig
+from recipes.loca.pictures import draw_sample, overlay
 from recipes.loca.readers import parse_boxes
 from recipes.loca.scene import Scene, check
 
@@ -224,6 +226,15 @@ def checked(options: Options, splits: dict[str, list[Scene]], split: str) -> lis
     return data.checked(splits[split], options.object_size, options.skip_bad_samples)
 
 
+def as_trained(options: Options, split: str, scenes: list[Scene]) -> data.CountingDataset:
+    scenes, config = (
+        data.checked(scenes, options.object_size, True),
+        LocaConfig(image_size=options.image_size, reduction=options.reduction),
+    )
+    augmentation = (options.tiling, options.jitter) if split == "train" else None
+    return data.CountingDataset(scenes, config, shown(options), augmentation)
+
+
 def given_exemplars(options: Options, model: Loca, inputs: Sequence[Scene]) -> list[Scene]:
     """Return the scene that holds --boxes, in a list that is empty if there are none."""
     if not options.boxes:
@@ -249,7 +260,10 @@ def main() -> None:
         source = str(options.data)
         if source == "demo":
             source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out))
-        splits = data.read_splits(source, options.category, options.val_size, options.mode == "train")
+        read = functools.partial(data.read_splits, source, options.category, options.val_size, options.mode != "eval")
+        if options.mode == "check":
+            return check_data(run, read, functools.partial(as_trained, options), draw_sample)
+        splits = read()
         model = build_model(options, options.backbone, options.pretrained_backbone)
         if options.mode == "train":
             return train(run, options, model, splits)

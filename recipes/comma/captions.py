@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import files
+from common.delimited import read_delimited, to_number
 from common.errors import UserError
-from common.tables import read_delimited, to_number
 
 CAPTION_SUFFIXES = (".srt", ".vtt", ".csv")  # in order of preference
 WHOLE = math.inf  # the end of a caption that lasts as long as its video

@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,14 @@ def require_few(example: str, bad: int, total: int, what: str, limit: float) -> 
         raise UserError(f"{example} ({bad} of {total} {what} cannot be read; --max_bad_share is {limit:g})")
 
 
+def playable(video: Video) -> Video:
+    """Return a video with its captions counted, after decoding a frame at its start and one at its end."""
+    path = Path(video.path)
+    for start in (0, max(0, clips.length(path, 1) - 1)):
+        clips.read(path, start, 1, 1, 8, "squash")
+    return video.counted()
+
+
 def library_of(videos: Sequence[Video], count_captions: bool, fps: float, max_bad_share: float) -> Library:
     """Open an even sample of the videos, to stop now if too many are bad, and count the captions if asked to."""
     sample, problems = videos[:: math.ceil(len(videos) / _EVIDENCE)], []
@@ -74,6 +82,10 @@ class Sampling:
     crop: clips.Crop
     random_crop: bool
     flip: bool
+
+    @classmethod
+    def of(cls, options: Any) -> Sampling:
+        return cls(*(getattr(options, entry.name) for entry in fields(cls)))
 
 
 @dataclass
@@ -117,15 +129,15 @@ class NarratedClips:
         row = video.row(captions, random.randrange(video.clips or len(captions)) if clip is None else clip)
         sentences = [captions[number].text for number in candidates(captions, row, sampling.candidates)]
         tokens, mask = text.tokenise(self.tokenizer, sentences, config.max_words, config.lowercase)
-        starts = self.starts(path, captions[row])
+        words, starts = {"tokens": tokens, "mask": mask, "text": captions[row].text}, self.starts(path, captions[row])
         if self.cache is not None:
-            return {"tokens": tokens, "mask": mask, "grid": self.cache.grid(path, middle(starts))}
+            return words | {"grid": self.cache.grid(path, middle(starts))}
         place = (random.random(), random.random()) if sampling.random_crop else (0.5, 0.5)
         found = clips.read(
             path, random.choice(starts), config.fps, config.num_frames, config.image_size, sampling.crop, place
         )
         flipped = sampling.flip and random.random() < 0.5
-        return {"tokens": tokens, "mask": mask, "video": found.frames.flip(2) if flipped else found.frames}
+        return words | {"video": found.frames.flip(2) if flipped else found.frames}
 
 
 def middle(starts: range) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -45,6 +46,12 @@ def heat_video(path: Path, stack: Tensor, fps: float) -> Iterator[Image.Image]:
     """Yield a video's frames at `fps` under their heat maps [frames, h, w]."""
     with closing(clips.pictures(path, 0, fps)) as frames:  # type: ignore[type-var]
         yield from map(overlay, frames, stack)
+
+
+def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:
+    """Return the first, middle and last frame of a dataset's sample, and its caption."""
+    frames = sample["video"][[0, len(sample["video"]) // 2, -1]].numpy()
+    return side_by_side([Image.fromarray(frame) for frame in frames]), sample["text"]
 
 
 def side_by_side(frames: Sequence[Image.Image]) -> Image.Image:

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from common import files
+from common.delimited import read_delimited
 from common.errors import UserError
 from common.pickles import read_plain_pickle
 from common.samples import check_all
-from common.tables import Row, is_table, read_delimited, read_table, split_named, to_number
+from common.tables import Row, is_table, read_table, split_named, to_number
 from common.video import is_video
 
 from .captions import CAPTION_SUFFIXES, WHOLE, Caption, seconds, timed

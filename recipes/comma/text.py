@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,7 +17,9 @@ from torch import Tensor
 from common import files, text_models
 from common.errors import UserError, first_line
 
-_WORD = re.compile(r"[\w']+")
+
+def _words(sentence: str) -> list[str]:
+    return re.findall(r"[\w']+", unicodedata.normalize("NFC", sentence).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
 
 
 class Dictionary:
@@ -42,11 +45,11 @@ class Dictionary:
     @classmethod
     def of(cls, sentences: Iterable[str], lowercase: bool, size: int = 20_000) -> Dictionary:
         """Return the most frequent words."""
-        counts = Counter(word for text in sentences for word in _WORD.findall(text.lower() if lowercase else text))
+        counts = Counter(word for text in sentences for word in _words(text.lower() if lowercase else text))
         return cls(sorted(counts, key=lambda word: (-counts[word], word))[:size])
 
     def ids(self, sentence: str) -> list[int]:
-        return [self._ids[word] for word in _WORD.findall(sentence) if word in self._ids]
+        return [self._ids[word] for word in _words(sentence) if word in self._ids]
 
 
 def tokenise(tokenizer: Any, sentences: Sequence[str], max_words: int, lowercase: bool) -> tuple[Tensor, Tensor]:

@@ -49,3 +49,11 @@ def test_bad_files_are_named(suffix, tmp_path):
     path.write_text("<html>")
     with pytest.raises(UserError, match="not an image"):
         open_image(path)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [13_300, 60_000])
+def test_a_huge_image_is_refused_by_its_header(tmp_path, side):
+    (tmp_path / "huge.pgm").write_bytes(f"P5 {side} {side} 255\n".encode())
+    with pytest.raises(UserError, match=r"huge.pgm: the image is past the limit of 175 megapixels"):
+        open_image(tmp_path / "huge.pgm")

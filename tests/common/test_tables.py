@@ -4,7 +4,7 @@ from PIL import Image
 
 from common.errors import UserError
 from common.images import open_image
-from common.tables import read_table, to_number
+from common.tables import mapping_columns, read_table, to_number
 
 
 def summary(path):
@@ -60,3 +60,60 @@ def test_mistakes_are_named(text, message, tmp_path):
     (tmp_path / "table.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         summary(tmp_path / "table.csv")
+
+
+def test_columns_can_be_mapped(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text("File Name,image,Says\na.png,ignored,NA\n")
+    with mapping_columns(["image=file name", "phrase=SAYS"]):
+        (row,) = read_table(str(path))
+    assert (row.name, row.values) == ("a.png", {"unused_image": "ignored", "phrase": "NA"})
+    for pairs, message in [(["image"], "expected NAME=YOUR_COLUMN"), (["phrase=text"], "`text`, which is not among")]:
+        with pytest.raises(UserError, match=message), mapping_columns(pairs):
+            list(read_table(str(path)))
+    path.write_text("file,label\na.png,x\n")
+    with pytest.raises(UserError, match="give --columns image=YOUR_COLUMN"):
+        list(read_table(str(path)))
+
+
+def test_decimal_commas_settle_or_expose_what_looks_like_thousands(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text("image;x;y\na;1,5;1,250\n")
+    assert to_number(next(read_table(str(path))).values["y"], "") == 1.25
+    path.write_text("image;x;y\na;1,5;2\nb;3;1.250\n")
+    with pytest.raises(UserError, match=r"line 3: `1.250` is ambiguous beside decimal commas"):
+        list(read_table(str(path)))
+
+
+def test_accents_are_found_however_they_are_stored(tmp_path):
+    (tmp_path / "cafe\u0301.png").touch()
+    (tmp_path / "t.csv").write_text("image,label\ncaf\xe9.png,the\xa0the\u0301\n", encoding="utf-8")
+    (row,) = read_table(str(tmp_path / "t.csv"))
+    assert row.image.is_file() and row.values == {"label": "the th\xe9"}
+
+
+def test_json_cells_of_mixed_types_are_judged_with_their_row(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"image": "a", "x": 1}\n{"image": "b", "x": "n/a"}\n')
+    first, second = read_table(str(tmp_path / "t.jsonl"))
+    assert to_number(first.values["x"], first.where) == 1
+    with pytest.raises(UserError, match="line 2: expected a number"):
+        to_number(second.values["x"], second.where)
+
+
+def test_a_folder_is_the_table_of_its_pictures(tmp_path):
+    for name in ("Train/cat/test_1.JPG", "Train/cat/._x.jpg", "Train/cat/.DS_Store", "valid/dog é/more/b.png", "c.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    found = [(row.name, row.split, row.values["label"]) for row in read_table(str(tmp_path))]
+    assert found == [
+        ("Train/cat/test_1.JPG", "train", "cat"),
+        ("c.png", None, None),
+        ("valid/dog é/more/b.png", "val", "dog é"),
+    ]
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "t.csv").open("wb") as file:
+        file.truncate(3_000_000_000)
+    with pytest.raises(UserError, match=r"t.csv: its 3,000 MB are past the limit of 2,000 MB"):
+        list(read_table(str(tmp_path / "t.csv")))

@@ -21,4 +21,5 @@ RECIPES = [
     # These models have no dropout; batch statistics are their noise.
     Recipe("recipes.narration_grounding", noise=("--frozen_norm", "false"), label="comma"),
     Recipe("recipes.narration_grounding", ("--frozen_norm", "false"), ("--config", "smoke_mil_nce"), label="mil_nce"),
+    Recipe("recipes.image_classification", noise=("--drop_path", "0.3")),
 ]

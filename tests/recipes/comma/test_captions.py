@@ -35,7 +35,8 @@ stir<00:00:06.000><c> well</c>
 42
 """
 FILES = {
-    "a.srt": "1\n00:00:01,500 --> 00:00:03,000\n{\\an8}<i>Crème</i> &amp;\nsalt < 2 g\n\n2\n00:01:04,000 --> 00:01:05,250\nNA\n",
+    "a.srt": "1\n00:00:01,500 --> 00:00:03,000\n{\\an8}<i>Crème</i> &amp;\nsalt < 2 g\n\n"
+    "2\n00:01:04,000 --> 00:01:05,250\nNA\n",
     "b.SRT": "1\n0:00:01,5 --> 0:00:03\nCrème & salt < 2 g\n2\n00:01:04,000 --> 00:01:05,250\nNA",
     "a.vtt": "WEBVTT\n\nNOTE a --> b\n\nsecond\n01:04.000 --> 01:05.250 line:0\n<v Cook>NA\n\nNOTE\nnot said\n\n"
     "the first\n00:01.500 --> 00:03.000\nCrème & salt &lt; 2 g\n",

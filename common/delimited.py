@@ -1,0 +1,102 @@
+"""CSV and TSV files as people save them, and the numbers in their cells."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import files
+from .errors import UserError
+
+_DECIMAL_COMMA = re.compile(r"-?\d+,(\d{1,2}|\d{4,})|-?(0|\d{4,}),\d+")
+_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+
+Columns = dict[str, list[Any]]
+
+
+def read_delimited(path: Path, column: str) -> Iterator[tuple[str, dict[str, str | None]]]:
+    """Yield the place and cells of each row of a file whose header has `column`, under tidy names."""
+    columns, lines = read_columns(path, [column])
+    for line, *cells in zip(lines, *columns.values(), strict=True):
+        yield f"{path}, line {line}", dict(zip(columns, cells, strict=True))
+
+
+def read_columns(path: Path, known: Sequence[str]) -> tuple[Columns, list[int]]:
+    """Return the text under each tidy column name, with None for an empty cell, and each row's line.
+
+    The header is the first row with one of the `known` names, which also tells the delimiter.
+    """
+    text = files.read_text(path)
+    csv.field_size_limit(1 << 28)  # one cell may list every point of a picture
+    for delimiter in sorted(",;\t|", key=lambda mark: -_header_width(text, mark, known)):
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        header = next((row for row in reader if _is_header(row, known)), None)
+        if header is None:
+            continue
+        named = [index for index, name in enumerate(header) if name.strip()]
+        columns: Columns = {name: [] for name in tidy_names([header[index] for index in named], str(path))}
+        lines = []
+        for row in reader:
+            cells = [cell.strip() or None for cell in row] + [None] * (len(header) - len(row))
+            if any(cells[len(header) :]):
+                raise UserError(f"{path}, line {reader.line_num}: more cells than the header's {len(header)}")
+            if any(cells):
+                for index, column in zip(named, columns.values(), strict=True):
+                    column.append(cells[index])
+                lines.append(reader.line_num)
+        if not lines:
+            raise UserError(f"{path}: no rows below the header")
+        _settle_commas(columns, lines, path)
+        return columns, lines
+    raise UserError(f"{path}: no header row with {'an' if known[0][0] in 'aeiou' else 'a'} `{known[0]}` column")
+
+
+def to_number(value: Any, where: str) -> float:
+    """Return a cell as a number. A decimal comma is fine, except where it could as well mark thousands."""
+    text = str(value).strip()
+    if "," in text and _LIKE_THOUSANDS.fullmatch(text):
+        raise UserError(f"{where}: `{text}` is ambiguous; write {text.replace(',', '.')} or {text.replace(',', '')}")
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        raise UserError(f"{where}: expected a number, found {'nothing' if value is None else f'`{text}`'}") from None
+
+
+def tidy_name(name: str) -> str:
+    return re.sub(r"\W+", "_", name.strip().lower()).strip("_")
+
+
+def tidy_names(names: Sequence[str], source: str) -> list[str]:
+    tidy = [tidy_name(name) or f"column_{index}" for index, name in enumerate(names)]
+    if twice := [name for name in tidy if tidy.count(name) > 1]:
+        raise UserError(f"{source}: the column `{twice[0]}` appears twice")
+    return tidy
+
+
+def _settle_commas(columns: Columns, lines: list[int], path: Path) -> None:
+    """Where other numbers show that the file has decimal commas, 1,250 is a decimal too, and 1.250 is in doubt."""
+    numeric = [c for c in columns.values() if all(cell is None or cell.strip("-0123456789.,") == "" for cell in c)]
+    if not any(cell and "," in cell and _DECIMAL_COMMA.fullmatch(cell) for column in numeric for cell in column):
+        return
+    for column in numeric:
+        for index, cell in enumerate(column):
+            if cell and _LIKE_THOUSANDS.fullmatch(cell):
+                if "." in cell:
+                    ways = f"{cell.replace('.', ',')} or {cell.replace('.', '')}"
+                    raise UserError(
+                        f"{path}, line {lines[index]}: `{cell}` is ambiguous beside decimal commas; write {ways}"
+                    )
+                column[index] = cell.replace(",", ".")
+
+
+def _header_width(text: str, delimiter: str, known: Sequence[str]) -> int:
+    rows = csv.reader(text[:100_000].split("\n")[:50], delimiter=delimiter, skipinitialspace=True)
+    return next((len(row) for row in rows if _is_header(row, known)), 0)
+
+
+def _is_header(row: list[str], known: Sequence[str]) -> bool:
+    return any(tidy_name(cell) in known for cell in row)

@@ -1,0 +1,45 @@
+"""Opening transformers' models, from the Hub or a folder: whole, and with one line for a failure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from .errors import UserError, first_line
+
+
+@contextmanager
+def opening(source: str, what: str) -> Iterator[str]:
+    """Yield the name to give `from_pretrained`. `what` says what it should be, for the message if it is not."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # or each unused pretraining head gets a table
+    transformers.logging.disable_progress_bar()
+    try:
+        yield str(Path(source).expanduser())
+    except UserError:
+        raise
+    except Exception as error:  # the Hub's and the library's errors have no common base
+        raise UserError(f"{source}: not {what} in a folder or on the Hub ({first_line(error)})") from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def open_whole(kind: Any, name: str, new_head: bool = False, **config: Any) -> Any:
+    """Return `kind.from_pretrained(name, **config)` in fp32, refusing a file that fills the model only in part.
+
+    With `new_head`, the last layer that has parameters may start afresh, and the file may have more tensors.
+    """
+    settings = {"dtype": "float32", "trust_remote_code": False, "output_loading_info": True}
+    model, report = kind.from_pretrained(name, ignore_mismatched_sizes=True, **settings, **config)
+    unfilled = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    head = [key for key, _ in model.named_parameters()][-1].rpartition(".")[0] + "."
+    wrong = (
+        [key for key in unfilled if not key.startswith(head)] if new_head else [*unfilled, *report["unexpected_keys"]]
+    )
+    if wrong:
+        raise UserError(f"{name} does not fit its model: {len(wrong)} tensor(s) missing or unexpected ({min(wrong)})")
+    return model
