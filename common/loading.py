@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import signal
 from collections.abc import Callable, Iterable, Iterator
@@ -89,7 +90,7 @@ def load(
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=_start_worker,
         generator=torch.Generator(),  # or starting the loader would draw from the stream that dropout uses
     )
 
@@ -135,7 +136,8 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _ignore_stop_signals(worker: int) -> None:
+def _start_worker(worker: int) -> None:
+    gc.freeze()  # freeing the parent's garbage, such as a decoder, could wait for threads that were not inherited
     # A signal to the whole group must not take the workers away before the run has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

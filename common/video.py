@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from . import files
@@ -18,6 +20,7 @@ from .errors import UserError, first_line
 VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"})
 _PATIENCE_SECONDS = 60.0  # for one read, after which the file counts as unreadable
 _SEEK_RETREATS = (0, 2, 16, math.inf)  # some containers land after the time asked for, and need a longer run-up
+_thread = threading.local()
 
 
 def is_video(path: Path) -> bool:
@@ -82,6 +85,19 @@ def write_video(path: Path, frames: Iterable[Image.Image], fps: float, **setting
         container.mux(stream.encode())
 
 
+def to_array(frame: Any, **conversion: Any) -> np.ndarray:
+    """Return `frame.reformat(**conversion)` as an array.
+
+    PyAV's own converter keeps a pool of threads, and a loader worker that inherits it waits for them for ever.
+    """
+    from av.video.reformatter import VideoReformatter
+
+    if not hasattr(_thread, "converter"):
+        _thread.converter = VideoReformatter()
+    pixels: np.ndarray = _thread.converter.reformat(frame, threads=1, **conversion).to_ndarray()
+    return pixels
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     """Yield the first video stream."""
@@ -97,6 +113,7 @@ def _opened(path: Path) -> Iterator[Any]:
         ) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise UserError(f"{path}: holds no video frames")
+            container.streams.video[0].codec_context.thread_count = 1  # loader workers are the parallelism
             yield container.streams.video[0]
     except av.FFmpegError as error:
         raise UserError(f"{path}: not a readable video ({first_line(error)})") from None
@@ -127,6 +144,6 @@ def _timed_frames(stream: Any, start: float) -> Iterator[tuple[float, float, Any
 
 
 def _upright(frame: Any) -> Image.Image:
-    picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    picture = Image.fromarray(to_array(frame, format="rgb24"))
     # Phones store their pictures sideways, with the angle beside them.
     return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture

@@ -48,7 +48,7 @@ def generate(folder: Path, count: int) -> None:
 def load_model(options: Options, labels: list[str]) -> tuple[Any, Any]:
     """Return the network and its image processor. `--model` gets a new head for these labels."""
     kind, source = transformers.AutoModelForImageClassification, options.weights or options.model
-    names = {"id2label": dict(enumerate(labels)), "label2id": {label: number for number, label in enumerate(labels)}}
+    names = {"num_labels": len(labels), "id2label": dict(enumerate(labels))}
     if source == "tiny":
         sizes = {"hidden_sizes": [16, 32], "depths": [1, 1], "num_stages": 2, "drop_path_rate": options.drop_path}
         return kind.from_config(transformers.ConvNextConfig(**sizes, **names)), transformers.ViTImageProcessor(size=32)
