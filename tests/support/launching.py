@@ -80,15 +80,18 @@ class Launch(contextlib.AbstractContextManager):
         self.family()
 
     def wait_until(self, condition, seconds=600, pause=0.05):
-        deadline = time.monotonic() + seconds
+        deadline, scanned = time.monotonic() + seconds, 0
         while not condition():
-            assert self.family() or condition(), f"the launch ended early:\n{self.output[-6000:]}"
+            if time.monotonic() > scanned + 0.5:  # looking for children reads all of /proc
+                self.family()
+                scanned = time.monotonic()
+            assert any(map(_alive, self._known)) or condition(), f"the launch ended early:\n{self.output[-6000:]}"
             assert time.monotonic() < deadline, f"the launch hangs:\n{self.output[-6000:]}"
             time.sleep(pause)
 
     def finish(self, seconds=900):
         """Wait until every process has left, and return the launcher's status."""
-        self.wait_until(lambda: not self.family(), seconds)
+        self.wait_until(lambda: not any(map(_alive, self._known)), seconds, pause=0.2)
         return self.process.wait()
 
 
