@@ -18,4 +18,5 @@ class Recipe:
 
 RECIPES = [
     Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
+    Recipe("recipes.visual_grounding", noise=("--dropout", "0.1")),
 ]

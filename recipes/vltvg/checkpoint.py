@@ -1,0 +1,149 @@
+"""Where a model's first weights come from: an export, the authors' checkpoint, or a DETR and a BERT."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from common.errors import UserError
+from common.nn.attention import split_stacked_projections
+from common.nn.resnet import architecture_of, convert_resnet
+from common.options import RunOptions
+from common.weights import fetch_file, load_strictly, read_tensors, rename
+
+from . import text
+from .model import Vltvg, VltvgConfig
+
+log = logging.getLogger(__name__)
+
+STOCK_DETR = {"resnet50": "facebook/detr-resnet-50", "resnet101": "facebook/detr-resnet-101"}
+# No weight depends on these, so they may differ from those that an exported model was trained with.
+_FREE = frozenset({"image_size", "max_tokens", "dropout", "mask_padding", "dilation"})
+
+_TRUNK = "backbone.0.body."
+_AUTHORS_NAMES: dict[str, str | None] = {
+    r"^bert\.(pooler\.|embeddings\.position_ids)|\.pos_[xy]$": None,  # unused, or computed here
+    r"^backbone\.1\.row_embed\.weight": "encoder.positions.rows",
+    r"^backbone\.1\.col_embed\.weight": "encoder.positions.columns",
+    r"^input_proj\.": "encoder.projection.",
+    r"^trans_encoder\.": "",
+    r"\.self_attn\.": ".attention.",
+    r"\.norm1\.": ".attention_norm.",
+    r"\.norm2\.": ".feed_forward_norm.",
+    r"\.(linear1|ffn\.0)\.": ".feed_forward.0.",
+    r"\.(linear2|ffn\.3)\.": ".feed_forward.3.",
+    r"^bert_proj\.": "text_projection.",
+    r"^trans_decoder\.decoder\.extra_encoder_layers\.0\.": "",
+    r"^img2text_attn\.": "verification.attention.",
+    r"^img_proj\.layers\.0\.": "verification.image_projection.",
+    r"^text_proj\.layers\.0\.": "verification.text_projection.",
+    r"^tf_": "verification.",
+    r"^img2textcond_attn\.": "context.word_attention.",
+    r"^img2img_attn\.": "context.cell_attention.",
+    r"^norm_img\.": "context.visual_norm.",
+    r"^norm_text_cond_img\.": "context.context_norm.",
+    r"^trans_decoder\.": "",
+    r"^decoder\.layers\.": "decoder.stages.",
+    r"\.vis_query_embed\.weight": ".word_query",
+    r"\.text_query_embed\.weight": ".cell_query",
+    r"\.word_attn\.": ".word_attention.",
+    r"\.img_attn\.": ".cell_attention.",
+    r"\.norm\.0\.": ".word_norm.",
+    r"\.norm\.1\.": ".cell_norm.",
+    r"\.norm\.2\.": ".feed_forward_norm.",
+    r"^bbox_embed\.": "box_head.",
+}
+# From DETR's own files, or from those of transformers, to the authors' names.
+_DETR_NAMES: dict[str, str | None] = {
+    r"^model\.": "",
+    r"^backbone\.(conv_encoder\.)?model\.": _TRUNK,
+    r"^(backbone\.)?position_embedding\.(row|col)(umn)?_embeddings": r"backbone.1.\2_embed",
+    r"^input_projection\.": "input_proj.",
+    r"^(transformer\.)?encoder\.": "trans_encoder.encoder.",
+    r"^(?!backbone\.|input_proj\.|trans_encoder\.)": None,  # the detector's decoder and heads
+    r"\.q_proj\.": ".query.",
+    r"\.k_proj\.": ".key.",
+    r"\.v_proj\.": ".value.",
+    r"\.o_proj\.": ".out_proj.",
+    r"\.self_attn_layer_norm\.": ".norm1.",
+    r"\.final_layer_norm\.": ".norm2.",
+    r"(\.mlp)?\.fc(\d)\.": r".linear\2.",
+}
+
+
+def build_model(options: RunOptions, detr: str | None, text_encoder: str, phrases: Iterable[str] = ()) -> Vltvg:
+    """Return the model that the options describe, and write back to them what its weights decide.
+
+    `phrases` give a `tiny` text encoder its vocabulary.
+    """
+    asked = {f.name: getattr(options, f.name) for f in dataclasses.fields(VltvgConfig) if f.name != "bert"}
+    VltvgConfig(**asked)  # a bad option should not wait for a download
+    path = Path(options.weights or "").expanduser()
+    if options.weights is None:
+        model = _from_parts(detr, text_encoder, phrases, asked, "text_layers" in options.given)
+    elif path.is_file() and not (path.name == "model.safetensors" and path.with_name("config.json").is_file()):
+        tensors = read_tensors(path, "model")
+        bert, tokenizer = text.describe_bert(text_encoder)  # their files hold no vocabulary
+        model = from_authors(tensors, path, tokenizer, **asked, bert=bert)
+    else:
+        changes = {name: asked[name] for name in _FREE & options.given}
+        model = Vltvg.from_pretrained(path.parent if path.is_file() else options.weights, **changes)
+    for name, value in asked.items():
+        if (found := getattr(model.config, name)) != value:
+            if name in options.given:
+                raise UserError(f"{options.weights or detr} has {name} {found}, but the options ask for {value}")
+            setattr(options, name, found)
+    return model
+
+
+def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the authors' tensors under our names."""
+    rest = rename({name: tensor for name, tensor in tensors.items() if not name.startswith(_TRUNK)}, _AUTHORS_NAMES)
+    return {f"backbone.{name}": t for name, t in _trunk(tensors).items()} | split_stacked_projections(rest)
+
+
+def from_authors(tensors: Mapping[str, Tensor], source: str | Path, tokenizer: Any = None, **settings: Any) -> Vltvg:
+    """The tensors tell the backbone, and `settings` give the rest."""
+    if "bert_proj.weight" not in tensors:
+        hint = "; a DETR file goes to --detr" if "input_proj.weight" in rename(tensors, _DETR_NAMES) else ""
+        raise UserError(f"{source}: not a VLTVG checkpoint in the authors' layout (no `bert_proj.weight`){hint}")
+    model = Vltvg(VltvgConfig(**settings | {"backbone": architecture_of(_trunk(tensors), source)}), tokenizer)
+    load_strictly(model, convert(tensors), source)
+    return model.eval()
+
+
+def _trunk(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return convert_resnet({name.removeprefix(_TRUNK): t for name, t in tensors.items() if name.startswith(_TRUNK)})
+
+
+def _from_parts(
+    detr: str | None, text_encoder: str, phrases: Iterable[str], settings: dict[str, Any], exact_layers: bool
+) -> Vltvg:
+    detr = detr or STOCK_DETR.get(settings["backbone"])
+    if detr is None:
+        raise UserError(f"there is no stock DETR with a {settings['backbone']} backbone: pass --detr FILE or none")
+    if detr != "none":
+        try:
+            visual = rename(read_tensors(fetch_file(detr), "model"), _DETR_NAMES)
+            settings = settings | {"backbone": architecture_of(_trunk(visual), detr)}
+        except UserError as error:
+            raise UserError(f"--detr {error}") from None
+    bert, tokenizer = text.tiny_bert(phrases) if text_encoder == "tiny" else text.describe_bert(text_encoder)
+    if not exact_layers:  # a small BERT may have fewer than the paper averages
+        settings = settings | {"text_layers": min(settings["text_layers"], bert.get("num_hidden_layers", 12))}
+    model = Vltvg(VltvgConfig(**settings, bert=bert), tokenizer)
+    if detr != "none":
+        load_strictly(nn.ModuleDict({"backbone": model.backbone, "encoder": model.encoder}), convert(visual), detr)
+    if text_encoder != "tiny":
+        load_strictly(model.bert, text.read_bert(text_encoder), text_encoder)
+    log.info(f"{model.config.backbone} and encoder: {'random' if detr == 'none' else detr}; text: {text_encoder}")
+    if detr in STOCK_DETR.values():
+        log.info(
+            "this DETR was trained on RefCOCO's evaluation images too: scores there do not compare with the paper's"
+        )
+    return model

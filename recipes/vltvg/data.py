@@ -1,0 +1,124 @@
+"""Queries as the model sees them: splits, augmented samples, pictures with all their phrases, and batches."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from common.errors import UserError
+from common.images import open_image
+from common.samples import digest, hold_out
+
+from . import phrases, transforms
+from .model import Vltvg
+from .query import Query, checked
+from .readers import Splits
+from .text import tokenize
+
+log = logging.getLogger(__name__)
+
+
+def select(splits: Splits, name: str, source: str, skip_bad: bool) -> list[Query]:
+    """Return a split, checked. "trainval" is train and val together, unless the data has its own."""
+    parts = ["train", "val"] if name == "trainval" and name not in splits else [name]
+    if not splits.keys() >= set(parts):
+        raise UserError(f"{source} has no {name} split, only {', '.join(splits)}")
+    return checked([query for part in parts for query in splits[part]], skip_bad)
+
+
+def train_and_val(
+    splits: Splits, names: tuple[str, str], source: str, val_size: float, skip_bad: bool
+) -> tuple[list[Query], list[Query]]:
+    """Return the two named splits, checked. If the data lacks "val", whole pictures of the first are held out."""
+    train = select(splits, names[0], source, skip_bad)
+    if names[1] == "val" and ("val" not in splits or names[0] in ("trainval", "val")):
+        log.info(f"validating on pictures held out of {names[0]} (--val_size {val_size:g})")
+        return hold_out(train, val_size, lambda query: query.picture_id)
+    if names[1] == names[0]:
+        log.warning(f"validating on {names[0]}, the training split: scores show the fit, not what generalises")
+    elif names[1].startswith("test"):
+        raise UserError(f"--val_split {names[1]} would pick the best model on test data")
+    return train, select(splits, names[1], source, skip_bad)
+
+
+def shuffle_phrases(queries: Sequence[Query], seed: int) -> list[Query]:
+    """Give each box another sample's phrase. What accuracy remains does not come from reading."""
+    order = np.random.default_rng(seed).permutation(len(queries)).tolist()
+    lender = dict(zip(order, order[1:] + order[:1], strict=True))
+    return [dataclasses.replace(query, phrase=queries[lender[index]].phrase) for index, query in enumerate(queries)]
+
+
+class TrainingSet:
+    """One augmented sample for each checked query."""
+
+    def __init__(self, queries: list[Query], model: Vltvg, augmentation: transforms.Augmentation) -> None:
+        self.queries, self.canvas, self.augmentation = queries, model.config.image_size, augmentation
+        self.names = [f"{query.name} ({query.phrase})" for query in queries]
+        self.fingerprint = digest(f"{query.picture_id} {query.box} {query.phrase}" for query in queries)
+        self.tokens = tokenize(model.tokenizer, [query.phrase for query in queries], model.config.max_tokens)
+        mirrored = [phrases.mirror(query.phrase) for query in queries]
+        self.mirrored_tokens = tokenize(model.tokenizer, mirrored, model.config.max_tokens, warn=False)
+
+    def __len__(self) -> int:
+        return len(self.queries)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        query = self.queries[index]
+        may_crop = not phrases.names_a_position(query.phrase)
+        image, region, box, mirrored = transforms.augment(
+            open_image(query.image), np.array(query.box), self.canvas, self.augmentation, may_crop
+        )
+        target = np.concatenate([(box[:2] + box[2:]) / 2, box[2:] - box[:2]]) / self.canvas
+        tokens = (self.mirrored_tokens if mirrored else self.tokens)[index]
+        return {"image": image, "region": region, "tokens": [tokens], "target": torch.from_numpy(target).float()}
+
+
+class PictureSet:
+    """One sample for each picture, with all of its phrases, so that it is decoded and encoded once."""
+
+    def __init__(self, queries: list[Query], model: Vltvg) -> None:
+        self.queries, self.canvas = queries, model.config.image_size
+        self.tokens = tokenize(model.tokenizer, [query.phrase for query in queries], model.config.max_tokens)
+        groups: dict[str, list[int]] = defaultdict(list)
+        for index, query in enumerate(queries):
+            groups[query.picture_id].append(index)
+        self.groups = list(groups.values())
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.sample(self.groups[index])
+
+    def sample(self, indices: list[int]) -> dict[str, Any]:
+        """Return the sample of some queries about one picture."""
+        image, region = transforms.centre(open_image(self.queries[indices[0]].image), self.canvas)
+        return {"image": image, "region": region, "tokens": [self.tokens[i] for i in indices], "indices": indices}
+
+
+def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return `inputs`, the model's keyword arguments, for B pictures and P phrases, padded to the longest of those.
+
+    Training adds `target` [B, 4]. Evaluation adds each phrase's query, `indices` [P], and picture, `sources` [P].
+    """
+    tokens = [torch.tensor(ids) for sample in samples for ids in sample["tokens"]]
+    padded = pad_sequence(tokens, batch_first=True)
+    inputs: dict[str, Tensor] = {
+        # Stacked with the channels last, as the backbone wants them.
+        "images": torch.stack([sample["image"].permute(1, 2, 0) for sample in samples]).permute(0, 3, 1, 2),
+        "regions": torch.stack([sample["region"] for sample in samples]),
+        "tokens": padded,
+        "token_mask": torch.arange(padded.shape[1]) < torch.tensor([[len(ids)] for ids in tokens]),
+    }
+    if "target" in samples[0]:
+        return {"inputs": inputs, "target": torch.stack([sample["target"] for sample in samples])}
+    pairs = torch.tensor([(index, source) for source, sample in enumerate(samples) for index in sample["indices"]])
+    return {"inputs": inputs, "indices": pairs[:, 0], "sources": pairs[:, 1]}

@@ -1,0 +1,75 @@
+"""Generated scenes in the benchmarks' index layout: shapes named by colour, kind and position, among others."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+
+_COLOURS = {"red": (225, 50, 45), "green": (50, 190, 70), "blue": (60, 100, 240), "yellow": (240, 215, 50)}
+_KINDS = ("circle", "square", "triangle")
+_WIDTH, _HEIGHT = 128, 120
+SHAPES = 4  # in a scene, so picking one blindly scores 1 / SHAPES
+
+
+class _Shape(NamedTuple):
+    colour: str
+    kind: str
+    sides: tuple[str, str]  # left or right, top or bottom
+    box: list[float]  # x, y, w, h
+
+
+def generate(folder: Path, train: int, held_out: int) -> None:
+    """Write `train` training phrases, and `held_out` each for validation and test. No scene is in two splits."""
+    (folder / "images").mkdir(parents=True)
+    (folder / "split" / "unc").mkdir(parents=True)
+    for stream, (split, count) in enumerate({"train": train, "val": held_out, "test": held_out}.items()):
+        rng, rows = np.random.default_rng(stream), []
+        for number in range(-(-count // SHAPES)):
+            name = f"{split}_{number}.jpg"
+            image, shapes = _scene(rng)
+            image.save(folder / "images" / name, quality=92)
+            rows += [(name, "", shape.box, _name(shape, shapes, rng), []) for shape in shapes]
+        torch.save(rows[:count], folder / "split" / "unc" / f"unc_{split}.pth")
+
+
+def _scene(rng: np.random.Generator) -> tuple[Image.Image, list[_Shape]]:
+    """One shape lies somewhere in each quarter."""
+    image = Image.fromarray(rng.integers(25, 70, (3, 3, 3), dtype=np.uint8))
+    image = image.resize((_WIDTH, _HEIGHT), Image.Resampling.BILINEAR)
+    pen, shapes = ImageDraw.Draw(image), []
+    for column, row in np.ndindex(2, 2):
+        colour, kind = str(rng.choice(list(_COLOURS))), str(rng.choice(_KINDS))
+        side = int(rng.integers(34, 53))
+        x = column * _WIDTH // 2 + int(rng.integers(1, _WIDTH // 2 - side))
+        y = row * _HEIGHT // 2 + int(rng.integers(1, _HEIGHT // 2 - side))
+        right, bottom = x + side - 1, y + side - 1
+        if kind == "triangle":
+            pen.polygon([(x, bottom), (right, bottom), ((x + right) / 2, y)], _COLOURS[colour])
+        else:
+            (pen.ellipse if kind == "circle" else pen.rectangle)((x, y, right, bottom), _COLOURS[colour])
+        sides = ("left", "right")[column], ("top", "bottom")[row]
+        shapes.append(_Shape(colour, kind, sides, [float(value) for value in (x, y, side, side)]))
+    return image, shapes
+
+
+def _name(target: _Shape, shapes: list[_Shape], rng: np.random.Generator) -> str:
+    """Return a phrase that fits the target alone, with no more words of position than that needs."""
+
+    def words(shape: _Shape) -> set[str]:
+        return {shape.colour, shape.kind, *shape.sides}
+
+    looks = [[target.colour, "shape"], [target.kind], [target.colour, target.kind]]
+    for places in ([[]], [[side] for side in target.sides], [list(target.sides[::-1])]):
+        fitting = [
+            " ".join(["the", *look, *(["on the", *place] if place else [])])
+            for look in looks
+            for place in places
+            if sum({*look, *place} - {"shape"} <= words(shape) for shape in shapes) == 1
+        ]
+        if fitting:
+            break
+    return str(rng.choice(fitting))

@@ -1,0 +1,346 @@
+"""The VLTVG network: a DETR encoder and a BERT, verification and context, and a decoder that refines one box."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.errors import UserError
+from common.images import IMAGENET_MEAN, IMAGENET_STD
+from common.nn.attention import Attention
+from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
+from common.pretrained import Pretrained
+from common.weights import fetch_folder
+
+from . import text
+from .positions import LEARNED_CELLS, LearnedPositions, RelativeAttention, SinePositions
+
+
+@dataclass(frozen=True)
+class VltvgConfig:
+    """The paper's model by default. visual_grounding.py explains each entry."""
+
+    backbone: str = "resnet50"
+    dilation: bool = False
+    image_size: int = 640
+    mask_padding: bool = False  # released weights depend on padding that counts as picture
+    positions: str = "sine"
+    width: int = 256
+    heads: int = 8
+    feedforward: int = 2048
+    encoder_layers: int = 6
+    pre_norm: bool = False
+    decoder_stages: int = 6
+    decoder_heads: int = 8
+    decoder_feedforward: int = 2048
+    offset_period: int = 20  # released weights depend on 20, whatever the grid
+    corner_output: bool = False
+    text_layers: int = 4
+    max_tokens: int = 40
+    dropout: float = 0.1
+    bert: dict[str, Any] = field(default_factory=lambda: {"model_type": "bert"})  # a transformers config
+
+    def __post_init__(self) -> None:
+        counts = ["image_size", "width", "heads", "feedforward", "text_layers", "offset_period"]
+        for name in [*counts, "decoder_stages", "decoder_heads", "decoder_feedforward"]:
+            if getattr(self, name) < 1:
+                raise UserError(f"{name} must be at least 1")
+        largest = LEARNED_CELLS * (16 if self.dilation else 32) if self.positions == "learned" else math.inf
+        if self.backbone not in ARCHITECTURES:
+            raise UserError(f"backbone must be one of {', '.join(ARCHITECTURES)}")
+        if self.width % math.lcm(4, self.heads, self.decoder_heads):
+            raise UserError("width must be a multiple of 4, of heads and of decoder_heads")
+        if self.image_size > largest:
+            raise UserError(f"learned positions reach an image_size of {largest}")
+        if self.max_tokens < 3:
+            raise UserError("max_tokens must be at least 3: it counts [CLS] and [SEP]")
+        if not 0 <= self.dropout < 1:
+            raise UserError("dropout must be below 1")
+
+
+class Cells(NamedTuple):
+    """Encoded pictures. They do not depend on the text, so any number of phrases can share them."""
+
+    features: Tensor  # [B, H, W, C]
+    positions: Tensor  # [B, H, W, C]
+    mask: Tensor | None  # [B, H, W], true on the picture; None if padding is not masked
+
+    def select(self, indices: Tensor) -> Cells:
+        return Cells(self.features[indices], self.positions[indices], None if self.mask is None else self.mask[indices])
+
+
+class Grounding(NamedTuple):
+    boxes: Tensor  # [stages, B, 4] as cx, cy, w, h in fractions of the canvas; the last stage is the prediction
+    verification: Tensor  # [B, H, W]
+    attention: Tensor | None  # [stages, B, H, W], if asked for
+
+
+class Vltvg(Pretrained):
+    model_type = "vltvg"
+    config_class = VltvgConfig
+    config: VltvgConfig
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(self, config: VltvgConfig, tokenizer: Any = None) -> None:
+        super().__init__()
+        self.config, self.tokenizer = config, tokenizer
+        self.backbone = FrozenNormResNet(config.backbone, config.dilation)
+        self.encoder = Encoder(config, self.backbone.channels[-1])
+        self.bert = text.build_bert(config.bert, config.dropout, config.text_layers, config.max_tokens)
+        self.text_projection = nn.Linear(self.bert.config.hidden_size, config.width)
+        self.verification = Verification(config)
+        self.context = Context(config)
+        self.decoder = Decoder(config)
+        self.box_head = BoxHead(config)
+        for part in (self.verification, self.context, self.decoder):
+            for name, parameter in part.named_parameters():
+                # `Attention` has drawn its three input projections by Xavier's rule for their stack.
+                if parameter.ndim > 1 and not name.endswith((".query.weight", ".key.weight", ".value.weight")):
+                    nn.init.xavier_uniform_(parameter)
+        for name, values in {"pixel_mean": IMAGENET_MEAN, "pixel_std": IMAGENET_STD}.items():
+            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
+
+    def forward(
+        self, images: Tensor, regions: Tensor, tokens: Tensor, token_mask: Tensor, frozen: Collection[str] = ()
+    ) -> Tensor:
+        """Return boxes [stages, B, 4] as cx, cy, w, h in fractions of the canvas, for one phrase on each picture.
+
+        images: [B, 3, H, W] canvases, in uint8 or normalised already.
+        regions: [B, 4], the top, left, height and width of the picture on each canvas.
+        tokens, token_mask: [B, L], the mask true at real tokens.
+        frozen: those of "backbone", "encoder" and "bert" that need no gradient in this pass.
+        """
+        return self.ground(
+            self.encode(images, regions, frozen), self.read(tokens, token_mask, frozen), token_mask
+        ).boxes
+
+    def encode(self, images: Tensor, regions: Tensor, frozen: Collection[str] = ()) -> Cells:
+        inside = _inside(regions, *images.shape[-2:])
+        if images.dtype == torch.uint8:
+            images = (images - self.pixel_mean).div_(self.pixel_std)
+        with _gradients("backbone" not in frozen):
+            maps = self.backbone(images * inside)[-1]  # released weights depend on zeros after normalisation
+        mask = F.interpolate(inside.float(), maps.shape[-2:])[:, 0].bool() if self.config.mask_padding else None
+        with _gradients("encoder" not in frozen or maps.requires_grad):
+            return Cells(*self.encoder(maps, mask), mask)
+
+    def read(self, tokens: Tensor, token_mask: Tensor, frozen: Collection[str] = ()) -> Tensor:
+        """[B, L] -> words [B, L, C]."""
+        with _gradients("bert" not in frozen):
+            layers = self.bert(input_ids=tokens, attention_mask=token_mask, output_hidden_states=True).hidden_states
+        words: Tensor = self.text_projection(torch.stack(layers[-self.config.text_layers :]).mean(0))
+        return words
+
+    def ground(self, cells: Cells, words: Tensor, token_mask: Tensor, attention: bool = False) -> Grounding:
+        """Find phrase b of words [B, L, C] in picture b of `cells`."""
+        grid = cells.features.shape[1:3]
+        visual, positions = cells.features.flatten(1, 2), cells.positions.flatten(1, 2)
+        mask = None if cells.mask is None else cells.mask.flatten(1)
+        scores = self.verification(visual, words, token_mask)
+        fused = self.context(visual, mask, grid, words, token_mask) * scores[..., None]
+        states, looks = self.decoder(fused + positions, visual, mask, words, token_mask, attention)
+        maps = torch.stack(looks).unflatten(-1, grid) if looks else None
+        return Grounding(self.box_head(states), scores.unflatten(-1, grid), maps)
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {
+            "canvas": [self.config.image_size] * 2,
+            "resize": "the long side to the canvas, bilinear with antialiasing; centred on zeros after normalisation",
+            "mean": IMAGENET_MEAN,
+            "std": IMAGENET_STD,
+            "tokenizer": text.TOKENIZER_FILE,
+            "max_tokens": self.config.max_tokens,
+        }
+
+    def card(self) -> str:
+        return (
+            "# VLTVG visual grounding\n\n"
+            "Finds the box that a phrase names, by the method of Yang et al. (CVPR 2022, arXiv 2205.00272). "
+            "It always gives one box, also for a phrase that names nothing in the picture.\n\n"
+            "    python recipes/visual_grounding.py --mode predict --weights THIS_FOLDER "
+            '--input photo.jpg --phrase "the dog on the left"\n\n'
+            "The terms of its training data, and of the DETR and BERT weights that it started from, apply.\n"
+        )
+
+    def save_config(self, folder: Path) -> None:
+        super().save_config(folder)
+        if self.tokenizer is not None:
+            text.save_tokenizer(self.tokenizer, folder)
+
+    @classmethod
+    def from_pretrained(cls, source: str | Path, **changes: Any) -> Self:
+        folder = fetch_folder(str(source), text.TOKENIZER_FILE)
+        model = super().from_pretrained(folder, **changes)
+        model.tokenizer = text.load_tokenizer(folder)
+        return model
+
+
+def _gradients(wanted: bool) -> torch.set_grad_enabled:
+    return torch.set_grad_enabled(wanted and torch.is_grad_enabled())
+
+
+def _inside(regions: Tensor, height: int, width: int) -> Tensor:
+    """[B, 4] as top, left, height, width -> [B, 1, H, W], true on the picture."""
+    top, left, rows, columns = regions.T[:, :, None, None, None]
+    y, x = torch.arange(height, device=regions.device)[:, None], torch.arange(width, device=regions.device)
+    return ((y >= top) & (y < top + rows)) & ((x >= left) & (x < left + columns))
+
+
+def _feed_forward(width: int, hidden: int, dropout: float) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(dropout), nn.Linear(hidden, width))
+
+
+class Encoder(nn.Module):
+    """DETR's projection and transformer encoder."""
+
+    def __init__(self, config: VltvgConfig, channels: int) -> None:
+        super().__init__()
+        self.projection = nn.Conv2d(channels, config.width, 1)
+        self.positions = {"sine": SinePositions, "learned": LearnedPositions}[config.positions](config.width)
+        self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
+        self.norm = nn.LayerNorm(config.width) if config.pre_norm else nn.Identity()
+
+    def forward(self, maps: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return features and positions, each [B, H, W, C], from maps [B, channels, H, W] and mask [B, H, W]."""
+        grid = maps.shape[-2:]
+        positions = self.positions(maps.new_ones(1, *grid, dtype=torch.bool) if mask is None else mask)
+        x = self.projection(maps).flatten(2).mT
+        for layer in self.layers:
+            x = layer(x, positions.flatten(1, 2), None if mask is None else mask.flatten(1))
+        return self.norm(x).unflatten(1, grid), positions.expand(len(maps), -1, -1, -1)
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, config: VltvgConfig) -> None:
+        super().__init__()
+        self.pre_norm = config.pre_norm
+        self.attention = Attention(config.width, config.heads, config.dropout)
+        self.attention_norm = nn.LayerNorm(config.width)
+        self.feed_forward = _feed_forward(config.width, config.feedforward, config.dropout)
+        self.feed_forward_norm = nn.LayerNorm(config.width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
+        """[B, N, C] -> [B, N, C]."""
+
+        def attend(values: Tensor) -> Any:
+            placed = values + positions
+            return self.attention(placed, placed, values, mask)
+
+        for branch, norm in ((attend, self.attention_norm), (self.feed_forward, self.feed_forward_norm)):
+            x = x + self.dropout(branch(norm(x))) if self.pre_norm else norm(x + self.dropout(branch(x)))
+        return x
+
+
+class Verification(nn.Module):
+    """Scores each cell by how well it agrees with what it finds in the phrase."""
+
+    def __init__(self, config: VltvgConfig) -> None:
+        super().__init__()
+        self.attention = Attention(config.width, config.decoder_heads, config.dropout)
+        self.image_projection = nn.Linear(config.width, config.width)
+        self.text_projection = nn.Linear(config.width, config.width)
+        self.scale = nn.Parameter(torch.tensor([1.0]))
+        self.sigma = nn.Parameter(torch.tensor([0.5]))
+
+    def forward(self, visual: Tensor, words: Tensor, token_mask: Tensor) -> Tensor:
+        """[B, N] in fp32, from visual [B, N, C] and words [B, L, C]."""
+        described = self.text_projection(self.attention(visual, words, words, token_mask))
+        seen = self.image_projection(visual)
+        cosine = (F.normalize(seen.float(), dim=-1) * F.normalize(described.float(), dim=-1)).sum(-1)
+        return self.scale * torch.exp(-(1 - cosine).square() / (2 * self.sigma.square()))
+
+
+class Context(nn.Module):
+    """Lets each cell gather from the cells that the phrase relates it to."""
+
+    def __init__(self, config: VltvgConfig) -> None:
+        super().__init__()
+        self.word_attention = Attention(config.width, config.decoder_heads, config.dropout)
+        self.cell_attention = RelativeAttention(
+            config.width, config.decoder_heads, config.dropout, config.offset_period
+        )
+        self.visual_norm = nn.LayerNorm(config.width)
+        self.context_norm = nn.LayerNorm(config.width)
+
+    def forward(
+        self, visual: Tensor, mask: Tensor | None, grid: torch.Size, words: Tensor, token_mask: Tensor
+    ) -> Tensor:
+        """[B, N, C] from visual [B, N, C], which is a `grid` of cells, and words [B, L, C]."""
+        guided = (visual + self.word_attention(visual, words, words, token_mask)).unflatten(1, grid)
+        context = self.cell_attention(guided, guided, visual, mask)
+        fused: Tensor = self.visual_norm(visual) + self.context_norm(context)
+        return fused
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: VltvgConfig) -> None:
+        super().__init__()
+        self.word_query = nn.Parameter(torch.zeros(1, config.width))
+        self.cell_query = nn.Parameter(torch.zeros(1, config.width))
+        self.stages = nn.ModuleList(DecoderStage(config) for _ in range(config.decoder_stages))
+        self.norm = nn.LayerNorm(config.width)
+
+    def forward(
+        self, keys: Tensor, values: Tensor, mask: Tensor | None, words: Tensor, token_mask: Tensor, attention: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the state after each stage, [stages, B, C], and if asked where each stage looked, [B, N] each."""
+        state = torch.zeros(len(words), 1, words.shape[-1], device=words.device)
+        states, looks = [], []
+        for stage in self.stages:
+            state, query = stage(state, self.word_query, self.cell_query, keys, values, mask, words, token_mask)
+            states.append(state[:, 0])
+            if attention:
+                looks.append(stage.get_submodule("cell_attention").probabilities(query, keys, mask)[:, 0])
+        return self.norm(torch.stack(states)), looks
+
+
+class DecoderStage(nn.Module):
+    def __init__(self, config: VltvgConfig) -> None:
+        super().__init__()
+        self.word_attention = Attention(config.width, config.decoder_heads, config.dropout)
+        self.cell_attention = Attention(config.width, config.decoder_heads, config.dropout)
+        self.feed_forward = _feed_forward(config.width, config.decoder_feedforward, 0.0)
+        self.word_norm, self.cell_norm, self.feed_forward_norm = (nn.LayerNorm(config.width) for _ in range(3))
+
+    def forward(
+        self,
+        state: Tensor,
+        word_query: Tensor,
+        cell_query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        words: Tensor,
+        token_mask: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the next state and the query that read the picture, each [B, 1, C]."""
+        # Released weights depend on this step having no residual, and on values that the phrase has not touched.
+        query = self.word_norm(self.word_attention(state + word_query, words, words, token_mask)) + cell_query
+        state = self.cell_norm(state + self.cell_attention(query, keys, values, mask))
+        return self.feed_forward_norm(state + self.feed_forward(state)), query
+
+
+class BoxHead(nn.Module):
+    def __init__(self, config: VltvgConfig) -> None:
+        super().__init__()
+        self.corners, width = config.corner_output, config.width
+        self.layers = nn.ModuleList(nn.Linear(width, outputs) for outputs in (width, width, 4))
+
+    def forward(self, states: Tensor) -> Tensor:
+        """[..., C] -> [..., 4] as cx, cy, w, h. It runs in fp32: bf16 would move an edge by several pixels."""
+        first, second, last = self.layers
+        with torch.autocast(states.device.type, enabled=False):
+            boxes: Tensor = last(second(first(states.float()).relu()).relu()).sigmoid()
+        if self.corners:
+            start, end = boxes.chunk(2, -1)
+            return torch.cat([(start + end) / 2, (end - start).abs()], -1)
+        return boxes

@@ -1,0 +1,30 @@
+# accelerate launch recipes/visual_grounding.py
+# A small VLTVG learns from scratch to find one of four shapes by its colour, kind and position.
+data: demo
+detr: none
+backbone: tiny
+text_encoder: tiny
+image_size: 64
+dilation: true
+width: 64
+heads: 4
+feedforward: 128
+encoder_layers: 1
+decoder_stages: 2
+decoder_heads: 4
+decoder_feedforward: 128
+dropout: 0
+batch_size: 32
+epochs: 4
+lr: 1e-3
+backbone_lr: 1e-3
+encoder_lr: 1e-3
+bert_lr: 1e-3
+warmup_steps: 50
+lr_drop: 3
+max_grad_norm: 1
+freeze_epochs: 0
+crop: 0
+jitter: 0
+scale: false
+log_every: 50

@@ -1,0 +1,78 @@
+"""One phrase about one picture, and the checks that it must pass before a run starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from common.errors import UserError
+from common.images import ImageSource, open_image, read_source
+from common.samples import check_all, digest
+
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+Box = tuple[float, float, float, float]
+
+_MARGIN = 0.05  # of a side. People draw a little past the border; further out, the numbers mean something else
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    name: str  # of the picture
+    image: ImageSource
+    where: str  # the labels' file and the place in it
+    phrase: str = ""
+    box: Box | None = None  # x1, y1, x2, y2 on the upright picture
+    relative: bool = False  # the box is in fractions of the picture; once checked, it is in pixels
+    problem: str | None = None  # met while reading; it matters only if this query is used
+    size: tuple[int, int] = (0, 0)  # the picture's width and height, once checked
+    picture_id: str = ""  # a digest of its bytes, once checked: tables store one picture many times
+
+
+def corners(numbers: Sequence[float], box_format: BoxFormat) -> Box:
+    x, y, third, fourth = numbers
+    if box_format == "cxcywh":
+        x, y = x - third / 2, y - fourth / 2
+    return (x, y, third, fourth) if box_format == "xyxy" else (x, y, x + third, y + fourth)
+
+
+def checked(queries: Sequence[Query], skip_bad: bool) -> list[Query]:
+    """Decode each picture once, and compare every phrase and box with it."""
+
+    def inspect(image: ImageSource) -> tuple[tuple[int, int], str] | UserError:
+        try:
+            content = read_source(image)
+            return open_image(image, content).size, digest([content])
+        except UserError as error:
+            return error.with_traceback(None)
+
+    def check(query: Query) -> Query:
+        if query.problem:
+            raise UserError(query.problem)
+        if all(unicodedata.category(character)[0] in "CZ" for character in query.phrase):
+            raise UserError(f"{query.where}: the phrase is empty")
+        found = pictures[query.image]
+        if isinstance(found, UserError):
+            raise UserError(str(found) if query.where == str(query.image) else f"{query.where}: {found}")
+        size, picture_id = found
+        box = query.box and _in_pixels(query, query.box, *size)
+        return dataclasses.replace(query, box=box, relative=False, size=size, picture_id=picture_id)
+
+    images = list(dict.fromkeys(query.image for query in queries))
+    pictures = dict(zip(images, check_all(images, inspect, False), strict=True))
+    return check_all(queries, check, skip_bad)
+
+
+def _in_pixels(query: Query, box: Box, width: int, height: int) -> Box:
+    x1, y1, x2, y2 = (value * (side if query.relative else 1) for value, side in zip(box, [width, height] * 2))  # noqa: B905
+    described = f"{query.where}: the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g})"
+    if x2 <= x1 or y2 <= y1:
+        raise UserError(f"{described} has no area")
+    if not query.relative and max(box) <= 1 + _MARGIN < min(width, height):
+        raise UserError(f"{described} lies within one pixel; for fractions of the image, pass --relative_boxes")
+    for start, end, side in ((x1, x2, width), (y1, y2, height)):
+        if start < -_MARGIN * side or end > (1 + _MARGIN) * side or start >= side or end <= 0:
+            raise UserError(f"{described} lies outside {query.name}, which is {width}x{height}")
+    return x1, y1, x2, y2
