@@ -12,7 +12,11 @@ from PIL import Image, ImageDraw
 _COLOURS = {"red": (225, 50, 45), "green": (50, 190, 70), "blue": (60, 100, 240), "yellow": (240, 215, 50)}
 _KINDS = ("circle", "square", "triangle")
 _WIDTH, _HEIGHT = 128, 120
-SHAPES = 4  # in a scene, so picking one blindly scores 1 / SHAPES
+HELD_OUT_SHAPES = 4  # in each validation and test scene, so picking one blindly scores a quarter
+# Words reach the box only by steering attention, which is of no use until a cell can tell where its shape is. DETR
+# brings that skill to a real run. Here, scenes with one shape teach it; on crowded ones alone, training stalls.
+_TRAINING_SHAPES = (1, 1, 1, 1, 1, 2, 2, 3, 4)
+_SPARE_POSITION = 0.2  # the share of phrases that name a position although they could do without
 
 
 class _Shape(NamedTuple):
@@ -27,23 +31,25 @@ def generate(folder: Path, train: int, held_out: int) -> None:
     (folder / "images").mkdir(parents=True)
     (folder / "split" / "unc").mkdir(parents=True)
     for stream, (split, count) in enumerate({"train": train, "val": held_out, "test": held_out}.items()):
-        rng, rows = np.random.default_rng(stream), []
-        for number in range(-(-count // SHAPES)):
-            name = f"{split}_{number}.jpg"
-            image, shapes = _scene(rng)
+        rng = np.random.default_rng(stream)
+        rows: list[tuple[object, ...]] = []
+        while len(rows) < count:
+            name = f"{split}_{len(rows)}.jpg"
+            image, shapes = _scene(rng.choice(_TRAINING_SHAPES) if split == "train" else HELD_OUT_SHAPES, rng)
             image.save(folder / "images" / name, quality=92)
             rows += [(name, "", shape.box, _name(shape, shapes, rng), []) for shape in shapes]
         torch.save(rows[:count], folder / "split" / "unc" / f"unc_{split}.pth")
 
 
-def _scene(rng: np.random.Generator) -> tuple[Image.Image, list[_Shape]]:
-    """One shape lies somewhere in each quarter."""
+def _scene(count: int, rng: np.random.Generator) -> tuple[Image.Image, list[_Shape]]:
+    """Each shape lies somewhere in a quarter of its own."""
     image = Image.fromarray(rng.integers(25, 70, (3, 3, 3), dtype=np.uint8))
     image = image.resize((_WIDTH, _HEIGHT), Image.Resampling.BILINEAR)
     pen, shapes = ImageDraw.Draw(image), []
-    for column, row in np.ndindex(2, 2):
+    for quarter in rng.permutation(4)[:count].tolist():
+        column, row = divmod(quarter, 2)
         colour, kind = str(rng.choice(list(_COLOURS))), str(rng.choice(_KINDS))
-        side = int(rng.integers(34, 53))
+        side = int(rng.integers(36, 53))
         x = column * _WIDTH // 2 + int(rng.integers(1, _WIDTH // 2 - side))
         y = row * _HEIGHT // 2 + int(rng.integers(1, _HEIGHT // 2 - side))
         right, bottom = x + side - 1, y + side - 1
@@ -57,13 +63,14 @@ def _scene(rng: np.random.Generator) -> tuple[Image.Image, list[_Shape]]:
 
 
 def _name(target: _Shape, shapes: list[_Shape], rng: np.random.Generator) -> str:
-    """Return a phrase that fits the target alone, with no more words of position than that needs."""
+    """Return a phrase that fits the target alone. Most have no more words of position than that needs."""
 
     def words(shape: _Shape) -> set[str]:
         return {shape.colour, shape.kind, *shape.sides}
 
     looks = [[target.colour, "shape"], [target.kind], [target.colour, target.kind]]
-    for places in ([[]], [[side] for side in target.sides], [list(target.sides[::-1])]):
+    choices: list[list[list[str]]] = [[[]], [[side] for side in target.sides], [list(target.sides[::-1])]]
+    for places in choices[rng.random() < _SPARE_POSITION :]:
         fitting = [
             " ".join(["the", *look, *(["on the", *place] if place else [])])
             for look in looks

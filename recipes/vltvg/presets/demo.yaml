@@ -17,9 +17,9 @@ dropout: 0
 batch_size: 32
 epochs: 4
 lr: 1e-3
-backbone_lr: 1e-3
-encoder_lr: 1e-3
-bert_lr: 1e-3
+backbone_lr: 5e-4
+encoder_lr: 5e-4
+bert_lr: 2e-4
 warmup_steps: 50
 lr_drop: 3
 max_grad_norm: 1
