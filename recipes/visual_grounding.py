@@ -49,7 +49,7 @@ class Options(RunOptions):
     val_size: float = option(0.1, "pictures held out if the data has no validation split: a share or a count")
     shuffle_phrases: bool = option(False, "in --mode eval, give each box another's phrase, as a control")
     phrase: list[str] = option([], "what to find in --mode predict; quote each phrase")
-    demo_train: int = option(12000, "training phrases that `--data demo` generates")
+    demo_train: int = option(8000, "training phrases that `--data demo` generates")
     demo_held_out: int = option(400, "its validation phrases, and its test phrases")
 
     # Model
@@ -115,6 +115,8 @@ def train(run: Run, options: Options, queries: list[Query], val_queries: list[Qu
     train_set, val_set = data.TrainingSet(queries, model, augmentation), data.PictureSet(val_queries, model)
     steps_per_epoch, _ = run.length(train_set)
 
+    if options.detr == "none" and options.weights is None:
+        model.backbone.calibrate(data.calibration_pixels(queries, model))
     if options.detr != "none" and options.backbone != "tiny":  # as in DETR, pretrained early layers stay as they are
         for name in ("conv1", "layer1"):
             model.backbone.get_submodule(name).requires_grad_(False)
@@ -132,9 +134,8 @@ def train(run: Run, options: Options, queries: list[Query], val_queries: list[Qu
 
     def schedule(step: int) -> dict[str, float]:
         epoch = step // steps_per_epoch
-        factor = min(1, (step + 1) / max(1, options.warmup_steps)) * options.lr_drop_factor ** (
-            epoch // options.lr_drop
-        )
+        warmup = min(1, (step + 1) / max(1, options.warmup_steps))
+        factor = warmup * options.lr_drop_factor ** (epoch // options.lr_drop)
         return {name: 0.0 if waiting and epoch < options.freeze_epochs else factor for name, waiting in waits.items()}
 
     def loss_of(batch: dict[str, Any], frozen: frozenset[str]) -> dict[str, torch.Tensor]:

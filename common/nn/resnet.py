@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -92,6 +93,24 @@ class FrozenNormResNet(nn.Module):
         for stage in range(1, 5):
             stages.append(self.get_submodule(f"layer{stage}")(stages[-1]))
         return stages[1:]
+
+    @torch.no_grad()
+    def calibrate(self, images: Tensor) -> None:
+        """Measure the frozen statistics on images [B, 3, H, W], layer after layer. This is for untrained weights.
+
+        With the initial 0 and 1 nothing is centred, and the last stage's cells come out nearly alike.
+        """
+
+        def measure(conv: FoldedConv, inputs: tuple[Tensor, ...]) -> None:
+            variance, mean = torch.var_mean(nn.Conv2d.forward(conv, inputs[0]), (0, 2, 3), correction=0)
+            conv.norm_running_mean.copy_(mean)
+            conv.norm_running_var.copy_(variance.clamp(min=1e-3))  # flat pictures must not cause huge gains
+
+        with ExitStack() as hooks:
+            for module in self.modules():
+                if isinstance(module, FoldedConv):
+                    hooks.enter_context(module.register_forward_pre_hook(measure))
+            self(images)
 
 
 def _fold(block: nn.Module) -> nn.Module:

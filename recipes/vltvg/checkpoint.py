@@ -139,7 +139,10 @@ def _from_parts(
     model = Vltvg(VltvgConfig(**settings, bert=bert), tokenizer)
     if detr != "none":
         load_strictly(nn.ModuleDict({"backbone": model.backbone, "encoder": model.encoder}), convert(visual), detr)
-    if text_encoder != "tiny":
+    if text_encoder == "tiny":
+        # At BERT's 0.02, position and segment embeddings are as loud as the words, and all phrases start out alike.
+        nn.init.normal_(model.bert.embeddings.word_embeddings.weight, std=0.2)
+    else:
         load_strictly(model.bert, text.read_bert(text_encoder), text_encoder)
     log.info(f"{model.config.backbone} and encoder: {'random' if detr == 'none' else detr}; text: {text_encoder}")
     if detr in STOCK_DETR.values():

@@ -104,6 +104,15 @@ class PictureSet:
         return {"image": image, "region": region, "tokens": [self.tokens[i] for i in indices], "indices": indices}
 
 
+def calibration_pixels(queries: list[Query], model: Vltvg) -> Tensor:
+    """Return the backbone's input for a few pictures spread over `queries`: 64 on a small canvas, 4 on the paper's."""
+    canvas = model.config.image_size
+    count = min(len(queries), 64, max(4, 512**2 // canvas**2))
+    chosen = queries[:: len(queries) // count][:count]
+    images, regions = zip(*(transforms.centre(open_image(query.image), canvas) for query in chosen), strict=True)
+    return model.normalise(torch.stack(images), torch.stack(regions))[0]
+
+
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """Return `inputs`, the model's keyword arguments, for B pictures and P phrases, padded to the longest of those.
 

@@ -12,11 +12,11 @@ from PIL import Image, ImageDraw
 _COLOURS = {"red": (225, 50, 45), "green": (50, 190, 70), "blue": (60, 100, 240), "yellow": (240, 215, 50)}
 _KINDS = ("circle", "square", "triangle")
 _WIDTH, _HEIGHT = 128, 120
-HELD_OUT_SHAPES = 4  # in each validation and test scene, so picking one blindly scores a quarter
+HELD_OUT_SHAPES = 3  # in each validation and test scene, so picking one blindly scores a third
 # Words reach the box only by steering attention, which is of no use until a cell can tell where its shape is. DETR
 # brings that skill to a real run. Here, scenes with one shape teach it; on crowded ones alone, training stalls.
-_TRAINING_SHAPES = (1, 1, 1, 1, 1, 2, 2, 3, 4)
-_SPARE_POSITION = 0.2  # the share of phrases that name a position although they could do without
+_TRAINING_SHAPES = (1, 1, 1, 2, 2, 3)
+_SPARE_POSITION = 0.15  # the share of phrases that name a position although they could do without
 
 
 class _Shape(NamedTuple):
@@ -72,7 +72,7 @@ def _name(target: _Shape, shapes: list[_Shape], rng: np.random.Generator) -> str
     choices: list[list[list[str]]] = [[[]], [[side] for side in target.sides], [list(target.sides[::-1])]]
     for places in choices[rng.random() < _SPARE_POSITION :]:
         fitting = [
-            " ".join(["the", *look, *(["on the", *place] if place else [])])
+            " ".join([*place, *look])
             for look in looks
             for place in places
             if sum({*look, *place} - {"shape"} <= words(shape) for shape in shapes) == 1

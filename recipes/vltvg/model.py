@@ -10,16 +10,18 @@ from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.images import IMAGENET_MEAN, IMAGENET_STD
+from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image
 from common.nn.attention import Attention
 from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
 from common.pretrained import Pretrained
 from common.weights import fetch_folder
 
-from . import text
+from . import phrases, text, transforms
+from .boxes import to_picture
 from .positions import LEARNED_CELLS, LearnedPositions, RelativeAttention, SinePositions
 
 
@@ -122,12 +124,28 @@ class Vltvg(Pretrained):
             self.encode(images, regions, frozen), self.read(tokens, token_mask, frozen), token_mask
         ).boxes
 
-    def encode(self, images: Tensor, regions: Tensor, frozen: Collection[str] = ()) -> Cells:
+    @torch.no_grad()
+    def locate(self, picture: str | Path | Image.Image, phrase: str) -> list[float]:
+        """Return the box that `phrase` names, as x1, y1, x2, y2 in the picture's own pixels."""
+        if phrases.is_empty(phrase):
+            raise UserError("the phrase is empty")
+        image, side, device = as_image(picture), self.config.image_size, self.pixel_mean.device
+        canvas, region = transforms.centre(image, side)
+        tokens = torch.tensor(text.tokenize(self.tokenizer, [phrase], self.config.max_tokens), device=device)
+        boxes = self(canvas[None].to(device), region[None].to(device), tokens, torch.ones_like(tokens).bool())
+        return to_picture(boxes[-1, 0].cpu(), torch.tensor(image.size), region, side).tolist()
+
+    def normalise(self, images: Tensor, regions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the backbone's input [B, 3, H, W], and a mask [B, 1, H, W] that is true on the picture."""
         inside = _inside(regions, *images.shape[-2:])
         if images.dtype == torch.uint8:
             images = (images - self.pixel_mean).div_(self.pixel_std)
+        return images * inside, inside  # released weights depend on zeros after normalisation
+
+    def encode(self, images: Tensor, regions: Tensor, frozen: Collection[str] = ()) -> Cells:
+        pixels, inside = self.normalise(images, regions)
         with _gradients("backbone" not in frozen):
-            maps = self.backbone(images * inside)[-1]  # released weights depend on zeros after normalisation
+            maps = self.backbone(pixels)[-1]
         mask = F.interpolate(inside.float(), maps.shape[-2:])[:, 0].bool() if self.config.mask_padding else None
         with _gradients("encoder" not in frozen or maps.requires_grad):
             return Cells(*self.encoder(maps, mask), mask)

@@ -7,6 +7,7 @@ hold "left" or "right" by accident, and those are listed. Many hold "top", so th
 from __future__ import annotations
 
 import re
+import unicodedata
 
 _WORD = re.compile(r"[^\W\d_]+")
 _SIDE = re.compile("left|right", re.IGNORECASE)
@@ -18,6 +19,11 @@ _HEIGHT = re.compile(
     r"bottom(?!less)|middle|^(at|on|in|the|very|far|mid|cent(er|re))*top(most|row|mid|cent(er|re)|corner|one|of)*$",
     re.IGNORECASE,
 )
+
+
+def is_empty(phrase: str) -> bool:
+    """Return whether there is nothing but spaces and invisible characters."""
+    return all(unicodedata.category(character)[0] in "CZ" for character in phrase)
 
 
 def names_a_position(phrase: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -11,6 +10,8 @@ from typing import Literal
 from common.errors import UserError
 from common.images import ImageSource, open_image, read_source
 from common.samples import check_all, digest
+
+from .phrases import is_empty
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 Box = tuple[float, float, float, float]
@@ -51,7 +52,7 @@ def checked(queries: Sequence[Query], skip_bad: bool) -> list[Query]:
     def check(query: Query) -> Query:
         if query.problem:
             raise UserError(query.problem)
-        if all(unicodedata.category(character)[0] in "CZ" for character in query.phrase):
+        if is_empty(query.phrase):
             raise UserError(f"{query.where}: the phrase is empty")
         found = pictures[query.image]
         if isinstance(found, UserError):
@@ -66,7 +67,9 @@ def checked(queries: Sequence[Query], skip_bad: bool) -> list[Query]:
 
 
 def _in_pixels(query: Query, box: Box, width: int, height: int) -> Box:
-    x1, y1, x2, y2 = (value * (side if query.relative else 1) for value, side in zip(box, [width, height] * 2))  # noqa: B905
+    x1, y1, x2, y2 = (
+        (value * side for value, side in zip(box, (width, height) * 2, strict=True)) if query.relative else box
+    )
     described = f"{query.where}: the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g})"
     if x2 <= x1 or y2 <= y1:
         raise UserError(f"{described} has no area")
