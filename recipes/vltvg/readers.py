@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dataclasses
 import functools
 import math
@@ -233,6 +235,9 @@ def _row_phrases(row: Row) -> list[str]:
     if column is None:
         raise UserError(f"{row.where}: no `phrase` column among {', '.join(['image', *row.values])}")
     cell = row.values[column]
+    if isinstance(cell, str) and re.fullmatch(r"\[\s*['\"{].*\]", cell, re.DOTALL):  # a list, saved in a CSV file
+        with contextlib.suppress(ValueError, TypeError, SyntaxError):
+            cell = ast.literal_eval(cell)
     entries = [
         entry.get("sent") if isinstance(entry, dict) else entry
         for entry in (cell if isinstance(cell, list) else [cell])

@@ -60,3 +60,24 @@ def test_mistakes_are_named(text, message, tmp_path):
     (tmp_path / "table.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         summary(tmp_path / "table.csv")
+
+
+def test_a_recipe_may_name_other_image_columns_and_splits(tmp_path):
+    table = tmp_path / "table.csv"
+    table.write_text("A title\nFile Name;Image Path;split\nx.png;a.png;TESTA\ny.png;b.png;dev")
+    rows = list(read_table(str(table), ("image_path", "file_name"), ("testA",)))
+    assert [(row.name, row.split, row.values) for row in rows] == [
+        ("a.png", "testA", {"file_name": "x.png"}),
+        ("b.png", "val", {"file_name": "y.png"}),
+    ]
+    with pytest.raises(UserError, match="line 3: split `TESTA` is not train, val, testB or test"):
+        list(read_table(str(table), ("image_path",), ("testB",)))
+    table.write_text("image_path,image\nx.png,a.png")
+    assert next(read_table(str(table), ("image_path",))).name == "a.png"
+
+
+def test_a_saved_datasets_own_splits_must_be_known(tmp_path):
+    datasets.DatasetDict(testA=datasets.Dataset.from_dict({"image": ["a.png"]})).save_to_disk(tmp_path)
+    assert next(read_table(str(tmp_path), more_splits=("testA",))).split == "testA"
+    with pytest.raises(UserError, match="split `testA` is not train, val or test"):
+        next(read_table(str(tmp_path)))

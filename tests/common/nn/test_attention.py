@@ -14,6 +14,15 @@ def test_equals_torch_with_a_key_mask():
     q, k, v = torch.randn(3, 2, 5, 16)
     real = torch.tensor([[True] * 5, [True] * 2 + [False] * 3])
     torch.testing.assert_close(ours(q, k, v, real), theirs(q, k, v, key_padding_mask=~real)[0])
+    torch.testing.assert_close(ours.probabilities(q, k, real), theirs(q, k, v, key_padding_mask=~real)[1])
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1e-9], ids=["fused", "blocked"])
+def test_keys_may_be_wider_than_values(dropout):
+    torch.manual_seed(0)
+    layer, (q, k), v = Attention(8, 2, dropout), torch.randn(2, 1, 2, 5, 12), torch.randn(1, 2, 5, 4)
+    mixed = (q @ k.mT / 12**0.5).softmax(-1) @ v
+    torch.testing.assert_close(layer.attend(q, k, v, None), layer.output(mixed.transpose(1, 2).flatten(2)))
 
 
 @pytest.mark.parametrize("block", [50, 1 << 19])

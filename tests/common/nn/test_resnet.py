@@ -14,10 +14,10 @@ def with_statistics(model):
     return model.eval()
 
 
-def ours(theirs, architecture):
+def ours(theirs, architecture, dilated=False):
     tensors = convert_resnet(theirs.state_dict())
     assert architecture_of(tensors, "") == architecture
-    model = FrozenNormResNet(architecture)
+    model = FrozenNormResNet(architecture, dilated)
     model.load_state_dict(tensors)
     return model
 
@@ -29,6 +29,24 @@ def test_equals_torchvision(architecture):
     expected = torch.nn.Sequential(*list(theirs.children())[:-2])(images)
     found = ours(theirs, architecture)(images)[-1]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * expected.max())
+
+
+@torch.no_grad()
+def test_a_dilated_last_stage_equals_torchvisions():
+    theirs = with_statistics(torchvision.models.resnet50(replace_stride_with_dilation=[False, False, True]))
+    images = torch.randn(1, 3, 64, 80)
+    expected = torch.nn.Sequential(*list(theirs.children())[:-2])(images)
+    found = ours(theirs, "resnet50", dilated=True)(images)[-1]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * expected.max())
+
+
+@torch.no_grad()
+def test_calibration_gives_batch_norms_output_and_then_stays_fixed():
+    theirs, images = with_statistics(torchvision.models.resnet18()), torch.randn(4, 3, 64, 64)
+    model = ours(theirs, "resnet18")
+    model.calibrate(images)
+    expected = torch.nn.Sequential(*list(theirs.children())[:-2]).train()(images)
+    torch.testing.assert_close(model(images[:1])[-1], expected[:1], rtol=1e-3, atol=1e-3)
 
 
 @torch.no_grad()
