@@ -135,7 +135,7 @@ def _from_parts(
             raise UserError(f"--detr {error}") from None
     bert, tokenizer = text.tiny_bert(phrases) if text_encoder == "tiny" else text.describe_bert(text_encoder)
     if not exact_layers:  # a small BERT may have fewer than the paper averages
-        settings = settings | {"text_layers": min(settings["text_layers"], bert.get("num_hidden_layers", 12))}
+        settings = settings | {"text_layers": min(settings["text_layers"], text.depth(bert))}
     model = Vltvg(VltvgConfig(**settings, bert=bert), tokenizer)
     if detr != "none":
         load_strictly(nn.ModuleDict({"backbone": model.backbone, "encoder": model.encoder}), convert(visual), detr)

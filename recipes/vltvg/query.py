@@ -42,12 +42,13 @@ def corners(numbers: Sequence[float], box_format: BoxFormat) -> Box:
 def checked(queries: Sequence[Query], skip_bad: bool) -> list[Query]:
     """Decode each picture once, and compare every phrase and box with it."""
 
-    def inspect(image: ImageSource) -> tuple[tuple[int, int], str] | UserError:
+    def inspect(image: ImageSource) -> tuple[tuple[int, int], str] | str:
+        """Return the size and a digest, or the fault as text, which each row that has it then reports."""
         try:
             content = read_source(image)
             return open_image(image, content).size, digest([content])
         except UserError as error:
-            return error.with_traceback(None)
+            return str(error)
 
     def check(query: Query) -> Query:
         if query.problem:
@@ -55,13 +56,13 @@ def checked(queries: Sequence[Query], skip_bad: bool) -> list[Query]:
         if is_empty(query.phrase):
             raise UserError(f"{query.where}: the phrase is empty")
         found = pictures[query.image]
-        if isinstance(found, UserError):
-            raise UserError(str(found) if query.where == str(query.image) else f"{query.where}: {found}")
+        if isinstance(found, str):
+            raise UserError(found if query.where == str(query.image) else f"{query.where}: {found}")
         size, picture_id = found
         box = query.box and _in_pixels(query, query.box, *size)
         return dataclasses.replace(query, box=box, relative=False, size=size, picture_id=picture_id)
 
-    images = list(dict.fromkeys(query.image for query in queries))
+    images = list(dict.fromkeys(query.image for query in queries if not query.problem))
     pictures = dict(zip(images, check_all(images, inspect, False), strict=True))
     return check_all(queries, check, skip_bad)
 

@@ -222,7 +222,8 @@ def _split_of_file(path: Path) -> str | None:
 
 def _rows(source: str, layout: Layout) -> Iterator[tuple[Row, Query]]:
     path = Path(source).expanduser()
-    images = _ImageFinder([path if path.is_dir() else path.parent] if path.exists() else [Path()], layout)
+    folder = path.parent if path.is_file() else path if path.is_dir() else Path()
+    images = _ImageFinder([folder, folder.parent] if folder.name == "data" else [folder], layout)  # as on the Hub
     for row in read_table(source, _IMAGE_COLUMNS, _MORE_SPLITS):
         if isinstance(row.image, Path):
             yield row, Query(row.name, images.find(row.name), row.where)

@@ -37,6 +37,11 @@ def build_bert(settings: dict[str, Any], dropout: float, layers_averaged: int, m
     return bert
 
 
+def depth(settings: dict[str, Any]) -> int:
+    """Return the number of layers, which each family of models stores under its own name."""
+    return int(transformers.AutoConfig.for_model(**settings).num_hidden_layers)
+
+
 def describe_bert(source: str) -> tuple[dict[str, Any], Any]:
     """Return the config and the tokenizer of a Hub id or a folder."""
     with _opening(source) as name:
