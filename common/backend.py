@@ -210,7 +210,10 @@ class DeepSpeed(Backend):
     sharded = True
 
     def __init__(self, accelerator: Accelerator, options: RunOptions) -> None:
+        from transformers.integrations import unset_hf_deepspeed_config
+
         super().__init__(accelerator, options)
+        unset_hf_deepspeed_config()  # or under ZeRO-3 transformers builds its models in shards, whatever the init flag
         self.config = accelerator.deepspeed_plugin.deepspeed_config
         zero = self.config.setdefault("zero_optimization", {"stage": 0})
         self.stage = zero["stage"]
