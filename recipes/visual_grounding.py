@@ -222,7 +222,8 @@ def evaluate(run: Run, options: Options, splits: Splits, source: str) -> None:
 def predict(run: Run, options: Options, layout: Layout) -> None:
     queries = checked(read_inputs(str(options.input), options.phrase, layout), options.skip_bad_samples)
     dataset = data.PictureSet(queries, run.prepare(build_model(options, options.detr, options.text_encoder)))
-    found, pictures = [], []
+    found = []
+    pictures: list[Picture] = []
     with run.evaluating() as model:
         for batch in run.batches(dataset, data.collate):
             for one in answer(model, batch, queries, attention=True):

@@ -112,7 +112,8 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, tokenizer: A
     if "bert_proj.weight" not in tensors:
         hint = "; a DETR file goes to --detr" if "input_proj.weight" in rename(tensors, _DETR_NAMES) else ""
         raise UserError(f"{source}: not a VLTVG checkpoint in the authors' layout (no `bert_proj.weight`){hint}")
-    model = Vltvg(VltvgConfig(**settings | {"backbone": architecture_of(_trunk(tensors), source)}), tokenizer)
+    settings["backbone"] = architecture_of(_trunk(tensors), source)
+    model = Vltvg(VltvgConfig(**settings), tokenizer)
     load_strictly(model, convert(tensors), source)
     return model.eval()
 

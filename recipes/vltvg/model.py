@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -148,7 +148,8 @@ class Vltvg(Pretrained):
             maps = self.backbone(pixels)[-1]
         mask = F.interpolate(inside.float(), maps.shape[-2:])[:, 0].bool() if self.config.mask_padding else None
         with _gradients("encoder" not in frozen or maps.requires_grad):
-            return Cells(*self.encoder(maps, mask), mask)
+            features, positions = self.encoder(maps, mask)
+        return Cells(features, positions, mask)
 
     def read(self, tokens: Tensor, token_mask: Tensor, frozen: Collection[str] = ()) -> Tensor:
         """[B, L] -> words [B, L, C]."""
@@ -313,11 +314,11 @@ class Decoder(nn.Module):
         """Return the state after each stage, [stages, B, C], and if asked where each stage looked, [B, N] each."""
         state = torch.zeros(len(words), 1, words.shape[-1], device=words.device)
         states, looks = [], []
-        for stage in self.stages:
+        for stage in cast("Iterable[DecoderStage]", self.stages):
             state, query = stage(state, self.word_query, self.cell_query, keys, values, mask, words, token_mask)
             states.append(state[:, 0])
             if attention:
-                looks.append(stage.get_submodule("cell_attention").probabilities(query, keys, mask)[:, 0])
+                looks.append(stage.cell_attention.probabilities(query, keys, mask)[:, 0])
         return self.norm(torch.stack(states)), looks
 
 

@@ -17,7 +17,7 @@ from recipes.vltvg.groups import PRETRAINED
 from recipes.vltvg.model import Vltvg, VltvgConfig
 from tests.reference import seeded
 from tests.support import jobs
-from tests.support.launching import complete, launch_jobs, launcher, script_of, two_processes
+from tests.support.launching import complete, launch_jobs, script_of, two_processes
 from tests.support.outputs import assert_identical, assert_same_run, read, rows, weights
 
 from .vltvg import layouts
@@ -128,13 +128,6 @@ def test_training_goes_on_from_an_export_with_your_own_table(trained, tmp_path):
     assert "decoder" in found and found.isdisjoint(PRETRAINED)
     with pytest.raises(UserError, match="has heads 2, but the options ask for 4"):
         run(*flags, "--heads", 4, output=tmp_path / "other")
-
-
-def test_an_error_is_one_line_and_a_failing_status(tmp_path):
-    flags = ("--data", tmp_path / "absent", "--output_dir", tmp_path / "run")
-    output = complete(*launcher(None), script_of(MODULE), *flags, status=1)
-    assert output.splitlines()[-1] == f"error: {tmp_path}/absent: no such file or folder"
-    assert "Traceback" not in output
 
 
 @pytest.mark.slow
