@@ -22,4 +22,5 @@ RECIPES = [
     Recipe("recipes.narration_grounding", noise=("--frozen_norm", "false"), label="comma"),
     Recipe("recipes.narration_grounding", ("--frozen_norm", "false"), ("--config", "smoke_mil_nce"), label="mil_nce"),
     Recipe("recipes.image_classification", noise=("--drop_path", "0.3")),
+    Recipe("recipes.visual_grounding", noise=("--dropout", "0.1")),
 ]
