@@ -1,0 +1,249 @@
+"""Learn depth from stereo pairs or video, without depth labels. docs/depth_estimation.md is the manual.
+
+accelerate launch recipes/depth_estimation.py                                              # the demo
+accelerate launch recipes/depth_estimation.py --config monodepth2_stereo --data KITTI/     # a paper's run
+python recipes/depth_estimation.py --mode predict --weights RUN/best --input photo.jpg
+"""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from common.config import parse_options
+from common.errors import UserError, script
+from common.files import remove, write_json
+from common.options import RunOptions, option
+from common.results import Evaluation, Picture
+from common.run import Run
+from common.samples import check_all
+from recipes.smde import data, demo, outputs, pictures
+from recipes.smde.checkpoint import build_model, load_perceptual
+from recipes.smde.cost import measure_cost
+from recipes.smde.frame import Frame, check
+from recipes.smde.inference import camera_factor, estimate
+from recipes.smde.metrics import resize
+from recipes.smde.model import DepthModel
+from recipes.smde.readers import Reading, read_inputs, read_splits
+from recipes.smde.scoring import Benchmark, Scoring
+from recipes.smde.stages import Plan, read_weights
+from recipes.smde.transforms import Augmentation, to_floats
+
+log = logging.getLogger(__name__)
+PRESETS = Path(str(files("recipes.smde") / "presets"))
+Part = TypeVar("Part")
+
+
+@dataclass
+class Options(RunOptions):
+    # Data
+    split: Literal["train", "val", "test"] | None = option(None, "for --mode eval (default: test if there is one)")
+    train_list: str | None = option(None, "a benchmark's split list (default: train_list.txt in --data)")
+    val_list: str | None = option(None, "likewise, for validation")
+    test_list: str | None = option(None, "likewise, for the test")
+    val_size: float = option(0.1, "sequences held out if the data has no validation split: a share or a count")
+    extra_data: list[str] = option([], "more datasets, whose training splits are appended")
+    camera: str | None = option(None, "a camera file for your own pictures (default: the nearest camera.yaml)")
+    frame_stride: int = option(1, "frames between a picture and its neighbours; raise it for slow motion")
+    kitti_camera: Literal["niantic", "fixed", "corrected", "calibrated"] = option("niantic", "see the manual")
+    improved_truth: str | None = option(None, "KITTI's annotated-depth folder, to score in place of the laser scans")
+    cache_dir: str | None = option(None, "keep resized training frames here, to skip decoding in later epochs")
+    demo_train: int = option(240, "training scenes that `--data demo` generates")
+    demo_frames: int = option(3, "frames of each")
+    demo_held_out: int = option(40, "its validation scenes, and its test scenes")
+
+    # Model
+    method: str = option("monodepth2", "a file of recipes/smde/methods; its preset has its paper's settings")
+    backbone: str | None = option(None, "resnet18/34/50/101, swin_t, a Hub id, a file, an address, or tiny")
+    pretrained_backbone: bool = option(True, "false starts the named architecture from random weights")
+    height: int | None = option(None, "pictures are resized to this (default: the method's)")
+    width: int | None = option(None, "likewise")
+    freeze_norm: bool = option(False, "keep batch-norm statistics as they are")
+    supervision: Literal["mono", "stereo", "mono+stereo"] = option("mono", "Monodepth2: video, pairs, or both")
+    variant: Literal["niantic", "toolbox"] = option("niantic", "Monodepth2: whose pose input and loss to follow")
+    min_depth: float = option(0.1, "Monodepth2: the least depth, in units of ten baselines")
+    max_depth: float = option(100.0, "Monodepth2: the greatest")
+    levels: int = option(49, "SDFA-Net, TiO-Depth: disparities that a pixel chooses between")
+    min_disparity: float = option(2.0, "the least of them, in pixels at --width")
+    max_disparity: float = option(300.0, "the greatest")
+    drop_path: float = option(0.3, "stochastic depth of Swin's last block")
+
+    # Training. Epochs count from 1.
+    batch_size: int = option(12, "the global batch of one update, whatever the hardware")
+    epochs: int = option(20, "passes over the training set")
+    first_epoch: int = option(1, "start the schedules at this epoch, to continue from --weights")
+    lr: float = option(1e-4, "Adam's rate")
+    beta1: float = option(0.9, "its first beta")
+    weight_decay: float = option(0.0, "decoupled, as in AdamW")
+    lr_drops: list[int] = option([15], "the rates drop after each of these epochs")
+    lr_drop_factor: float = option(0.1, "what each drop multiplies them by")
+    stereo_epoch: int = option(21, "TiO-Depth: the stereo stage starts here")
+    distill_epoch: int = option(26, "SDFA-Net, TiO-Depth: distillation starts here")
+    stereo_lr_drops: list[int] = option([], "that stage's own drops (default: --lr_drops from its start on)")
+    distill_lr_drops: list[int] = option([], "likewise")
+    shared_lr_factor: float = option(0.1, "TiO-Depth: on the shared decoder's rate in those two stages")
+    loss_weights: list[str] = option([], "name=weight, in place of the paper's; 0 removes a term")
+    vgg: str = option("vgg19", "ImageNet VGG-19 for the perceptual terms: a file, a Hub id or an address")
+    automask: bool = option(True, "Monodepth2: ignore pixels that match best unwarped")
+    min_reprojection: bool = option(True, "Monodepth2: take each pixel's best source, not the mean")
+    tie_noise: float = option(1e-5, "Monodepth2: breaks ties in that mask")
+    mirror: Literal["flip", "swap", "none"] = option("flip", "for half of the samples; swap also exchanges the views")
+    colour: Literal["jitter", "gamma", "none"] = option("jitter", "Niantic's recolouring, or the toolbox's")
+    crop_height: int | None = option(None, "train on random crops of zoomed pictures")
+    crop_width: int | None = option(None, "likewise")
+    min_zoom: float = option(0.75, "before such a crop")
+    max_zoom: float = option(1.5, "likewise")
+    picture_every: int = option(1000, "steps between picture grids, after one at step 1; 0 draws none")
+    picture_tiles: list[str] = option(pictures.TILES, "what a grid shows; the manual lists the names")
+
+    # Evaluation and prediction
+    output: str | None = option(None, "which of the model's outputs to use (default: the paper's)")
+    protocol: str | None = option(None, "which pixels count, such as kitti or kitti_niantic (default: the data's)")
+    median_scaling: bool | None = option(None, "match each picture's median to the truth's (default: without metres)")
+    post_processing: Literal["none", "flip", "edge", "multiscale"] = option("none", "blend with a mirrored pass")
+    best_metric: str | None = option(None, "picks the best models (default: abs_rel, or colour_rmse without truth)")
+    stored_depth: str | None = option(None, "evaluate these `.npy` maps, in the split's order, in place of a model")
+    cost_seconds: float = option(0.0, "outside training: write cost.json, timing each output for at most this long")
+    right: str | None = option(None, "the right views of --input, for the stereo output")
+    point_cloud: bool = option(False, "also write a PLY file for each prediction")
+
+    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "cache_dir", "picture_every", "picture_tiles"}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("val_size", "frame_stride", "lr", "first_epoch", "min_zoom", "crop_height", "crop_width")
+        self.require_positive("demo_train", "demo_frames", "demo_held_out")
+        if self.beta1 >= 1:
+            raise UserError("--beta1 must be below 1")
+        if self.stored_depth and (self.mode != "eval" or self.weights not in (None, self.stored_depth)):
+            raise UserError("--stored_depth goes with --mode eval, and without --weights")
+        self.weights = self.stored_depth or self.weights
+
+    def part(self, kind: type[Part], **more: Any) -> Part:
+        """Return the dataclass `kind`, filled with the options of the same names."""
+        names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+        return kind(**{name: value for name, value in self.as_dict().items() if name in names} | more)
+
+
+def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
+    model = build_model(options, data.usual_camera(splits["train"]))
+    weights = read_weights(model.loss_weights, options.loss_weights)
+    plan = options.part(Plan, weights=weights, perceptual=load_perceptual(options.vgg, weights, run.device))
+    frames = data.checked(splits["train"], model.needs().sources, options.skip_bad_samples)
+    cache = Path(options.cache_dir).expanduser() if options.cache_dir else None
+    train_set = data.TrainingSet(frames, model.config, model.needs(), options.part(Augmentation), cache)
+    validation = Benchmark(splits["val"], "val", model, options.part(Scoring))
+
+    stages = model.stages(plan)
+    settings = {"betas": (options.beta1, 0.999), "weight_decay": options.weight_decay, "fused": True}
+    optimizers = [torch.optim.AdamW(stage.optimizer_groups(options.lr), **settings) for stage in stages]
+    model, *optimizers = run.prepare(model, *optimizers)
+    for step in run.steps(train_set):
+        epoch = options.first_epoch + step.epoch
+        for stage, optimizer in zip(stages, optimizers, strict=True):
+            if epoch >= stage.start:  # each stage ends with its update, which the next one then sees
+                for batch in step:
+                    run.backward(stage.loss(model, to_floats(batch), epoch))
+                run.update(optimizer, stage.schedule(epoch, options.lr_drop_factor))
+        every = options.picture_every
+        if run.is_main and step.batches and every and (step.number == 1 or step.number % every == 0):
+            run.save_picture(step.number, "training", pictures.training_grid(step.batches[0], options.picture_tiles))
+        if step.should_evaluate:
+            with run.evaluating() as plain:
+                result = score(run, validation, plain)
+            run.report(result)
+
+
+def score(run: Run, benchmark: Benchmark, model: DepthModel | None) -> Evaluation:
+    rows = [row for batch in run.batches(benchmark.dataset, data.collate) for row in benchmark.score(model, batch)]
+    return benchmark.evaluation(model, run.gather(rows), run.device, draw=run.is_main)
+
+
+def evaluate(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
+    split = options.split or next(name for name in ("test", "val", "train") if name in splits)
+    if split not in splits:
+        raise UserError(f"{options.data} has no {split} split, only {' and '.join(splits)}")
+    model = None if options.stored_depth else open_for_use(run, options)
+    benchmark = Benchmark(splits[split], split, model, options.part(Scoring))
+    with run.evaluating() if model else torch.no_grad():
+        result = score(run, benchmark, model)
+    drawn = {picture.name: picture.image for picture in result.pictures}
+    for index, row in enumerate(result.predictions):
+        if row["image"] in drawn:
+            row["picture"] = run.save_picture(index, row["image"], drawn[row["image"]])
+    run.report(result)
+
+
+def predict(run: Run, options: Options) -> None:
+    model, scratch = open_for_use(run, options), run.output_dir / "input_frames"
+    with run.accelerator.main_process_first():  # it unpacks the videos
+        frames = read_inputs(str(options.input), options.right, options.camera, scratch)
+    paired = options.right or ("stereo" in model.outputs and all(frame.other for frame in frames))
+    output = model.choose_output(options.output or ("stereo" if paired and "stereo" in model.outputs else None))
+    if options.right and output != "stereo":
+        raise UserError(f"--right needs a stereo output, but {model.model_type}'s {output} output sees one picture")
+    sources = ["other"] if output == "stereo" else []
+    frames = check_all(frames, lambda frame: check(frame, sources), options.skip_bad_samples)
+    factors = [camera_factor(model, frame.camera, output, exact=True) for frame in frames]
+    if model.unit != "metres":
+        log.info("depth is relative, not in metres: this model has learned from video alone")
+    elif not all(frame.camera for frame in frames):
+        log.info("depth is in metres only if these pictures are from the training camera; --camera names another")
+
+    rows, shown, dataset = [], [], data.EvaluationSet(frames, (model.config.height, model.config.width), sources)
+    with run.evaluating():
+        for batch in map(to_floats, run.batches(dataset, data.collate)):
+            depths = estimate(model, batch["image"], batch.get("other"), output, options.post_processing)
+            for index, small in zip(batch["index"].tolist(), depths, strict=True):
+                frame, image = frames[index], frames[index].open(frames[index].image)
+                depth = resize(factors[index] * small[0], image.size[::-1])
+                coloured = pictures.draw("depth", depth[None])
+                row = {"image": frame.name, "output": output, "picture": run.save_picture(index, frame.name, coloured)}
+                row["camera"], stem = "given" if frame.camera else "assumed", Path(row["picture"]).stem
+                if options.point_cloud:
+                    camera = frame.camera or model.config.camera
+                    row["point_cloud"] = outputs.write_point_cloud(run.output_dir, stem, depth, image, camera)
+                rows.append(row | outputs.write_depth(run.output_dir, stem, depth, model.unit))
+                if len(shown) < 12:
+                    caption = f"median depth {float(depth.median()):.3g} ({model.unit})"
+                    both = pictures.comparison(batch["image"][index - int(batch["index"][0])], small[0], None)
+                    shown.append(Picture("Predictions", frame.name, caption, both))
+    run.write_predictions(run.gather(rows), shown)
+    if run.is_main:
+        remove(scratch)
+
+
+def open_for_use(run: Run, options: Options) -> DepthModel:
+    model: DepthModel = run.prepare(build_model(options))
+    chosen_for = Path(str(options.weights)).name.removeprefix("best_")
+    options.output = options.output or (chosen_for if chosen_for in model.outputs else None)
+    if options.output == "stereo" and options.post_processing != "none":
+        raise UserError("--post_processing blends mirrored pictures, which has no meaning for the stereo output")
+    if options.cost_seconds and run.is_main:
+        with run.backend.autocast():
+            costs = {output: measure_cost(model, output, options.cost_seconds) for output in model.outputs}
+        write_json(run.output_dir / "cost.json", costs)
+        log.info(f"cost of one {model.config.height}x{model.config.width} picture: {costs}")
+    return model
+
+
+@script
+def main() -> None:
+    options = parse_options(Options, PRESETS)
+    with Run(options) as run:
+        if options.mode == "predict":
+            return predict(run, options)
+        source, training = str(options.data), options.mode == "train"
+        if source == "demo":
+            source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out, options.demo_frames))
+        with run.accelerator.main_process_first():  # it unpacks the videos
+            splits = read_splits(source, options.part(Reading), run.output_dir / "video_frames", training)
+        (train if training else evaluate)(run, options, splits)
+
+
+if __name__ == "__main__":
+    main()

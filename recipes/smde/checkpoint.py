@@ -1,0 +1,130 @@
+"""Where first weights come from: an export, the toolbox's or Niantic's checkpoint, or an ImageNet network."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import files
+from common.errors import UserError
+from common.nn.resnet import ARCHITECTURES
+from common.options import RunOptions
+from common.weights import fetch_file, fetch_folder, load_strictly, read_tensors
+
+from .camera import Camera
+from .loss import Perceptual
+from .methods import find_method, method_names
+from .model import DepthModel
+
+log = logging.getLogger(__name__)
+
+IMAGENET = {
+    **{name: f"timm/{name}.tv_in1k" for name in ARCHITECTURES if name != "tiny"},
+    "swin_t": "https://github.com/SwinTransformer/storage/releases/download/v1.0.0/swin_tiny_patch4_window7_224.pth",
+    "vgg19": "https://download.pytorch.org/models/vgg19-dcbb9e9d.pth",
+}
+_FREE = frozenset({"height", "width", "freeze_norm", "drop_path"})  # no weight depends on these
+
+
+def build_model(options: RunOptions, camera: Camera | None = None) -> DepthModel:
+    """Return the model that the options describe, and write back to them what it decides. Training gives `camera`."""
+    values = options.as_dict() | {"camera": camera}
+    given = {name: value for name, value in values.items() if name in options.given | {"camera"} and value is not None}
+    if options.weights is None:
+        model = _from_backbone(find_method(values["method"]), values)
+    else:
+        model = open_model(options.weights, **given)
+    for name, found in ({"method": model.model_type} | dataclasses.asdict(model.config)).items():
+        if name in values and name != "camera":
+            if given.get(name, found) != found:
+                raise UserError(f"{options.weights} has {name} {found}, but the options ask for {given[name]}")
+            setattr(options, name, found)
+    return model
+
+
+def open_model(source: str | Path, **settings: Any) -> DepthModel:
+    """Open any method's export or authors' checkpoint, in eval mode. `settings` give what the files do not fix."""
+    path = Path(source).expanduser()
+    if path.name == "encoder.pth" or (path / "encoder.pth").is_file():
+        tensors, stored = _read_niantic(path if path.is_dir() else path.parent)
+        return from_authors(tensors, path, **stored | settings)
+    if path.is_file() and not (path.name == "model.safetensors" and (path.parent / "config.json").is_file()):
+        model = from_authors(read_tensors(path, "model_params"), path, **settings)
+        log.info(f"{path} stores no size or camera: taking {model.config.height}x{model.config.width} and KITTI's")
+        return model
+    folder = path.parent if path.is_file() else fetch_folder(str(source))
+    stored = files.read_json(folder / "config.json")
+    if not isinstance(stored, dict) or stored.get("model_type") not in method_names():
+        raise UserError(f"{folder / 'config.json'}: not the config of an exported depth model")
+    kind = find_method(stored["model_type"])
+    return kind.from_pretrained(
+        folder, **_entries(kind, {k: v for k, v in settings.items() if k in _FREE | {"camera"}})
+    )
+
+
+def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: Any) -> DepthModel:
+    for kind in map(find_method, method_names()):
+        if converted := kind.from_authors(tensors, source):
+            ours, facts = converted
+            camera = {"camera": settings["camera"]} if "camera" in settings else {}
+            model = kind(kind.config_class(**_entries(kind, settings) | facts | camera))
+            counters = {name: t for name, t in model.state_dict().items() if name.endswith("num_batches_tracked")}
+            load_strictly(model, counters | ours, source)
+            return model.eval()
+    raise UserError(f"{source}: not a checkpoint of {', '.join(method_names())} in the toolbox's or Niantic's layout")
+
+
+def load_perceptual(source: str, weights: Mapping[str, float], device: torch.device) -> Perceptual | None:
+    """Return VGG-19 if a loss term needs it."""
+    if not any(weights.get(name) for name in Perceptual.TERMS):
+        return None
+    network, tensors = Perceptual(), _read_imagenet("--vgg", source)
+    load_strictly(network, {name: tensors[name] for name in network.state_dict() if name in tensors}, source)
+    return network.to(device)
+
+
+def _entries(kind: type[DepthModel], values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f.name: values[f.name] for f in dataclasses.fields(kind.config_class) if values.get(f.name) is not None}
+
+
+def _from_backbone(kind: type[DepthModel], values: Mapping[str, Any]) -> DepthModel:
+    backbone, settings = values["backbone"] or kind.default_backbone, _entries(kind, values)
+    if backbone == "tiny" or not values["pretrained_backbone"]:
+        log.info(f"backbone: {backbone} with random weights")
+        return kind(kind.config_class(backbone, **settings))
+    kind.config_class(**settings)  # a bad option should not wait for a download
+    architecture, tensors = kind.read_backbone(_read_imagenet("--backbone", backbone), backbone)
+    model = kind(kind.config_class(architecture, **settings))
+    model.load_backbone(tensors, backbone)
+    log.info(f"backbone: {architecture} from {IMAGENET.get(backbone, backbone)}")
+    return model
+
+
+def _read_imagenet(flag: str, source: str) -> dict[str, Tensor]:
+    try:
+        return read_tensors(fetch_file(IMAGENET.get(source, source)), "model", "state_dict")
+    except UserError as error:
+        raise UserError(f"{flag} {error}. Give a local file, a Hub id or an address") from None
+
+
+def _read_niantic(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the folder's tensors as `<file stem>/<name>`, and the settings that its encoder.pth holds."""
+    path = folder / "encoder.pth"
+    try:
+        content = dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # a file cut short fails in many ways
+        raise UserError(f"{path}: not a checkpoint of plain tensors and numbers ({type(error).__name__})") from None
+    tensors = {f"encoder/{name}": value for name, value in content.items() if isinstance(value, Tensor)}
+    has_pose = (folder / "pose.pth").is_file() or (folder / "pose_encoder.pth").is_file()
+    for stem in ("depth", "pose_encoder", "pose") if has_pose else ("depth",):
+        tensors |= {f"{stem}/{name}": tensor for name, tensor in read_tensors(folder / f"{stem}.pth").items()}
+    if not has_pose and not content.get("use_stereo", True):  # or its depth would pass for metres
+        raise UserError(f"{folder}: a model trained on video needs its pose_encoder.pth and pose.pth too")
+    stored = {name: int(content[name]) for name in ("height", "width") if name in content}
+    return tensors, stored | {"supervision": "mono+stereo" if content.get("use_stereo") else "mono"}

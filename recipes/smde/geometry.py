@@ -1,0 +1,113 @@
+"""Moving pixels between views. Call these in float32: half precision cannot tell neighbouring columns apart."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+
+def pixel_grid(height: int, width: int, like: Tensor) -> Tensor:
+    """Return [3, H, W]: each pixel's (column, row, 1)."""
+    rows, columns = (torch.arange(side, dtype=like.dtype, device=like.device) for side in (height, width))
+    x, y = torch.meshgrid(columns, rows, indexing="xy")
+    return torch.stack([x, y, torch.ones_like(x)])
+
+
+def rigid_motion(vector: Tensor, invert: bool = False) -> Tensor:
+    """[B, 6], a rotation vector and a translation -> [B, 3, 4]."""
+    rotation, translation = vector[:, :3], vector[:, 3:, None]
+    angle = torch.linalg.vector_norm(rotation, dim=1)[:, None, None]
+    axis = rotation[..., None] / (angle + 1e-7)
+    identity = torch.eye(3, dtype=vector.dtype, device=vector.device).expand(len(vector), 3, 3)
+    cross = torch.linalg.cross(axis.expand_as(identity), identity, dim=1)
+    matrix = angle.cos() * identity + angle.sin() * cross + (1 - angle.cos()) * axis * axis.mT
+    return torch.cat([matrix.mT, -matrix.mT @ translation] if invert else [matrix, translation], 2)
+
+
+def sideways_motion(distance: Tensor) -> Tensor:
+    """[B] -> [B, 3, 4]: the step from one camera of a rectified pair to the other."""
+    return rigid_motion(F.pad(distance[:, None], (3, 2)))
+
+
+class Warp:
+    """Rebuilds the target view from a source picture. What does not depend on depth is computed once."""
+
+    def __init__(self, source: Tensor, intrinsics: Tensor, motion: Tensor, epsilon: float = 1e-7) -> None:
+        """Take source [B, C, H, W], K [B, 3, 3] in pixels, and motion [B, 3, 4] from target to source coordinates."""
+        self.source, self.epsilon = source, epsilon
+        height, width = source.shape[-2:]
+        x, y, z = intrinsics.unbind(1)
+        project = torch.stack([x * (2 / (width - 1)) - z, y * (2 / (height - 1)) - z, z], 1) @ motion
+        inverse = torch.linalg.inv_ex(intrinsics).inverse  # `inv` would wait for the device, to look for errors
+        self.rays = (project[..., :3] @ inverse @ pixel_grid(height, width, source).flatten(1)).unflatten(
+            2, (-1, width)
+        )
+        self.origin = project[..., 3:, None]
+
+    def __call__(self, depth: Tensor) -> Tensor:
+        """The target's depth [B, 1, H, W] -> [B, C, H, W]."""
+        plane, z = torch.addcmul(self.origin, self.rays, depth).split([2, 1], 1)
+        grid = (plane / (z + self.epsilon)).permute(0, 2, 3, 1)
+        return F.grid_sample(self.source, grid, padding_mode="border", align_corners=True)
+
+
+def move(features: Tensor, offsets: Tensor) -> Tensor:
+    """Sample [B, C, H, W] at (x, y) + offsets [B, 2, H, W], with zeros outside."""
+    height, width = features.shape[-2:]
+    offsets = offsets.float()
+    x, y = (offsets + pixel_grid(height, width, offsets)[:2]).unbind(1)
+    grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], -1)
+    return F.grid_sample(features.float(), grid, align_corners=False)
+
+
+def shift_rows(values: Tensor, shift: Tensor, zero_outside: bool = False) -> Tensor:
+    """Return values(x + shift), linearly interpolated. [B, C or 1, H, W] and `shift` broadcast against each other."""
+    width = values.shape[-1]
+    position = torch.arange(width, device=shift.device) + shift
+    before = position.detach().floor()
+    shape = torch.broadcast_shapes(values.shape, position.shape)
+    result = []
+    for column, weight in ((before, before + 1 - position), (before + 1, position - before)):
+        if zero_outside:
+            weight = weight * ((column >= 0) & (column < width))
+        index = column.long().clamp(0, width - 1)
+        result.append((values.expand(shape).gather(-1, index.expand(shape)), weight))
+    return torch.addcmul(result[0][0] * result[0][1], *result[1])
+
+
+def synthesise(image: Tensor, logits: Tensor, shifts: Tensor) -> Tensor:
+    """Return the other view of image [B, 3, H, W], from its logits [B, N, H, W] over signed shifts [B, N]."""
+    shifts = shifts[..., None, None]
+    weights = shift_rows(logits, shifts, zero_outside=True).softmax(1)
+
+    def blend(weights: Tensor, channel: Tensor) -> Tensor:
+        return (weights * shift_rows(channel, shifts)).sum(1)
+
+    # Shifting again in the backward pass is cheaper than keeping N copies of the picture.
+    channels = [checkpoint(blend, weights, c, use_reentrant=False, preserve_rng_state=False) for c in image.split(1, 1)]
+    return torch.stack(channels, 1)
+
+
+def in_view(shift: Tensor) -> Tensor:
+    """[B, 1, H, W] -> whether x + shift is inside the row."""
+    position = torch.arange(shift.shape[-1], device=shift.device) + shift
+    return (position >= 0) & (position <= shift.shape[-1] - 1)
+
+
+def visibility(disparity: Tensor, first: int, last: int, slack: int) -> Tensor:
+    """A left view's [B, 1, H, W] -> 0 to 1: near 0 where a pixel `first` to `last` columns further right hides it."""
+    width = disparity.shape[-1]
+    padded = F.pad(disparity.detach(), (0, last, 1, 1), mode="replicate")
+    rows = (padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]) / 3
+    own = (rows[..., :width] + rows[..., 1 : width + 1]) / 2 - slack
+    steps = torch.arange(first, last + 1, device=disparity.device)[:, None]
+    further = rows[..., first:].unfold(-1, width, 1)
+    return (own[..., None, :] + steps).sub_(further).abs_().amin(-2).clamp_(max=1)
+
+
+def back_project(depth: Tensor, intrinsics: Tensor) -> Tensor:
+    """Depth [H, W] and K [3, 3] -> points [3, H, W]: x right, y down, z forward."""
+    rays = intrinsics.to(depth).inverse() @ pixel_grid(depth.shape[0], depth.shape[1], depth).flatten(1)
+    return rays.view(3, *depth.shape) * depth

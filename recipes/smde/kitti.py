@@ -1,0 +1,161 @@
+"""KITTI raw: split lists, calibration, and ground truth from the laser scans or the improved maps."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common import files
+from common.errors import UserError
+
+from .camera import NIANTIC_CAMERA, Camera, kitti_camera
+from .frame import Frame, Truth, read_depth_file
+from .lists import read_list
+
+log = logging.getLogger(__name__)
+
+Calibration = Mapping[str, np.ndarray]
+_FILES = {
+    "calib_cam_to_cam.txt": {"P_rect_02": 12, "P_rect_03": 12, "R_rect_00": 9, "S_rect_02": 2},
+    "calib_velo_to_cam.txt": {"R": 9, "T": 3},
+}
+# The toolbox's correction of the 0.54 m baseline. A picture's width tells the day that it was recorded.
+_BASELINE_BY_WIDTH = {1242: 0.9982, 1241: 0.9848, 1238: 0.9847, 1226: 0.9765, 1224: 1.0144}
+_SIDES = {"l": True, "left": True, "2": True, "r": False, "right": False, "3": False}
+
+
+def is_kitti(root: Path) -> bool:
+    return any(root.glob("*/*_drive_*_sync"))
+
+
+@dataclass(frozen=True)
+class Kitti:
+    root: Path
+    camera_rule: str = "fixed"
+    improved: Path | None = None
+    frame_stride: int = 1
+
+    def read_splits(self, lists: Mapping[str, Path]) -> dict[str, list[Frame]]:
+        if self.improved and not self.improved.is_dir():
+            raise UserError(f"--improved_truth {self.improved}: no such folder")
+        if lists:
+            return {split: list(self._listed(path, split)) for split, path in lists.items()}
+        log.warning(f"no split lists, so every frame under {self.root} counts as training data, test drives included")
+        pictures = sorted(p for p in self.root.glob("*/*_sync/image_02/data/[0-9]*.*") if p.stem.isdecimal())
+        drives = [picture.parents[2].relative_to(self.root).as_posix() for picture in pictures]
+        return {
+            "train": [self._frame(d, int(p.stem), True, str(p), False) for d, p in zip(drives, pictures, strict=True)]
+        }
+
+    def _listed(self, path: Path, split: str) -> Iterator[Frame]:
+        for where, line in read_list(path):
+            words = [word for word in re.split(r"""[\s,;"']+""", line) if word]
+            if len(words) != 3 or not words[1].isdecimal() or words[2].lower() not in _SIDES:
+                raise UserError(f"{where}: expected `<date>/<drive> <frame> <l or r>`, but found `{line}`")
+            drive = words[0].strip("/")
+            if not re.fullmatch(r"[^/]+/[^/]+", drive := drive.removeprefix("./")):
+                raise UserError(f"{where}: `{words[0]}` is not of the form <date>/<drive>")
+            yield self._frame(drive, int(words[1]), _SIDES[words[2].lower()], where, split == "test")
+
+    def _frame(self, drive: str, number: int, is_left: bool, where: str, eigen_test: bool) -> Frame:
+        folder, (own, other) = self.root / drive, (2, 3) if is_left else (3, 2)
+        suffix = _suffix(folder / f"image_0{own}" / "data")
+
+        def picture(camera: int, offset: int = 0) -> Path:
+            return folder / f"image_0{camera}" / "data" / f"{number + offset:010d}{suffix}"
+
+        if self.improved:
+            below = Path(folder.name, "proj_depth", "groundtruth", f"image_0{own}", f"{number:010d}.png")
+            truth = Truth(_improved_parent(self.improved, drive) / below, read_depth_file)
+        else:
+            # Published figures on the Eigen test list take the scanner's forward coordinate for depth.
+            reader = functools.partial(_read_scan, camera=own, forward=eigen_test)
+            truth = Truth(folder / "velodyne_points" / "data" / f"{number:010d}.bin", reader)
+        try:
+            camera = _camera(folder.parent, self.camera_rule)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        return Frame(
+            f"{folder.name}_{number:010d}_{'l' if is_left else 'r'}",
+            where,
+            picture(own),
+            camera,
+            picture(other),
+            is_left,
+            picture(own, -self.frame_stride),
+            picture(own, self.frame_stride),
+            truth,
+            protocol="kitti",
+            sequence=drive,
+        )
+
+
+def project_scan(points: np.ndarray, calibration: Calibration, camera: int, forward: bool) -> np.ndarray:
+    """Points [N, 4] (forward, left, up, reflectance) -> sparse depth [H, W] for camera 2 or 3."""
+    width, height = calibration["S_rect_02"].astype(int)
+    points = points[points[:, 0] >= 0, :3].astype(np.float64)
+    rectified = (points @ calibration["R"].reshape(3, 3).T + calibration["T"]) @ calibration["R_rect_00"].reshape(
+        3, 3
+    ).T
+    matrix = calibration[f"P_rect_0{camera}"].reshape(3, 4)
+    a, b, z = (rectified @ matrix[:, :3].T + matrix[:, 3]).T
+    with np.errstate(divide="ignore", invalid="ignore"):
+        columns, rows = np.rint(a / z) - 1, np.rint(b / z) - 1  # published figures depend on MATLAB's -1
+    inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
+    depth = np.full((height, width), np.inf)
+    np.minimum.at(
+        depth, (rows[inside].astype(int), columns[inside].astype(int)), (points[:, 0] if forward else z)[inside]
+    )
+    return np.nan_to_num(depth, posinf=0).clip(0)
+
+
+def read_calibration(path: Path) -> Calibration:
+    lines = {
+        key.strip(): (n, rest)
+        for n, line in enumerate(files.read_text(path).split("\n"), 1)
+        for key, _, rest in [line.partition(":")]
+    }
+    values = {}
+    for key, count in _FILES[path.name].items():
+        if key not in lines:
+            raise UserError(f"{path}: has no `{key}`")
+        number, words = lines[key]
+        try:
+            values[key] = np.array(words.split(), dtype=float).reshape(count)
+        except ValueError:
+            raise UserError(f"{path}, line {number}: {key} needs {count} numbers") from None
+    return values
+
+
+def _read_scan(path: Path, camera: int, forward: bool) -> np.ndarray:
+    calibration = {key: v for name in _FILES for key, v in read_calibration(path.parents[3] / name).items()}
+    return project_scan(np.fromfile(path, np.float32).reshape(-1, 4), calibration, camera, forward)
+
+
+@functools.cache
+def _camera(day: Path, rule: str) -> Camera:
+    if rule == "niantic":
+        return NIANTIC_CAMERA
+    calibration = read_calibration(day / "calib_cam_to_cam.txt")
+    (width, height), matrix = calibration["S_rect_02"], calibration["P_rect_02"]
+    baseline = 0.54 * (1 if rule == "fixed" else _BASELINE_BY_WIDTH.get(int(width), 1))
+    if rule == "calibrated":
+        return Camera.from_pixels(matrix[0], matrix[5], matrix[2], matrix[6], (width, height), baseline)
+    return kitti_camera((width, height), baseline)
+
+
+@functools.cache
+def _suffix(folder: Path) -> str:
+    return ".jpg" if not any(folder.glob("[0-9]*.png")) and any(folder.glob("[0-9]*.jpg")) else ".png"
+
+
+@functools.cache
+def _improved_parent(root: Path, drive: str) -> Path:
+    day, name = drive.split("/")
+    return next((root / part for part in ("train", "val", day) if (root / part / name).is_dir()), root)

@@ -1,0 +1,21 @@
+"""One file for each method. `--method NAME` opens NAME.py and builds its `MODEL`."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+
+from common.errors import UserError
+
+from ..model import DepthModel
+
+
+def method_names() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def find_method(name: str) -> type[DepthModel]:
+    if name not in method_names():
+        raise UserError(f"there is no depth method `{name}`, only {', '.join(method_names())}")
+    kind: type[DepthModel] = importlib.import_module(f"{__name__}.{name}").MODEL
+    return kind

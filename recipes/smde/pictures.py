@@ -1,0 +1,82 @@
+"""Drawing depth and the maps that training makes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib import colormaps
+from matplotlib.colors import hsv_to_rgb
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from .geometry import back_project
+from .metrics import resize
+from .stages import Batch
+
+TILES = ["image", "depth", "rebuilt", "error", "mask", "normals"]
+
+
+def draw(style: str, values: Tensor, top: float | None = None) -> Image.Image:
+    """Draw [C, H, W]. `top` is the value of the last colour, by default the 95th percentile."""
+    array = np.nan_to_num(values.float().cpu().numpy())
+    if style in ("rgb", "normals", "mask"):
+        colours = np.broadcast_to((array + 1) / 2 if style == "normals" else array, (3, *array.shape[1:]))
+        colours = colours.transpose(1, 2, 0)
+    elif style == "vectors":  # hue is the direction, and saturation the length
+        angle, length = np.arctan2(array[1], array[0]), np.hypot(*array)
+        colours = hsv_to_rgb(np.dstack([angle / math.tau % 1, length / max(length.max(), 1e-9), np.ones_like(angle)]))
+    else:
+        scaled = array[0] / max(top or float(np.percentile(np.abs(array), 95)), 1e-9)
+        name = {"depth": "plasma_r", "disparity": "magma", "error": "inferno", "signed": "coolwarm"}[style]
+        colours = colormaps[name](((scaled + 1) / 2 if style == "signed" else scaled).clip(0, 1))[..., :3]
+    return Image.fromarray(np.rint(255 * colours.clip(0, 1)).astype(np.uint8))
+
+
+def normals(depth: Tensor, intrinsics: Tensor) -> Tensor:
+    """Depth [H, W] -> unit vectors [3, H, W]."""
+    down, right = torch.gradient(back_project(depth, intrinsics), dim=(1, 2))
+    return F.normalize(torch.linalg.cross(right, down, dim=0), dim=0, eps=1e-20)
+
+
+def training_grid(batch: Batch, names: Sequence[str]) -> Image.Image:
+    """Return the named inputs and maps of a batch's first sample. One that this step has not made is grey."""
+    tiles = {
+        name: ("rgb", v[0]) for name, v in batch.items() if isinstance(v, Tensor) and v.ndim == 4 and v.shape[1] == 3
+    }
+    tiles |= batch.get("tiles", {})
+    if "depth" in tiles:
+        tiles["normals"] = "normals", normals(tiles["depth"][1][0].float(), batch["intrinsics"][0])
+    drawn = {name: draw(*tile) for name, tile in tiles.items() if name in (*names, "image", "depth")}
+    if "depth" in drawn:
+        drawn["overlay"] = Image.blend(drawn.get("seen", drawn["image"]), drawn["depth"], 0.6)
+    return _grid({name: drawn.get(name) for name in names}, drawn["image"].size)
+
+
+def comparison(image: Tensor, depth: Tensor, truth: Tensor | None) -> Image.Image:
+    """Return image [3, h, w] with its depth [h, w], and truth [H, W] with the relative error if there is some."""
+    picture = draw("rgb", image)
+    if truth is None:
+        return _grid({"image": picture, "depth": draw("depth", depth[None])}, picture.size)
+    top = float(np.percentile(truth[truth > 0].numpy(), 95))
+    error = torch.where(truth > 0, (resize(depth, truth.shape) - truth).abs() / truth, 0)
+    # Pooling, unlike resizing, keeps the isolated points of a laser scan.
+    truth, error = (F.adaptive_max_pool2d(values[None], image.shape[1:]) for values in (truth, error))
+    measured, dark = draw("mask", truth > 0).convert("L"), picture.point(lambda value: value // 3)
+    tiles = {"truth": draw("depth", truth, top), "relative error, to 0.5": draw("error", error, 0.5)}
+    tiles = {name: Image.composite(tile, dark, measured) for name, tile in tiles.items()}
+    return _grid({"image": picture, "depth": draw("depth", depth[None], top)} | tiles, picture.size)
+
+
+def _grid(tiles: Mapping[str, Image.Image | None], size: tuple[int, int]) -> Image.Image:
+    width, height = (side * max(1, 400 // size[0]) for side in size)
+    sheet = Image.new("RGB", (2 * width, math.ceil(len(tiles) / 2) * height), "grey")
+    for number, (name, tile) in enumerate(tiles.items()):
+        x, y = number % 2 * width, number // 2 * height
+        if tile is not None:
+            sheet.paste(tile.resize((width, height), Image.Resampling.NEAREST), (x, y))
+        ImageDraw.Draw(sheet).text((x + 4, y + 2), name, "white", stroke_width=1, stroke_fill="black")
+    return sheet

@@ -1,0 +1,84 @@
+"""How a method tells the loop what to optimise: stages, each with its own loss, optimizer and parameter groups."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from common.errors import UserError
+
+from .loss import Perceptual
+
+Batch = dict[str, Any]
+Terms = dict[str, Tensor]
+
+
+@dataclass
+class Plan:
+    """What the options say about training. Epochs count from 1, as in the papers."""
+
+    weights: Mapping[str, float]  # of each loss term
+    perceptual: Perceptual | None = None
+    lr_drops: Sequence[int] = ()
+    stereo_lr_drops: Sequence[int] = ()
+    distill_lr_drops: Sequence[int] = ()
+    stereo_epoch: int = 1
+    distill_epoch: int = 1
+    shared_lr_factor: float = 0.1
+    automask: bool = True
+    min_reprojection: bool = True
+    tie_noise: float = 1e-5
+
+    def drops_from(self, start: int, own: Sequence[int]) -> Sequence[int]:
+        """Return a late starter's drops: its own if it has any, or else the common ones that it lives to see."""
+        return own or [epoch for epoch in self.lr_drops if epoch >= start]
+
+
+@dataclass
+class Group:
+    name: str
+    parameters: list[nn.Parameter] = field(repr=False)
+    drops: Sequence[int]  # the rate drops after each of these epochs
+    start: int = 1  # frozen before this epoch
+    factor: float = 1.0  # on the learning rate
+
+
+@dataclass
+class Stage:
+    """One forward pass, backward pass and update on each batch. It may leave detached tensors there for later ones."""
+
+    groups: list[Group]
+    loss: Callable[[Any, Batch, int], Terms]  # (the prepared model, batch, epoch)
+
+    @property
+    def start(self) -> int:
+        return min(group.start for group in self.groups)
+
+    def optimizer_groups(self, lr: float) -> list[dict[str, Any]]:
+        return [{"name": group.name, "params": group.parameters, "lr": lr * group.factor} for group in self.groups]
+
+    def schedule(self, epoch: int, drop: float) -> Callable[[int], dict[str, float]]:
+        """Return the schedule of one epoch, in which each group's rate is constant."""
+        factors = {g.name: (epoch >= g.start) * drop ** sum(epoch > after for after in g.drops) for g in self.groups}
+        return lambda step: factors
+
+
+def show(batch: Batch, style: str, **maps: Tensor) -> None:
+    """Offer the first sample of each [B, C, H, W] to the picture grid, in one of the styles of pictures.py."""
+    batch.setdefault("tiles", {}).update({name: (style, values[0].detach()) for name, values in maps.items()})
+
+
+def read_weights(defaults: Mapping[str, float], entries: Sequence[str]) -> dict[str, float]:
+    """Return a method's loss weights with `name=weight` entries applied. `perceptual` stands for its three terms."""
+    weights = dict(defaults)
+    for entry in entries:
+        name, _, number = (part.strip() for part in entry.partition("="))
+        names = [term for term in weights if name in (term, re.sub(r"_\d+$", "", term))]
+        if not names or not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", number):
+            raise UserError(f"--loss_weights {entry}: expected name=weight, with a name of {', '.join(weights)}")
+        weights |= dict.fromkeys(names, float(number))
+    return weights
