@@ -58,7 +58,7 @@ class Options(RunOptions):
 
     # Model
     method: str = option("monodepth2", "a file of recipes/smde/methods; its preset has its paper's settings")
-    backbone: str | None = option(None, "resnet18/34/50/101, swin_t, a Hub id, a file, an address, or tiny")
+    backbone: str | None = option(None, "resnet18/34/50/101, swin_t/s, a Hub id, a file, an address, or tiny")
     pretrained_backbone: bool = option(True, "false starts the named architecture from random weights")
     height: int | None = option(None, "pictures are resized to this (default: the method's)")
     width: int | None = option(None, "likewise")
@@ -71,6 +71,7 @@ class Options(RunOptions):
     min_disparity: float = option(2.0, "the least of them, in pixels at --width")
     max_disparity: float = option(300.0, "the greatest")
     drop_path: float = option(0.3, "stochastic depth of Swin's last block")
+    method_settings: list[str] = option([], "name=value, for entries of a method's config that have no option here")
 
     # Training. Epochs count from 1.
     batch_size: int = option(12, "the global batch of one update, whatever the hardware")
@@ -132,15 +133,15 @@ class Options(RunOptions):
 def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
     model = build_model(options, data.usual_camera(splits["train"]))
     weights = read_weights(model.loss_weights, options.loss_weights)
-    plan = options.part(Plan, weights=weights, perceptual=load_perceptual(options.vgg, weights, run.device))
+    vgg = load_perceptual(options.vgg, weights, run.device)
+    plan = options.part(Plan, weights=weights, perceptual=vgg and run.backend.autocast()(vgg.forward))
     frames = data.checked(splits["train"], model.needs().sources, options.skip_bad_samples)
     cache = Path(options.cache_dir).expanduser() if options.cache_dir else None
     train_set = data.TrainingSet(frames, model.config, model.needs(), options.part(Augmentation), cache)
     validation = Benchmark(splits["val"], "val", model, options.part(Scoring))
 
     stages = model.stages(plan)
-    settings = {"betas": (options.beta1, 0.999), "weight_decay": options.weight_decay, "fused": True}
-    optimizers = [torch.optim.AdamW(stage.optimizer_groups(options.lr), **settings) for stage in stages]
+    optimizers = [stage.optimizer(options.lr, options.beta1, options.weight_decay) for stage in stages]
     model, *optimizers = run.prepare(model, *optimizers)
     for step in run.steps(train_set):
         epoch = options.first_epoch + step.epoch
@@ -182,10 +183,10 @@ def predict(run: Run, options: Options) -> None:
     model, scratch = open_for_use(run, options), run.output_dir / "input_frames"
     with run.accelerator.main_process_first():  # it unpacks the videos
         frames = read_inputs(str(options.input), options.right, options.camera, scratch)
-    paired = options.right or ("stereo" in model.outputs and all(frame.other for frame in frames))
-    output = model.choose_output(options.output or ("stereo" if paired and "stereo" in model.outputs else None))
+    mirrored = options.post_processing != "none"
+    output = model.usable_output(options.output, paired=all(frame.other for frame in frames) and not mirrored)
     if options.right and output != "stereo":
-        raise UserError(f"--right needs a stereo output, but {model.model_type}'s {output} output sees one picture")
+        raise UserError(f"--right needs a stereo output, without --post_processing; `{output}` sees one picture")
     sources = ["other"] if output == "stereo" else []
     frames = check_all(frames, lambda frame: check(frame, sources), options.skip_bad_samples)
     factors = [camera_factor(model, frame.camera, output, exact=True) for frame in frames]
@@ -198,7 +199,7 @@ def predict(run: Run, options: Options) -> None:
     with run.evaluating():
         for batch in map(to_floats, run.batches(dataset, data.collate)):
             depths = estimate(model, batch["image"], batch.get("other"), output, options.post_processing)
-            for index, small in zip(batch["index"].tolist(), depths, strict=True):
+            for index, seen, small in zip(batch["index"].tolist(), batch["image"], depths, strict=True):
                 frame, image = frames[index], frames[index].open(frames[index].image)
                 depth = resize(factors[index] * small[0], image.size[::-1])
                 coloured = pictures.draw("depth", depth[None])
@@ -210,8 +211,7 @@ def predict(run: Run, options: Options) -> None:
                 rows.append(row | outputs.write_depth(run.output_dir, stem, depth, model.unit))
                 if len(shown) < 12:
                     caption = f"median depth {float(depth.median()):.3g} ({model.unit})"
-                    both = pictures.comparison(batch["image"][index - int(batch["index"][0])], small[0], None)
-                    shown.append(Picture("Predictions", frame.name, caption, both))
+                    shown.append(Picture("Predictions", frame.name, caption, pictures.comparison(seen, small[0], None)))
     run.write_predictions(run.gather(rows), shown)
     if run.is_main:
         remove(scratch)
@@ -221,7 +221,7 @@ def open_for_use(run: Run, options: Options) -> DepthModel:
     model: DepthModel = run.prepare(build_model(options))
     chosen_for = Path(str(options.weights)).name.removeprefix("best_")
     options.output = options.output or (chosen_for if chosen_for in model.outputs else None)
-    if options.output == "stereo" and options.post_processing != "none":
+    if model.usable_output(options.output) == "stereo" and options.post_processing != "none":
         raise UserError("--post_processing blends mirrored pictures, which has no meaning for the stereo output")
     if options.cost_seconds and run.is_main:
         with run.backend.autocast():

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import files
 from common.errors import UserError
 from common.nn.resnet import ARCHITECTURES
 from common.options import RunOptions
@@ -19,23 +18,27 @@ from common.weights import fetch_file, fetch_folder, load_strictly, read_tensors
 
 from .camera import Camera
 from .loss import Perceptual
-from .methods import find_method, method_names
+from .methods import find_method, method_names, method_of
 from .model import DepthModel
 
 log = logging.getLogger(__name__)
 
+_SWIN = "https://github.com/SwinTransformer/storage/releases/download/v1.0.0"
 IMAGENET = {
     **{name: f"timm/{name}.tv_in1k" for name in ARCHITECTURES if name != "tiny"},
-    "swin_t": "https://github.com/SwinTransformer/storage/releases/download/v1.0.0/swin_tiny_patch4_window7_224.pth",
+    "swin_t": f"{_SWIN}/swin_tiny_patch4_window7_224.pth",
+    "swin_s": f"{_SWIN}/swin_small_patch4_window7_224.pth",
     "vgg19": "https://download.pytorch.org/models/vgg19-dcbb9e9d.pth",
 }
-_FREE = frozenset({"height", "width", "freeze_norm", "drop_path"})  # no weight depends on these
+_FREE = frozenset({"height", "width", "freeze_norm", "drop_path", "camera"})  # no weight depends on these
 
 
 def build_model(options: RunOptions, camera: Camera | None = None) -> DepthModel:
     """Return the model that the options describe, and write back to them what it decides. Training gives `camera`."""
-    values = options.as_dict() | {"camera": camera}
-    given = {name: value for name, value in values.items() if name in options.given | {"camera"} and value is not None}
+    flags = options.as_dict()
+    more = _read_settings(find_method(flags["method"]), flags) | {"camera": camera}
+    values = flags | more
+    given = {name: value for name, value in values.items() if name in {*options.given, *more} and value is not None}
     if options.weights is None:
         model = _from_backbone(find_method(values["method"]), values)
     else:
@@ -44,7 +47,8 @@ def build_model(options: RunOptions, camera: Camera | None = None) -> DepthModel
         if name in values and name != "camera":
             if given.get(name, found) != found:
                 raise UserError(f"{options.weights} has {name} {found}, but the options ask for {given[name]}")
-            setattr(options, name, found)
+            if name in flags:
+                setattr(options, name, found)
     return model
 
 
@@ -59,13 +63,8 @@ def open_model(source: str | Path, **settings: Any) -> DepthModel:
         log.info(f"{path} stores no size or camera: taking {model.config.height}x{model.config.width} and KITTI's")
         return model
     folder = path.parent if path.is_file() else fetch_folder(str(source))
-    stored = files.read_json(folder / "config.json")
-    if not isinstance(stored, dict) or stored.get("model_type") not in method_names():
-        raise UserError(f"{folder / 'config.json'}: not the config of an exported depth model")
-    kind = find_method(stored["model_type"])
-    return kind.from_pretrained(
-        folder, **_entries(kind, {k: v for k, v in settings.items() if k in _FREE | {"camera"}})
-    )
+    kind, free = method_of(folder), {name: value for name, value in settings.items() if name in _FREE}
+    return kind.from_pretrained(folder, **_entries(kind, free))
 
 
 def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: Any) -> DepthModel:
@@ -81,12 +80,29 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: 
 
 
 def load_perceptual(source: str, weights: Mapping[str, float], device: torch.device) -> Perceptual | None:
-    """Return VGG-19 if a loss term needs it."""
+    """Return VGG-19 if a loss term needs it. Nothing ever stands in for a file that is missing."""
     if not any(weights.get(name) for name in Perceptual.TERMS):
         return None
     network, tensors = Perceptual(), _read_imagenet("--vgg", source)
     load_strictly(network, {name: tensors[name] for name in network.state_dict() if name in tensors}, source)
     return network.to(device)
+
+
+def _read_settings(kind: type[DepthModel], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `name=value` entries of --method_settings, each converted to the type of its default."""
+    fields = dataclasses.fields(kind.config_class)
+    defaults = {field.name: field.default for field in fields if field.name not in {*flags, "architecture"}}
+    settings = {}
+    for entry in flags["method_settings"]:
+        name, _, text = (part.strip() for part in entry.partition("="))
+        if name not in defaults:
+            raise UserError(f"--method_settings {entry}: {kind.model_type} has {', '.join(defaults) or 'none'}")
+        wanted = type(defaults[name])
+        try:
+            settings[name] = {"true": True, "false": False}[text.lower()] if wanted is bool else wanted(text)
+        except (KeyError, ValueError):
+            raise UserError(f"--method_settings {entry}: {name} takes a value such as {defaults[name]}") from None
+    return settings
 
 
 def _entries(kind: type[DepthModel], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,8 +112,9 @@ def _entries(kind: type[DepthModel], values: Mapping[str, Any]) -> dict[str, Any
 def _from_backbone(kind: type[DepthModel], values: Mapping[str, Any]) -> DepthModel:
     backbone, settings = values["backbone"] or kind.default_backbone, _entries(kind, values)
     if backbone == "tiny" or not values["pretrained_backbone"]:
+        config = kind.config_class(backbone, **settings)
         log.info(f"backbone: {backbone} with random weights")
-        return kind(kind.config_class(backbone, **settings))
+        return kind(config)
     kind.config_class(**settings)  # a bad option should not wait for a download
     architecture, tensors = kind.read_backbone(_read_imagenet("--backbone", backbone), backbone)
     model = kind(kind.config_class(architecture, **settings))

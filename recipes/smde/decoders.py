@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -76,3 +76,38 @@ class FusionLevel(nn.Module):
         offsets = (self.distilled_offset if distilled else self.raw_offset)(both)
         fused = move(up, self.up_offset(both)) + move(skip, offsets)
         return self.exit(fused.contiguous(memory_format=torch.channels_last)), offsets.detach()
+
+
+class FusionDecoder(nn.Module):
+    """Three fusion levels and a plain one, with a raw and a distilled branch. `widths` run from coarse to fine."""
+
+    def __init__(self, skips: Sequence[int], widths: Sequence[int], outputs: int, style: str) -> None:
+        super().__init__()
+        inputs = [skips[-1], *widths]
+        self.levels = nn.ModuleList(FusionLevel(inputs[k], skips[-2 - k], widths[k], style) for k in range(3))
+        self.entry, self.exit = Block(widths[2], widths[3]), Block(widths[3], widths[3])
+        self.raw_head, self.distilled_head = conv3x3(widths[3], outputs), conv3x3(widths[3], outputs)
+
+    def forward(
+        self,
+        views: list[list[Tensor]],
+        size: Sequence[int],
+        distilled: bool = False,
+        between: Callable[[int, list[Tensor]], list[Tensor]] | None = None,
+    ) -> tuple[list[Tensor], Tensor]:
+        """Each view's four encoder maps -> its logits [B, N, H, W]; and the first view's finest offsets, to look at.
+
+        Views pass one by one, each with its own batch statistics. `between` may change their maps after each level.
+        """
+        maps = [features[-1] for features in views]
+        for index, level in enumerate(self.levels):
+            fused = [level(values, view[-2 - index], distilled) for values, view in zip(maps, views, strict=True)]
+            maps = [values for values, _ in fused]
+            maps = between(index, maps) if between else maps
+        head = self.distilled_head if distilled else self.raw_head
+        return [head(self.exit(F.interpolate(self.entry(values), size))) for values in maps], fused[0][1]
+
+    def parameter_sets(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        """Return the parameters that the raw branch uses, and those of the distilled branch alone."""
+        named = list(self.named_parameters())
+        return [p for name, p in named if "distilled" not in name], [p for name, p in named if "distilled" in name]

@@ -90,6 +90,22 @@ def synthesise(image: Tensor, logits: Tensor, shifts: Tensor) -> Tensor:
     return torch.stack(channels, 1)
 
 
+def row_correlation(query: Tensor, key: Tensor, shifts: Tensor) -> Tensor:
+    """Two of [B, C, H, W] -> [B, N, H, W]: query(x) . key(x + shift) for shifts [N], with the row's ends repeated."""
+    width = query.shape[-1]
+    position = (torch.arange(width, device=shifts.device)[:, None] + shifts).clamp(0, width - 1)
+    before = position.floor().clamp(max=width - 2)
+
+    # Interpolation is linear, so it can follow one product of whole rows instead of making N copies of the keys.
+    def sample(query: Tensor, key: Tensor) -> Tensor:
+        products = query.permute(0, 2, 3, 1) @ key.permute(0, 2, 1, 3)
+        columns = torch.cat([before, before + 1], 1).long().expand(*products.shape[:2], -1, -1)
+        return torch.lerp(*products.gather(-1, columns).float().chunk(2, -1), position - before).permute(0, 3, 1, 2)
+
+    scores: Tensor = checkpoint(sample, query, key, use_reentrant=False, preserve_rng_state=False)
+    return scores
+
+
 def in_view(shift: Tensor) -> Tensor:
     """[B, 1, H, W] -> whether x + shift is inside the row."""
     position = torch.arange(shift.shape[-1], device=shift.device) + shift

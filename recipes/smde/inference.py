@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +11,9 @@ from torch import Tensor
 from common.errors import UserError
 
 from .camera import Camera, rig_ratio
-from .model import DepthModel
+
+if TYPE_CHECKING:
+    from .model import DepthModel
 
 
 def blend(direct: Tensor, second: Tensor, mode: str) -> Tensor:
@@ -25,6 +29,8 @@ def blend(direct: Tensor, second: Tensor, mode: str) -> Tensor:
 
 def estimate(model: DepthModel, image: Tensor, other: Tensor | None, output: str, post_processing: str) -> Tensor:
     """[B, 3, H, W] -> depth [B, 1, H, W] for the training camera. Mirroring has no meaning for the stereo output."""
+    if post_processing not in ("none", "flip", "edge", "multiscale"):
+        raise UserError(f"post_processing must be none, flip, edge or multiscale, not {post_processing}")
     depth: Tensor = model(image, other, output).float()
     if post_processing == "none" or output == "stereo":
         return depth
@@ -45,7 +51,7 @@ def camera_factor(model: DepthModel, camera: Camera | None, output: str, exact: 
     if output == "stereo":
         if camera.baseline is None:
             raise UserError("for the stereo output, the camera file needs `baseline`")
-        found, trained = found * camera.baseline, model.focal_baseline / model.config.width
+        found, trained = found * camera.baseline, trained * (model.config.camera.baseline or 0)
     return found / trained if exact else rig_ratio(found, trained)
 
 

@@ -5,15 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
+import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from common.errors import UserError
+from common.images import open_image
 from common.pretrained import Pretrained
+from common.weights import fetch_folder
 
 from .camera import Camera, kitti_camera
+from .inference import camera_factor, estimate
+from .metrics import resize
 from .stages import Plan, Stage
+from .transforms import to_bytes
+
+Picture = str | Path | Image.Image
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class DepthModel(Pretrained):
     def forward(
         self, image: Tensor, other: Tensor | None = None, output: str | None = None, stage: str = "", **inputs: Any
     ) -> Any:
-        """RGB in 0 to 1 [B, 3, H, W] -> depth [B, 1, H, W] in `unit`, as the training camera would have it.
+        """RGB in 0 to 1 [B, 3, H, W] -> depth [B, 1, H, W] in `unit`, for the training camera at the configured size.
 
         With `stage`, return what that stage's loss needs: sharded backends see only calls that pass through here.
         """
@@ -70,6 +79,35 @@ class DepthModel(Pretrained):
         if output == "stereo" and other is None:
             raise UserError("the stereo output needs the right view too")
         return self.depth(image, other, output)
+
+    @classmethod
+    def from_pretrained(cls, source: str | Path, **changes: Any) -> Self:
+        """Open an exported folder or a Hub id. Called on `DepthModel`, this finds the method in its config."""
+        if cls is not DepthModel:
+            return super().from_pretrained(source, **changes)
+        from .methods import method_of  # the methods import this file
+
+        folder = fetch_folder(str(source))
+        return cast(Self, method_of(folder).from_pretrained(folder, **changes))
+
+    @torch.no_grad()
+    def predict(
+        self,
+        picture: Picture,
+        right: Picture | None = None,
+        camera: Camera | None = None,
+        output: str | None = None,
+        post_processing: str = "none",
+    ) -> Tensor:
+        """Return depth [H, W] in `unit`, at the picture's own size. Give `camera` if it is not the training camera."""
+        output = self.usable_output(output, paired=right is not None)
+        if right is not None and output != "stereo":
+            raise UserError(f"{self.model_type}'s {output} output sees one picture, and cannot use the right view")
+        images = [_opened(view) for view in (picture, right) if view is not None]
+        size, device = (self.config.width, self.config.height), next(self.parameters()).device
+        left, *other = (to_bytes(i.resize(size, Image.Resampling.LANCZOS))[None].to(device) / 255 for i in images)
+        depth = estimate(self, left, other[0] if other else None, output, post_processing)[0, 0]
+        return resize(camera_factor(self, camera, output, exact=True) * depth, images[0].size[::-1])
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -85,6 +123,16 @@ class DepthModel(Pretrained):
 
     def default_output(self) -> str:
         return self.outputs[0]
+
+    def trained_outputs(self) -> list[str]:
+        return list(self.outputs)
+
+    def usable_output(self, name: str | None, paired: bool = False) -> str:
+        """Return `name` if training has reached it, or else the best output for single or `paired` pictures."""
+        output = self.choose_output(name or ("stereo" if paired and "stereo" in self.trained_outputs() else None))
+        if output not in self.trained_outputs():
+            raise UserError(f"--output {output}: these weights are from before that stage of training")
+        return output
 
     @property
     def unit(self) -> str:
@@ -145,3 +193,7 @@ class DepthModel(Pretrained):
     ) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         """Return the tensors under our names and the config entries that they imply; None if of another method."""
         return None
+
+
+def _opened(picture: Picture) -> Image.Image:
+    return picture.convert("RGB") if isinstance(picture, Image.Image) else open_image(Path(picture).expanduser())

@@ -102,11 +102,14 @@ class Benchmark:
     def score(self, model: DepthModel | None, batch: Batch) -> list[Row]:
         """Return the scores of each sample in a batch of `dataset`."""
         frames = [self.frames[index] for index in batch["index"].tolist()]
-        depths = {output: self._predict(model, to_floats(batch), frames, output) for output in self.outputs}
+        reached = {*model.trained_outputs(), self.how.output} if model else {"stored"}
+        depths = {
+            name: self._predict(model, to_floats(batch), frames, name) for name in self.outputs if name in reached
+        }
         motions = model.motion(batch["image"], batch["next"], False) if model and self.source == "next" else None
         rows = []
         for position, (frame, truth) in enumerate(zip(frames, batch["truth"], strict=True)):
-            row: Row = {name: {} for name in (*self.outputs, "baseline")}
+            row: Row = {name: {} for name in (*depths, "baseline")}
             with torch.autocast(truth.device.type, enabled=False):
                 for output, maps in depths.items():
                     depth = maps[position][0]
@@ -145,12 +148,10 @@ class Benchmark:
 
     def evaluation(self, model: DepthModel | None, rows: list[Row], device: torch.device, draw: bool) -> Evaluation:
         """Return the means of all rows. The default output's have plain names; with several, each also has its own."""
-        first, higher = (
-            model.choose_output(self.how.output) if model else "stored",
-            self.main in metrics.HIGHER_IS_BETTER,
-        )
+        first = model.choose_output(self.how.output) if model else "stored"
+        higher = self.main in metrics.HIGHER_IS_BETTER
         means = {name: self._means([row[name] for row in rows]) for name in rows[0]}
-        several = self.outputs if len(self.outputs) > 1 else []
+        several = [name for name in self.outputs if name in means and len(self.outputs) > 1]
         scores = means[first] | {f"{output}_{k}": v for output in several for k, v in means[output].items()}
         baseline = {name: value for name, value in means["baseline"].items() if not name.startswith("scale")}
         notes = [self.protocol_name, "median scaling" if self.scaled else "no scaling"] if self.labelled else ["views"]

@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-
-from .loss import Perceptual
 
 Batch = dict[str, Any]
 Terms = dict[str, Tensor]
@@ -22,7 +21,7 @@ class Plan:
     """What the options say about training. Epochs count from 1, as in the papers."""
 
     weights: Mapping[str, float]  # of each loss term
-    perceptual: Perceptual | None = None
+    perceptual: Callable[[Tensor, Tensor], Terms] | None = None
     lr_drops: Sequence[int] = ()
     stereo_lr_drops: Sequence[int] = ()
     distill_lr_drops: Sequence[int] = ()
@@ -58,8 +57,10 @@ class Stage:
     def start(self) -> int:
         return min(group.start for group in self.groups)
 
-    def optimizer_groups(self, lr: float) -> list[dict[str, Any]]:
-        return [{"name": group.name, "params": group.parameters, "lr": lr * group.factor} for group in self.groups]
+    def optimizer(self, lr: float, beta1: float, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+        """Return this stage's own Adam. Stages that share a parameter keep separate moments for it."""
+        groups = [{"name": group.name, "params": group.parameters, "lr": lr * group.factor} for group in self.groups]
+        return torch.optim.AdamW(groups, betas=(beta1, 0.999), weight_decay=weight_decay, fused=True)
 
     def schedule(self, epoch: int, drop: float) -> Callable[[int], dict[str, float]]:
         """Return the schedule of one epoch, in which each group's rate is constant."""

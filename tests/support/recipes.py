@@ -16,6 +16,10 @@ class Recipe:
         return self.label or self.module.rpartition(".")[2]
 
 
+_DEPTH = "recipes.depth_estimation"
 RECIPES = [
     Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
+    Recipe(_DEPTH, noise=("--tie_noise", "0.01"), label="monodepth2"),
+    Recipe(_DEPTH, ("--drop_path", "0.3"), ("--config", "smoke_sdfa_net"), "sdfa_net"),
+    Recipe(_DEPTH, ("--drop_path", "0.3"), ("--config", "smoke_tio_depth"), "tio_depth", refuses=("deepspeed",)),
 ]

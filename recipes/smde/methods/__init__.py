@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from pathlib import Path
 
+from common import files
 from common.errors import UserError
 
 from ..model import DepthModel
@@ -19,3 +21,11 @@ def find_method(name: str) -> type[DepthModel]:
         raise UserError(f"there is no depth method `{name}`, only {', '.join(method_names())}")
     kind: type[DepthModel] = importlib.import_module(f"{__name__}.{name}").MODEL
     return kind
+
+
+def method_of(folder: Path) -> type[DepthModel]:
+    """Return the method of an exported model."""
+    stored = files.read_json(folder / "config.json")
+    if not isinstance(stored, dict) or stored.get("model_type") not in method_names():
+        raise UserError(f"{folder / 'config.json'}: not the config of an exported depth model")
+    return find_method(stored["model_type"])
