@@ -20,7 +20,7 @@ from common.files import remove, write_json
 from common.options import RunOptions, option
 from common.results import Evaluation, Picture
 from common.run import Run
-from common.samples import check_all
+from common.samples import check_all, digest
 from recipes.smde import data, demo, outputs, pictures
 from recipes.smde.checkpoint import build_model, load_perceptual
 from recipes.smde.cost import measure_cost
@@ -104,7 +104,7 @@ class Options(RunOptions):
     # Evaluation and prediction
     output: str | None = option(None, "which of the model's outputs to use (default: the paper's)")
     protocol: str | None = option(None, "which pixels count, such as kitti or kitti_niantic (default: the data's)")
-    median_scaling: bool | None = option(None, "match each picture's median to the truth's (default: without metres)")
+    median_scaling: bool | None = option(None, "to the truth's (default: if not in metres)", nargs="?", const=True)
     post_processing: Literal["none", "flip", "edge", "multiscale"] = option("none", "blend with a mirrored pass")
     best_metric: str | None = option(None, "picks the best models (default: abs_rel, or colour_rmse without truth)")
     stored_depth: str | None = option(None, "evaluate these `.npy` maps, in the split's order, in place of a model")
@@ -139,10 +139,13 @@ def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
     cache = Path(options.cache_dir).expanduser() if options.cache_dir else None
     train_set = data.TrainingSet(frames, model.config, model.needs(), options.part(Augmentation), cache)
     validation = Benchmark(splits["val"], "val", model, options.part(Scoring))
+    train_set.fingerprint += digest(frame.checksum for frame in validation.frames)  # best scores need the same frames
 
     stages = model.stages(plan)
     optimizers = [stage.optimizer(options.lr, options.beta1, options.weight_decay) for stage in stages]
     model, *optimizers = run.prepare(model, *optimizers)
+    for group in (group for optimizer in optimizers[1:] for group in optimizer.param_groups):
+        group["lr"] = 0.0  # for the log, until their stage begins
     for step in run.steps(train_set):
         epoch = options.first_epoch + step.epoch
         for stage, optimizer in zip(stages, optimizers, strict=True):
@@ -205,8 +208,10 @@ def predict(run: Run, options: Options) -> None:
                 coloured = pictures.draw("depth", depth[None])
                 row = {"image": frame.name, "output": output, "picture": run.save_picture(index, frame.name, coloured)}
                 row["camera"], stem = "given" if frame.camera else "assumed", Path(row["picture"]).stem
+                camera = frame.camera or model.config.camera
+                if model.unit == "metres" and camera.baseline:  # over depth, this is the disparity in pixels
+                    row["focal_baseline"] = camera.fx * image.width * camera.baseline
                 if options.point_cloud:
-                    camera = frame.camera or model.config.camera
                     row["point_cloud"] = outputs.write_point_cloud(run.output_dir, stem, depth, image, camera)
                 rows.append(row | outputs.write_depth(run.output_dir, stem, depth, model.unit))
                 if len(shown) < 12:

@@ -39,7 +39,7 @@ class Footage:
         for path in (source, right):
             if path and not path.exists():
                 raise UserError(f"{path}: no such file or folder")
-        sequences = [(source, right)] if right or not source.is_dir() else _sequences(source)
+        sequences = _pairs(source, right) if right or not source.is_dir() else _sequences(source)
         frames = [frame for left, other in sequences for frame in self._sequence(left, other, root)]
         if not frames:
             raise UserError(f"{source}: no pictures or videos in this folder")
@@ -104,7 +104,7 @@ def _sequences(folder: Path) -> Iterator[tuple[Path, Path | None]]:
     left, right = _child(folder, "left"), _child(folder, "right")
     if right and not left:
         raise UserError(f"{right}: there is no `left` beside it")
-    yield (left, right) if left else (folder, None)
+    yield from _pairs(left, right) if left else [(folder, None)]
     for path in files.visible(folder):
         if path in (left, right, _child(folder, "depth")) or (path / ".lock").exists():  # a run's own output
             continue
@@ -112,6 +112,16 @@ def _sequences(folder: Path) -> Iterator[tuple[Path, Path | None]]:
             yield from _sequences(path)
         elif is_video(path):
             yield path, None
+
+
+def _pairs(left: Path, right: Path | None) -> Iterator[tuple[Path, Path | None]]:
+    """Yield a left and right folder, and the videos and folders of the same name within them."""
+    yield left, right
+    for path in _listing(left):
+        if is_video(path) or (path.is_dir() and path != _child(left, "depth")):
+            if right and not (right / path.name).exists():
+                raise UserError(f"{path}: its right view is missing ({right / path.name})")
+            yield from _pairs(path, right and right / path.name)
 
 
 def _child(folder: Path, name: str) -> Path | None:

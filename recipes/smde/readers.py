@@ -25,6 +25,7 @@ SPLITS = ("train", "val", "test")
 class Reading:
     """depth_estimation.py explains each entry."""
 
+    split: str | None = None
     extra_data: Sequence[str] = ()
     train_list: str | None = None
     val_list: str | None = None
@@ -42,7 +43,7 @@ def read_splits(source: str, how: Reading, scratch: Path, training: bool) -> dic
     splits = _read(source, how, lists, scratch)
     if training and "train" not in splits:
         raise UserError(f"{source} has no train split, only {' and '.join(splits)}")
-    if "train" in splits and "val" not in splits and (training or "test" in splits):
+    if "train" in splits and "val" not in splits and (training or "test" in splits or how.split == "val"):
         splits["train"], splits["val"] = _hold_out(splits["train"], how.val_size)
     for extra in how.extra_data if training else ():
         more = _read(extra, how, {}, scratch)

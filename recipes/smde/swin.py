@@ -36,7 +36,7 @@ _MICROSOFT_NAMES: dict[str, str | None] = {
 
 
 class WindowAttention(nn.Module):
-    """Released weights depend on padding before the roll, unlike timm, and on rolling small maps, unlike torchvision."""
+    """Released weights need it to pad before the roll, unlike timm, and to roll small maps, unlike torchvision."""
 
     def __init__(self, width: int, window: list[int], shift: list[int], heads: int, **dropouts: Any) -> None:
         super().__init__()

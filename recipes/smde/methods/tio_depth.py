@@ -89,7 +89,7 @@ class TioDepth(VolumeModel):
     def match(
         self, left: list[Tensor], right: list[Tensor], size: Sequence[int], both: bool = False
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Two views' features -> the left's logits (and the right's if `both`), and its three matching distributions."""
+        """Two views' features -> the left's logits (and the right's if `both`), and its matching distributions."""
         distributions = []
 
         def exchange(level: int, maps: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 # accelerate launch recipes/depth_estimation.py --config demo_sdfa_net
 # A small SDFA-Net goes through both stages on the demo's scenes. It leaves out the terms that need VGG-19.
 data: demo
+demo_train: 120
 demo_frames: 1
 method: sdfa_net
 backbone: tiny
@@ -20,4 +21,4 @@ lr: 1e-3
 lr_drops: [4]
 lr_drop_factor: 0.5
 log_every: 30
-picture_every: 100
+picture_every: 75

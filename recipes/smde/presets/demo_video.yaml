@@ -4,6 +4,6 @@ extends: demo
 supervision: mono
 min_depth: 0.1
 max_depth: 10
-epochs: 12
-lr_drops: [10]
+epochs: 7
+lr_drops: [6]
 log_every: 30
