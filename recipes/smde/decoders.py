@@ -8,17 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .convolution import Conv3x3
 from .geometry import move
-
-
-def conv3x3(inputs: int, outputs: int, bias: bool = True) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1, padding_mode="reflect", bias=bias)
 
 
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, norm: bool = False) -> None:
         super().__init__()
-        self.conv, self.norm = conv3x3(inputs, outputs), nn.BatchNorm2d(outputs) if norm else nn.Identity()
+        self.conv, self.norm = Conv3x3(inputs, outputs), nn.BatchNorm2d(outputs) if norm else nn.Identity()
 
     def forward(self, values: Tensor) -> Tensor:
         return F.elu_(self.norm(self.conv(values)))
@@ -32,7 +29,7 @@ class SkipDecoder(nn.Module):
         inputs, extra = [*widths[1:], skips[-1]], [0, *skips[:-1]]
         self.entries = nn.ModuleList(Block(a, b) for a, b in zip(inputs, widths, strict=True))
         self.exits = nn.ModuleList(Block(width + skip, width) for width, skip in zip(widths, extra, strict=True))
-        self.heads = nn.ModuleList(conv3x3(width, 1) for width in widths[:scales])
+        self.heads = nn.ModuleList(Conv3x3(width, 1) for width in widths[:scales])
 
     def forward(self, features: list[Tensor], size: Sequence[int], scales: int) -> list[Tensor]:
         """The encoder's maps -> sigmoids [B, 1, H / 2^s, W / 2^s] for s below `scales`."""
@@ -46,7 +43,7 @@ class SkipDecoder(nn.Module):
 
 
 def _offset_head(width: int) -> nn.Sequential:
-    last = conv3x3(width, 2, bias=False)
+    last = Conv3x3(width, 2, bias=False)
     nn.init.zeros_(last.weight)
     return nn.Sequential(nn.Conv2d(2 * width, width, 1, bias=False), nn.BatchNorm2d(width), nn.ELU(inplace=True), last)
 
@@ -86,7 +83,7 @@ class FusionDecoder(nn.Module):
         inputs = [skips[-1], *widths]
         self.levels = nn.ModuleList(FusionLevel(inputs[k], skips[-2 - k], widths[k], style) for k in range(3))
         self.entry, self.exit = Block(widths[2], widths[3]), Block(widths[3], widths[3])
-        self.raw_head, self.distilled_head = conv3x3(widths[3], outputs), conv3x3(widths[3], outputs)
+        self.raw_head, self.distilled_head = Conv3x3(widths[3], outputs), Conv3x3(widths[3], outputs)
 
     def forward(
         self,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 
-from ..decoders import conv3x3
+from ..convolution import Conv3x3
 from ..geometry import in_view, row_correlation, shift_rows, visibility
 from ..loss import ColourError, disparity_smoothness, weighted
 from ..model import Needs
@@ -37,7 +37,7 @@ class Matching(nn.Module):
     def __init__(self, width: int, levels: int) -> None:
         super().__init__()
         self.query, self.key = nn.Conv2d(width, width // 4, 1), nn.Conv2d(width, width // 4, 1)
-        self.mix = conv3x3(width + levels, width)
+        self.mix = Conv3x3(width + levels, width)
         self.squeeze, self.excite = nn.Linear(width, width // 16, bias=False), nn.Linear(width // 16, width, bias=False)
 
     def forward(self, own: Tensor, other: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 from torch.autograd import gradcheck
 
 from recipes.smde import geometry, metrics
+from recipes.smde.convolution import Conv3x3
 from recipes.smde.loss import ColourError, edge_smoothness
 
 K = torch.tensor([[[9.0, 0, 4.2], [0, 8, 2.7], [0, 0, 1]]], dtype=torch.float64)
@@ -106,6 +107,15 @@ def test_row_correlation():
     shifts = torch.tensor([-20.0, -1.25, 0, 0.5, 3, 20])
     expected = torch.stack([(query * plain_shift(key, shift)).sum(1) for shift in shifts], 1)
     assert_same_with_gradients(geometry.row_correlation(query, key, shifts), expected, (query, key))
+
+
+@pytest.mark.parametrize("padding", ["reflect", "zeros"])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize("size", [(2, 2), (5, 7)])
+def test_the_convolution(padding, layout, size):
+    layer = Conv3x3(4, 3, bias=padding == "reflect", padding=padding)
+    values = torch.rand(2, 4, *size).contiguous(memory_format=layout).requires_grad_()
+    assert_same_with_gradients(layer(values), torch.nn.Conv2d.forward(layer, values), [values, *layer.parameters()])
 
 
 def test_a_near_object_hides_the_wall_to_its_left():
