@@ -198,7 +198,8 @@ def predict(run: Run, options: Options) -> None:
     elif not all(frame.camera for frame in frames):
         log.info("depth is in metres only if these pictures are from the training camera; --camera names another")
 
-    rows, shown, dataset = [], [], data.EvaluationSet(frames, (model.config.height, model.config.width), sources)
+    shown: list[Picture] = []
+    rows, dataset = [], data.EvaluationSet(frames, (model.config.height, model.config.width), sources)
     with run.evaluating():
         for batch in map(to_floats, run.batches(dataset, data.collate)):
             depths = estimate(model, batch["image"], batch.get("other"), output, options.post_processing)

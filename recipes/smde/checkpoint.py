@@ -40,7 +40,7 @@ def build_model(options: RunOptions, camera: Camera | None = None) -> DepthModel
     values = flags | more
     given = {name: value for name, value in values.items() if name in {*options.given, *more} and value is not None}
     if options.weights is None:
-        model = _from_backbone(find_method(values["method"]), values)
+        model = _from_backbone(find_method(flags["method"]), values)
     else:
         model = open_model(options.weights, **given)
     for name, found in ({"method": model.model_type} | dataclasses.asdict(model.config)).items():
@@ -91,6 +91,7 @@ def load_perceptual(source: str, weights: Mapping[str, float], device: torch.dev
 def _read_settings(kind: type[DepthModel], flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the `name=value` entries of --method_settings, each converted to the type of its default."""
     fields = dataclasses.fields(kind.config_class)
+    defaults: dict[str, Any]
     defaults = {field.name: field.default for field in fields if field.name not in {*flags, "architecture"}}
     settings = {}
     for entry in flags["method_settings"]:

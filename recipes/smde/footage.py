@@ -87,7 +87,7 @@ class Footage:
     def _camera(self, home: Path, root: Path, pictures: list[Path]) -> Camera | None:
         """Return the camera of --camera, or else of the nearest camera file between the sequence and the root."""
         folders = [home, *(folder for folder in home.parents if folder.is_relative_to(root))]
-        found = (path for folder in folders for name in CAMERA_FILES if (path := folder / name).is_file())
+        found = (folder / name for folder in folders for name in CAMERA_FILES if (folder / name).is_file())
         path = Path(self.camera).expanduser() if self.camera else next(found, None)
         if path is None:
             return None

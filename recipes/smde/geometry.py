@@ -100,7 +100,8 @@ def row_correlation(query: Tensor, key: Tensor, shifts: Tensor) -> Tensor:
     def sample(query: Tensor, key: Tensor) -> Tensor:
         products = query.permute(0, 2, 3, 1) @ key.permute(0, 2, 1, 3)
         columns = torch.cat([before, before + 1], 1).long().expand(*products.shape[:2], -1, -1)
-        return torch.lerp(*products.gather(-1, columns).float().chunk(2, -1), position - before).permute(0, 3, 1, 2)
+        first, second = products.gather(-1, columns).float().chunk(2, -1)
+        return first.lerp(second, position - before).permute(0, 3, 1, 2)
 
     scores: Tensor = checkpoint(sample, query, key, use_reentrant=False, preserve_rng_state=False)
     return scores

@@ -131,7 +131,8 @@ class Monodepth2(DepthModel):
             return functools.reduce(torch.minimum, errors) if plan.min_reprojection else torch.stack(errors).mean(0)
 
         unwarped = [error_of(warp.source) for warp in warps if plan.automask]
-        terms, photometric, smoothness = {}, [], []
+        terms: Terms = {}
+        photometric, smoothness = [], []
         for scale, sigmoid in enumerate(outputs["sigmoids"]):
             depth = self.to_depth(F.interpolate(sigmoid, target.shape[-2:], mode="bilinear") if scale else sigmoid)
             rebuilt = [warp(depth) for warp in warps]
