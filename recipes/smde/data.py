@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import random
-import uuid
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch.utils.data import default_collate
 
+from common.cache import ArrayCache, stamp
 from common.errors import UserError
 from common.samples import check_all, digest
 
@@ -135,19 +136,11 @@ class TrainingSet:
             x, y, (rows, columns) = image.width / width, image.height / height, self.crop
             box = left * x, top * y, min((left + columns) * x, image.width), min((top + rows) * y, image.height)
             return image.resize((columns, rows), frame.resample, box)
-        if self.cache is None:
-            return frame.open(path).resize((width, height), frame.resample)
-        status = path.stat()
-        key = digest([str(path.resolve()), str((status.st_size, status.st_mtime_ns, height, width))])
-        entry = self.cache / key[:2] / f"{key}.rgb"
-        if entry.is_file() and len(content := entry.read_bytes()) == 3 * height * width:
-            return Image.frombytes("RGB", (width, height), content)
-        image = frame.open(path).resize((width, height), frame.resample)
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        draft = entry.with_suffix(f".{uuid.uuid4().hex}")  # another worker may be writing the same entry
-        draft.write_bytes(image.tobytes())
-        draft.replace(entry)
-        return image
+
+        def resized() -> np.ndarray:
+            return np.asarray(frame.open(path).resize((width, height), frame.resample))
+
+        return Image.fromarray(ArrayCache(self.cache).get(f"{path.resolve()} {height}x{width}", stamp([path]), resized))
 
 
 @dataclass

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.images import open_image
+from common.images import as_image
 from common.pretrained import Pretrained
 from common.weights import fetch_folder
 
@@ -103,7 +103,7 @@ class DepthModel(Pretrained):
         output = self.usable_output(output, paired=right is not None)
         if right is not None and output != "stereo":
             raise UserError(f"{self.model_type}'s {output} output sees one picture, and cannot use the right view")
-        images = [_opened(view) for view in (picture, right) if view is not None]
+        images = [as_image(view) for view in (picture, right) if view is not None]
         size, device = (self.config.width, self.config.height), next(self.parameters()).device
         left, *other = (to_bytes(i.resize(size, Image.Resampling.LANCZOS))[None].to(device) / 255 for i in images)
         depth = estimate(self, left, other[0] if other else None, output, post_processing)[0, 0]
@@ -193,7 +193,3 @@ class DepthModel(Pretrained):
     ) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         """Return the tensors under our names and the config entries that they imply; None if of another method."""
         return None
-
-
-def _opened(picture: Picture) -> Image.Image:
-    return picture.convert("RGB") if isinstance(picture, Image.Image) else open_image(Path(picture).expanduser())

@@ -61,7 +61,8 @@ class WindowAttention(nn.Module):
             bias = bias + torch.where(region != region.mT, -100.0, 0.0).repeat(len(values), 1, 1)[:, None]
         q, k, v = self.qkv(_windows(values)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype).contiguous())
-        values = self.proj(mixed.transpose(1, 2).flatten(2)).view(-1, rows, columns, WINDOW, WINDOW, values.shape[-1])
+        mixed = mixed.transpose(1, 2).clone(memory_format=torch.contiguous_format)  # the ONNX exporter needs the copy
+        values = self.proj(mixed.flatten(2)).view(-1, rows, columns, WINDOW, WINDOW, values.shape[-1])
         values = values.transpose(2, 3).flatten(3, 4).flatten(1, 2)
         values = values.roll((self.shift, self.shift), (1, 2)) if self.shift else values
         return values[:, :height, :width].clone()  # FSDP's hooks are not safe on a view

@@ -189,4 +189,4 @@ def test_the_cache_changes_nothing(tmp_path):
     plain = samples(root, needs)
     for _ in range(2):
         torch.testing.assert_close(samples(root, needs, tmp_path / "cache"), plain, rtol=0, atol=0)
-    assert len(list(tmp_path.rglob("*.rgb"))) == 6
+    assert len(list(tmp_path.rglob("*.npy"))) == 6
