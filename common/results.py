@@ -38,6 +38,7 @@ class Evaluation:
     pictures: list[Picture] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)  # apart from `metrics`, which are the same in every run
     protocol: str = ""  # how the scores were taken, where a benchmark has several ways
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # heading -> rows, such as one per class
 
     def summary(self) -> str:
         return (
@@ -47,7 +48,7 @@ class Evaluation:
 
     def as_json(self) -> dict[str, Any]:
         keys = ("split", "samples", "metrics", "main", "higher_is_better", "baseline", "baseline_name", "losses")
-        optional = [key for key in ("protocol", "timings") if getattr(self, key)]
+        optional = [key for key in ("protocol", "timings", "tables") if getattr(self, key)]
         return {key: getattr(self, key) for key in (*keys, *optional)}
 
     def improve(self, best: dict[str, dict[str, float]], step: int) -> list[str]:

@@ -98,6 +98,30 @@ def read_table(source: str, image_aliases: Sequence[str] = (), more_splits: Sequ
                 yield Row(where, split, values, (path if path.is_dir() else path.parent) / name, name)
 
 
+def read_records(source: str, known_columns: Sequence[str]) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
+    """Yield the place, split and cells of each row of a table that has any of `known_columns`. Any cell may be empty.
+
+    Class labels come as their names, and stored pictures and videos undecoded, as their `bytes` and `path`.
+    """
+    import datasets
+
+    for part, (table, lines) in _open(source, list(known_columns)).items():
+        table = table.rename_columns(dict(zip(table.column_names, _tidy(table.column_names, source), strict=True)))
+        if not set(known_columns) & set(table.column_names):
+            raise UserError(f"{source}: no `{known_columns[0]}` column among {', '.join(table.column_names)}")
+        names = {name: kind.names for name, kind in table.features.items() if isinstance(kind, datasets.ClassLabel)}
+        rows = (row for batch in table.with_format("arrow").iter(64) for row in batch.to_pylist())
+        for index, values in enumerate(rows):
+            place = f"line {lines[index]}" if lines else f"{part} row {index + 1}".strip()
+            where, split = f"{source}, {place}", str(values.pop("split", None) or part)
+            if split and not split_named(split):
+                raise UserError(f"{where}: split `{split}` is not train, val or test")
+            for name, labels in names.items():
+                if name in values:
+                    values[name] = None if values[name] in (None, -1) else labels[values[name]]
+            yield where, split_named(split), values
+
+
 def to_number(value: Any, where: str) -> float:
     """Return a cell as a number. A decimal comma is fine, except where it could as well mark thousands."""
     text = str(value).strip()
@@ -176,7 +200,11 @@ def _read_delimited(path: Path, image_columns: list[str]) -> tuple[list[dict[str
         if not rows:
             raise UserError(f"{path}: no rows below the header")
         return rows, lines
-    raise UserError(f"{path}: no header row with an `image` column")
+    raise UserError(f"{path}: no header row with {_any_of(image_columns)}")
+
+
+def _any_of(columns: list[str]) -> str:
+    return "an `image` column" if columns[0] == "image" else f"any of the columns {', '.join(columns)}"
 
 
 def _header_width(text: str, delimiter: str, image_columns: list[str]) -> int:

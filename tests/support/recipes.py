@@ -18,4 +18,5 @@ class Recipe:
 
 RECIPES = [
     Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
+    Recipe("recipes.action_recognition", noise=("--dropout", "0.1", "--drop_path", "0.1")),
 ]

@@ -1,0 +1,286 @@
+"""The ActionMAE network: one token per modality, an autoencoder that predicts the missing ones, and their fusion.
+
+N clips, T frames, M modalities, K memory tokens, C classes, width W.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import StochasticDepth
+
+from common.images import IMAGENET_MEAN, IMAGENET_STD
+from common.nn.attention import Attention
+from common.pretrained import Pretrained
+
+from . import data, transforms
+from .config import ActionMaeConfig
+from .encoders import RESNETS, ResNet, SkeletonEncoder, norm_layers
+
+# Each modality's own logits [N, M, C] -> the factors [M] on its gradients.
+Modulate = Callable[[Tensor], Tensor]
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [N, C]
+    reconstruction: Tensor  # [N], the squared error of the predicted tokens; 0 where none is missing
+
+
+class ActionMae(Pretrained):
+    """Also the baseline, which has no autoencoder and puts zeros in the place of a missing token."""
+
+    model_type = "actionmae"
+    config_class = ActionMaeConfig
+    config: ActionMaeConfig
+
+    def __init__(self, config: ActionMaeConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.encoders = nn.ModuleDict({modality: ClipEncoder(config, modality) for modality in config.modalities})
+        self.autoencoder = Autoencoder(config) if config.model == "actionmae" else None
+        self.fusion = TransformerFusion(config) if config.fusion == "transformer" else LinearFusion(config)
+        for name, layer in self.named_modules():
+            if isinstance(layer, nn.Linear) and not name.endswith(("query", "key", "value")):  # those are set as one
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in norm_layers(self) if self.config.freeze_norm else []:
+            layer.eval()
+        return self
+
+    def forward(
+        self,
+        inputs: Mapping[str, Tensor],
+        masks: Mapping[str, Tensor] | None = None,
+        kept: Tensor | None = None,
+        modulate: Modulate | None = None,
+    ) -> Output:
+        """Classify clips from the modalities in `inputs`. The encoders of the others do not run.
+
+        inputs: modality -> normalised frames [N, T, 3, H, W], or joints [N, T, J, 3].
+        masks: modality -> [N, T], false at the padding after a short clip. Leave out a modality that has none.
+        kept: [N, k], the indices of the modalities that each clip keeps. By default it keeps all that are given.
+        """
+        tokens = self.encode(inputs, masks)
+        return self.classify(tokens, self._indices(list(inputs), tokens) if kept is None else kept, modulate)
+
+    def encode(self, inputs: Mapping[str, Tensor], masks: Mapping[str, Tensor] | None = None) -> Tensor:
+        """Return the modality tokens [N, M, W], with zeros for those that are not in `inputs`."""
+        if not inputs or inputs.keys() - self.encoders.keys():
+            raise ValueError(f"this model takes some of {self.config.modalities}, but was given {tuple(inputs)}")
+        found = {m: encoder(inputs[m], (masks or {}).get(m)) for m, encoder in self.encoders.items() if m in inputs}
+        absent = torch.zeros_like(next(iter(found.values())))
+        return torch.stack([found.get(modality, absent) for modality in self.encoders], 1)
+
+    def classify(
+        self, tokens: Tensor, kept: Tensor, modulate: Modulate | None = None, first_slots: bool = False
+    ) -> Output:
+        """Fuse the `kept` [N, k] of `tokens` [N, M, W]. The others serve only as the reconstruction's targets."""
+        present = F.one_hot(kept, tokens.shape[1]).any(1)
+        missing, released = tokens.shape[1] - kept.shape[1], self.config.wiring == "released"
+        error = tokens.new_zeros(len(tokens), dtype=torch.float32)
+        if self.autoencoder is None:
+            slots = tokens * present[..., None]
+        elif missing:
+            predicted = self.autoencoder(tokens, kept, first_slots)
+            variance, mean = torch.var_mean(tokens.float(), -1, keepdim=True)
+            errors = (predicted - (tokens - mean) * torch.rsqrt(variance + 1e-6)).square().mean(-1)
+            error = (errors * ~present).sum(1) / missing
+            # Released weights depend on predictions that replace the kept tokens too.
+            slots = predicted if released else torch.where(present[..., None], tokens, predicted)
+        else:
+            slots = self.autoencoder(tokens, kept) if released else tokens
+        return Output(self.fusion(slots) if modulate is None else self.fusion(slots, modulate), error)
+
+    def subsets(self, tokens: Tensor, modalities: Sequence[str], first_slots: bool = False) -> dict[str, Output]:
+        """Return the outputs for each subset of `modalities`, named by initials and ending with the whole set."""
+        return {
+            name: self.classify(tokens, self._indices(subset, tokens), first_slots=first_slots)
+            for name, subset in subsets_of(modalities).items()
+        }
+
+    @torch.no_grad()
+    def predict(self, **paths: str | Path) -> dict[str, float]:
+        """Return the probability of each class, the likeliest first, for one clip: `predict(rgb="wave.mp4")`."""
+        batch = data.one_clip(paths, self.config, next(self.parameters()).device)
+        probabilities = self(**transforms.model_inputs(batch, self.config)).logits[0].float().softmax(0).tolist()
+        return dict(sorted(zip(self.config.classes, probabilities, strict=True), key=lambda pair: -pair[1]))
+
+    def preprocessing(self) -> dict[str, Any]:
+        config = self.config
+        return {
+            "frames": f"round(i * length / {config.num_frames}), halves to even; shorter clips are padded",
+            "crops": {m: dataclasses.asdict(transforms.geometry(config, m)) for m in self.encoders if m != "skeleton"},
+            "depth": "each frame from its minimum to its maximum, in matplotlib's jet colours",
+            "size": [config.image_size] * 2,
+            "scale": 1 / 255,
+            "mean": IMAGENET_MEAN,
+            "std": IMAGENET_STD,
+        }
+
+    def card(self) -> str:
+        config = self.config
+        return (
+            f"# {'ActionMAE' if self.autoencoder else 'Baseline'} classifier ({', '.join(config.modalities)})\n\n"
+            f"The model of arXiv 2211.13916 in the {config.wiring} wiring, with {RESNETS[config.size][0]} backbones, "
+            f"{config.fusion} fusion and the {len(config.classes)} classes listed in config.json.\n\n"
+            "```\npython recipes/action_recognition.py --mode predict --weights THIS_FOLDER --input CLIP\n```\n\n"
+            "In Python, `recipes.actionmae.model.ActionMae.from_pretrained` opens this folder. The terms of the "
+            "backbone and data that it was trained from apply.\n"
+        )
+
+    def _indices(self, modalities: Sequence[str], tokens: Tensor) -> Tensor:
+        indices = sorted(map(self.config.modalities.index, modalities))
+        return torch.tensor(indices, device=tokens.device).expand(len(tokens), -1)
+
+
+def subsets_of(modalities: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    subsets = (subset for size in range(len(modalities)) for subset in combinations(modalities, size + 1))
+    return {"".join(modality[0] for modality in subset): subset for subset in subsets}
+
+
+def position_codes(tokens: Tensor) -> Tensor:
+    """Return [L, W] for tokens [N, L, W]: the sines and then the cosines of the positions 1 to L."""
+    _, length, width = tokens.shape
+    frequencies = 10000.0 ** (-torch.arange(width // 2, device=tokens.device) / (width // 2))
+    angles = torch.arange(1, length + 1, device=tokens.device)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], 1)
+
+
+def _learned(count: int, width: int, std: float = 0.02) -> nn.Parameter:
+    return nn.Parameter(torch.randn(1, count, width) * std)
+
+
+def _prepend(learned: Tensor, tokens: Tensor) -> Tensor:
+    return torch.cat([learned.expand(len(tokens), -1, -1), tokens], 1)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, drop_path: float) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = nn.LayerNorm(width, 1e-6), Attention(width, heads)
+        self.feed_forward_norm = nn.LayerNorm(width, 1e-6)
+        self.feed_forward = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.drop_path = StochasticDepth(drop_path, "row")
+
+    def forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        normed = self.attention_norm(tokens)
+        tokens = tokens + self.drop_path(self.attention(normed, normed, normed, mask))
+        return tokens + self.drop_path(self.feed_forward(self.feed_forward_norm(tokens)))
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: ActionMaeConfig, layers: int, drop_path: float = 0.0, norm: bool = True) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(config.width, config.heads, drop_path) for _ in range(layers))
+        self.norm = nn.LayerNorm(config.width, 1e-6) if norm else nn.Identity()
+
+    def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        """[N, L, W] -> the same. `mask` [N, L] is false at tokens that must not be attended."""
+        for block in self.blocks:
+            tokens = block(tokens, mask)
+        return self.norm(tokens)
+
+
+class ClipEncoder(nn.Module):
+    def __init__(self, config: ActionMaeConfig, modality: str) -> None:
+        super().__init__()
+        self.released = config.wiring == "released"
+        self.frames = SkeletonEncoder(config) if modality == "skeleton" else ResNet(config)
+        fits = self.frames.channels == config.width
+        self.projection = nn.Identity() if fits else nn.Linear(self.frames.channels, config.width)
+        self.class_token = _learned(1, config.width)
+        self.temporal = Transformer(config, config.layers, config.drop_path)
+
+    def forward(self, clips: Tensor, mask: Tensor | None) -> Tensor:
+        """[N, T, ...] and its mask [N, T] -> [N, W]."""
+        if self.released or mask is None:  # released weights depend on padding that is encoded and attended
+            features, mask = self._encode(clips.flatten(0, 1)).unflatten(0, clips.shape[:2]), None
+        else:
+            real = self._encode(clips[mask])
+            features = real.new_zeros(*mask.shape, real.shape[1]).index_put((mask,), real)
+            mask = F.pad(mask, (1, 0), value=True)
+        if not self.released:  # released weights depend on frames that have no order
+            features = features + position_codes(features)
+        return self.temporal(_prepend(self.class_token, features), mask)[:, 0]
+
+    def _encode(self, frames: Tensor) -> Tensor:
+        lone = self.training and len(frames) == 1  # batch norm refuses a single value
+        return self.projection(self.frames(torch.cat([frames, frames]) if lone else frames)[: len(frames)])
+
+
+class Autoencoder(nn.Module):
+    def __init__(self, config: ActionMaeConfig) -> None:
+        super().__init__()
+        self.released, self.memories = config.wiring == "released", config.memory_tokens
+        self.memory = _learned(self.memories, config.width) if self.memories else None
+        self.mask_token = _learned(1, config.width)
+        self.encoder, self.decoder = Transformer(config, config.layers), Transformer(config, config.layers)
+        self.prediction = nn.Linear(config.width, config.width)
+
+    def forward(self, tokens: Tensor, kept: Tensor, first_slots: bool = False) -> Tensor:
+        """Predict all of `tokens` [N, M, W] from the `kept` [N, k].
+
+        `first_slots` repeats a fault of the authors' evaluation: kept tokens fill the first slots, not their own.
+        """
+        (clips, count, width), visible = tokens.shape, kept.shape[1]
+        codes = 0.0 if self.released else position_codes(tokens)  # released weights depend on slots without codes
+        places = kept[..., None].expand(-1, -1, width)
+        encoded = (tokens + codes).gather(1, places)
+        encoded = self.encoder(encoded if self.memory is None else _prepend(self.memory, encoded))
+        if visible == count:  # released weights depend on fusing the first outputs, memory tokens included
+            return encoded[:, :count]
+        if first_slots:
+            places = torch.arange(visible, device=kept.device)[:, None].expand_as(places)
+        memory, encoded = encoded.split([self.memories, visible], 1)
+        slots = self.mask_token.to(encoded.dtype).expand(clips, count, -1).scatter(1, places, encoded)
+        return self.prediction(self.decoder(torch.cat([memory, slots + codes], 1))[:, self.memories :])
+
+
+class LinearFusion(nn.Module):
+    """`sum` and `concat` are one function. In `sum` each modality owns its share of the weights, and a bias."""
+
+    def __init__(self, config: ActionMaeConfig) -> None:
+        super().__init__()
+        self.owned, count = config.fusion == "sum", len(config.modalities)
+        self.weight = nn.Parameter(torch.empty(len(config.classes), count * config.width))
+        self.bias = nn.Parameter(torch.zeros(count if self.owned else 1, len(config.classes)))
+        for part in self.weight.detach().chunk(len(self.bias), 1):
+            nn.init.xavier_uniform_(part)
+
+    def forward(self, slots: Tensor, modulate: Modulate | None = None) -> Tensor:
+        """[N, M, W] -> [N, C]."""
+        if modulate is None:
+            return F.linear(slots.flatten(1), self.weight, self.bias.sum(0))
+        count, weight, bias = slots.shape[1], self.weight.unflatten(1, slots.shape[1:]), self.bias
+        factors = modulate((torch.einsum("nmw,cmw->nmc", slots, weight) + bias / count).detach())[:, None]
+        # Scaling inside the graph works on every backend; editing gradients afterwards does not.
+        if self.owned:
+            weight, bias = _scale_gradient(weight, factors), _scale_gradient(bias, factors)
+        return F.linear(_scale_gradient(slots, factors).flatten(1), weight.flatten(1), bias.sum(0))
+
+
+def _scale_gradient(tensor: Tensor, factors: Tensor) -> Tensor:
+    return tensor.detach() + factors * (tensor - tensor.detach())
+
+
+class TransformerFusion(nn.Module):
+    def __init__(self, config: ActionMaeConfig) -> None:
+        super().__init__()
+        self.class_token = _learned(1, config.width, std=0.0)
+        self.transformer = Transformer(config, 2 * config.layers, norm=False)
+        self.head = nn.Linear(config.width, len(config.classes))
+
+    def forward(self, slots: Tensor) -> Tensor:
+        """[N, M, W] -> [N, C]."""
+        return self.head(self.transformer(_prepend(self.class_token, slots))[:, 0])
