@@ -22,7 +22,7 @@ from common.results import Evaluation, Picture
 from common.run import Run
 from recipes.actionmae import catalog, config, data, demo, readers
 from recipes.actionmae.checkpoint import build_model, start_encoders
-from recipes.actionmae.clip import Clip
+from recipes.actionmae.clip import Splits
 from recipes.actionmae.encoders import scratch_statistics
 from recipes.actionmae.loss import Modulation, action_loss
 from recipes.actionmae.model import ActionMae, subsets_of
@@ -102,32 +102,23 @@ class Options(RunOptions):
         self.require_positive("lr", "lr_drop", "demo_train", "demo_held_out")
         if beyond := [name for name in ("flip", "jitter", "label_smoothing") if getattr(self, name) > 1]:
             raise UserError(f"--{beyond[0]} must be between 0 and 1")
-        if self.modulation and (self.model != "baseline" or self.fusion == "transformer"):
-            raise UserError("--modulation needs --model baseline, with sum or concat fusion")
         if self.warm_start and self.weights and self.mode == "train":
             raise UserError("give either --weights or --warm_start")
         self.max_steps = 1 if self.debug else self.max_steps
 
 
-def train(run: Run, options: Options, network: ActionMae, splits: dict[str, list[Clip]], protocol: str) -> None:
-    augmentation = Augmentation(options.temporal_augmentation, options.augment_per, options.flip, options.jitter)
-    train_set = checked(run, options, network, splits, "train", augmentation)
-    if options.preview:
-        for index, name in enumerate(train_set.names):
-            picture = filmstrip(data.collate([train_set[index]]), network.config)
-            log.info(run.output_dir / run.save_picture(index, name, picture) if run.is_main else "")
-        return
+def train(run: Run, options: Options, network: ActionMae, splits: Splits, protocol: str) -> None:
     split = "test" if "val" not in splits and not options.val_size else "val"
     if split == "test":  # the test clips must pick no model, so they are scored only when training has ended
         if options.eval_every or options.eval_first or options.patience is not None:
             raise UserError("--eval_every, --eval_first and --patience need validation clips: raise --val_size")
         options.eval_every = 0
-    held_out = checked(run, options, network, splits, split)
-    train_set.fingerprint += held_out.fingerprint  # best scores compare only on the same clips
-
-    started = []
+    started = options.modalities
     if not options.weights:
         started = start_encoders(network, options.warm_start, options.backbone, options.pretrained_backbone)
+    train_set, held_out = (checked(run, options, network, splits, name) for name in ("train", split))
+    train_set.fingerprint += held_out.fingerprint  # best scores compare only on the same clips
+
     pretrained = [p for m in started for p in network.get_submodule(f"encoders.{m}.frames").parameters()]
     for parameter in pretrained:
         parameter.requires_grad_(options.pretrained_lr_factor > 0)
@@ -140,6 +131,7 @@ def train(run: Run, options: Options, network: ActionMae, splits: dict[str, list
     scale = options.batch_size / (options.lr_batch_size or options.batch_size)
     drops = options.lr_drop, options.extra_lr_drop, options.lr_drop_factor
     schedule = Schedule(run.length(train_set)[0], scale, options.warmup_epochs, *drops, options.start_epoch)
+    weights = options.label_weight, options.mask_weight, options.label_smoothing
 
     model, optimizer = run.prepare(network, optimizer)
     for step in run.steps(train_set, data.collate):
@@ -156,9 +148,7 @@ def train(run: Run, options: Options, network: ActionMae, splits: dict[str, list
                 kept=batch["order"][:, :keep] if options.model == "actionmae" else None,
                 modulate=partial(modulation.factors, batch["label"]) if options.modulation else None,
             )
-            terms = action_loss(
-                output, batch["label"], options.label_weight, options.mask_weight, options.label_smoothing
-            )
+            terms = action_loss(output, batch["label"], *weights)
             terms["top1"] = (output.logits.argmax(1) == batch["label"]).float()
             run.backward({name: term.mean() for name, term in terms.items()})
         run.update(optimizer, schedule)
@@ -178,15 +168,13 @@ def score(
     classes, scored = settings.classes, []
     # The reconstruction loss needs the true token of every modality.
     mask_weight = options.mask_weight if tuple(options.modalities) == settings.modalities else 0
+    weights = options.label_weight, mask_weight, options.label_smoothing
     with run.evaluating() as model:
         for batch in run.batches(dataset, data.collate):
             tokens = model.encode(**model_inputs(batch, settings))
             outputs = model.subsets(tokens, options.modalities, options.released_slots).values()
             top = torch.stack([output.logits for output in outputs], 1).float().softmax(2).topk(min(5, len(classes)))
-            terms = [
-                action_loss(o, batch["label"], options.label_weight, mask_weight, options.label_smoothing)
-                for o in outputs
-            ]
+            terms = [action_loss(output, batch["label"], *weights) for output in outputs]
             pairs = torch.stack([torch.stack([term["label_loss"], term["mask_loss"]], 1) for term in terms], 1)
             scored.append([part.cpu().numpy() for part in (top.indices, top.values[:, -1, 0], pairs)])
     ranked, confidence, pair = map(np.concatenate, zip(*run.gather(scored), strict=True))
@@ -225,27 +213,21 @@ def score(
 
 
 def predict(run: Run, options: Options, model: ActionMae) -> None:
-    settings, pictorial = model.config, [modality for modality in options.modalities if modality != "skeleton"]
-    untagged = pictorial[0] if len(pictorial) == 1 and "modalities" in options.given else "rgb"
-    found = readers.read_collection(str(options.input), "ntu120_cross_subject", labelled=False, untagged=untagged)
-    decoder = data.Decoder(
-        settings, Path(options.cache_dir).expanduser() if options.cache_dir else None, bool(options.cache_dir)
-    )
+    settings, cache = model.config, Path(options.cache_dir).expanduser() if options.cache_dir else None
+    found = readers.read_collection(str(options.input), "ntu120_cross_subject", False, options.modalities)
+    decoder = data.Decoder(settings, cache, keep_frames=cache is not None)
     clips = decoder.checked(found.clips, options.modalities, options.skip_bad_samples, labelled=False)
-    rows, pictures = {}, []
+    rows, pictures = {}, list[Picture]()
     with run.evaluating() as model:
         for modalities in dict.fromkeys(tuple(clip.streams) for clip in clips):  # a batch runs the same encoders
             numbers = [number for number, clip in enumerate(clips) if tuple(clip.streams) == modalities]
             for batch in run.batches(data.ClipDataset([clips[number] for number in numbers], decoder), data.collate):
-                probabilities = model(**model_inputs(batch, settings)).logits.float().softmax(1).cpu()
-                for position, index in enumerate(batch["index"].tolist()):
-                    top, name = probabilities[position].topk(min(5, len(settings.classes))), clips[numbers[index]].name
-                    top5 = {
-                        settings.classes[c]: p for c, p in zip(top.indices.tolist(), top.values.tolist(), strict=True)
-                    }
+                logits = model(**model_inputs(batch, settings)).logits.cpu()
+                for position, number in enumerate(numbers[index] for index in batch["index"].tolist()):
+                    name, top5 = clips[number].name, dict(model.ranking(logits[position])[:5])
                     (label, sure), image = next(iter(top5.items())), filmstrip(batch, settings, position)
                     row = {"clip": name, "label": label, "probability": sure, "top5": top5, "modalities": modalities}
-                    rows[numbers[index]] = row | {"picture": run.save_picture(numbers[index], name, image)}
+                    rows[number] = row | {"picture": run.save_picture(number, name, image)}
                     if len(pictures) < 12:
                         pictures.append(Picture("Predictions", name, f"{label} ({sure:.2f})", image))
     gathered = [row for _, row in sorted(run.gather(list(rows.items())))]
@@ -254,14 +236,13 @@ def predict(run: Run, options: Options, model: ActionMae) -> None:
     run.write_predictions(gathered, pictures)
 
 
-def checked(
-    run: Run,
-    options: Options,
-    model: ActionMae,
-    splits: dict[str, list[Clip]],
-    split: str,
-    augmentation: Augmentation | None = None,
-) -> data.ClipDataset:
+def preview(run: Run, dataset: data.ClipDataset) -> None:
+    for index, name in enumerate(dataset.names if run.is_main else []):
+        picture = filmstrip(data.collate([dataset[index]]), dataset.decoder.config)
+        log.info(run.output_dir / run.save_picture(index, name, picture))
+
+
+def checked(run: Run, options: Options, model: ActionMae, splits: Splits, split: str) -> data.ClipDataset:
     if split not in splits:
         raise UserError(f"{options.data} has no {split} split, only {' and '.join(splits)}; see --val_size")
     clips, few = splits[split], 8 if options.preview else options.batch_size if options.debug else 0
@@ -271,7 +252,8 @@ def checked(
     log.info(f"checking {len(clips)} {split} clips")
     process = run.accelerator.process_index, run.accelerator.num_processes
     clips = decoder.checked(clips, options.modalities, options.skip_bad_samples, process=process)
-    return data.ClipDataset(clips, decoder, augmentation)
+    augmentation = Augmentation(options.temporal_augmentation, options.augment_per, options.flip, options.jitter)
+    return data.ClipDataset(clips, decoder, augmentation if (options.mode, split) == ("train", "train") else None)
 
 
 @script
@@ -283,12 +265,16 @@ def main() -> None:
         source = str(options.data)
         if source == "demo":
             source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out))
-        found = readers.read_collection(source, options.protocol, labelled=True)
+        found = readers.read_collection(source, options.protocol, labelled=True, wanted=options.modalities)
         model = build_model(options, found)
+        if options.modulation and (options.model != "baseline" or options.fusion == "transformer"):
+            raise UserError("--modulation needs --model baseline, with sum or concat fusion")
         if options.released_slots and options.wiring != "released":
             raise UserError("--released_slots needs a model in the released wiring")
         excluded = readers.read_excluded(options.missing_skeletons) if options.missing_skeletons else set()
         splits = data.split_up(found, options.modalities, options.val_size, excluded)
+        if options.preview:
+            return preview(run, checked(run, options, model, splits, "train"))
         if options.mode == "train":
             return train(run, options, model, splits, found.protocol)
         split = options.split or next(name for name in ("test", "val", "train") if name in splits)

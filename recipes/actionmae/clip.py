@@ -32,6 +32,9 @@ class Clip:
     subject: str | None = None  # one subject's clips are held out together
 
 
+Splits = dict[str, list[Clip]]
+
+
 @dataclass(frozen=True)
 class Collection:
     clips: list[Clip]

@@ -24,7 +24,7 @@ from common.errors import UserError
 from common.samples import check_all, digest, hold_out
 
 from . import skeletons, streams, transforms
-from .clip import Clip, Collection, Stream
+from .clip import Clip, Collection, Splits, Stream
 from .config import MODALITIES, ActionMaeConfig, in_order
 
 log = logging.getLogger(__name__)
@@ -34,21 +34,20 @@ def modalities_of(clips: Sequence[Clip]) -> tuple[str, ...]:
     return in_order({modality for clip in clips for modality in clip.streams})
 
 
-def split_up(
-    found: Collection, modalities: Sequence[str], val_size: float, excluded: set[str]
-) -> dict[str, list[Clip]]:
+def split_up(found: Collection, modalities: Sequence[str], val_size: float, excluded: set[str]) -> Splits:
     """Return unchecked clips by split. Without a validation split, one is held out of the training subjects."""
-    for note in found.notes:
-        log.warning(note)
     clips = [clip for clip in found.clips if "skeleton" not in modalities or clip.name not in excluded]
     if len(clips) < len(found.clips):
         log.info(f"left out {len(found.clips) - len(clips)} clip(s) that are listed in --missing_skeletons")
-    splits: dict[str, list[Clip]] = {}
+    splits: Splits = {}
     for clip in clips:
         splits.setdefault(clip.split or "train", []).append(clip)
     groups = {clip.subject or clip.name for clip in splits.get("train", [])}
     if val_size and "val" not in splits and len(groups) > max(1, val_size):
         splits["train"], splits["val"] = hold_out(splits["train"], val_size, lambda clip: clip.subject or clip.name)
+    taught = {clip.label for clip in splits.get("train", clips)}
+    if untaught := sorted({clip.label for clip in clips if clip.label} - taught):
+        log.warning(f"{len(untaught)} class(es) have no training clip, such as `{untaught[0]}`")
     for split, members in splits.items():
         counts = Counter(modality for clip in members for modality in clip.streams)
         log.info(f"{split}: {len(members)} clips ({', '.join(f'{counts[m]} {m}' for m in MODALITIES if counts[m])})")

@@ -113,8 +113,12 @@ class ActionMae(Pretrained):
     def predict(self, **paths: str | Path) -> dict[str, float]:
         """Return the probability of each class, the likeliest first, for one clip: `predict(rgb="wave.mp4")`."""
         batch = data.one_clip(paths, self.config, next(self.parameters()).device)
-        probabilities = self(**transforms.model_inputs(batch, self.config)).logits[0].float().softmax(0).tolist()
-        return dict(sorted(zip(self.config.classes, probabilities, strict=True), key=lambda pair: -pair[1]))
+        return dict(self.ranking(self(**transforms.model_inputs(batch, self.config)).logits[0]))
+
+    def ranking(self, logits: Tensor) -> list[tuple[str, float]]:
+        """Return each class and its probability, the likeliest first, from one clip's logits [C]."""
+        probabilities = logits.float().softmax(0).tolist()
+        return sorted(zip(self.config.classes, probabilities, strict=True), key=lambda pair: -pair[1])
 
     def preprocessing(self) -> dict[str, Any]:
         config = self.config

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import re
 import unicodedata
@@ -21,15 +22,23 @@ from common.video import is_video
 
 from .benchmarks import NTU_ID, is_clip_folder, read_benchmark
 from .clip import Clip, Collection, Stream
-from .config import MODALITY_WORDS, modality_named
+from .config import MODALITY_WORDS, in_order, modality_named
 from .streams import ARRAY_SUFFIXES, natural
 
+log = logging.getLogger(__name__)
+
 _TABLE_NAMES = ("clips.csv", "metadata.csv", "metadata.jsonl")
+_PICKLED = re.compile(rf"{NTU_ID.pattern}\.skeleton\.npy")
 _TAGGED = re.compile(rf"(?:(.*)[-_. ])?({'|'.join(MODALITY_WORDS)})", re.IGNORECASE)
 
 
-def read_collection(source: str, protocol: str, labelled: bool, untagged: str = "rgb") -> Collection:
-    """Return the clips of `source`. A video or frame folder whose name tells no modality is `untagged`."""
+def read_collection(source: str, protocol: str, labelled: bool, wanted: Sequence[str] = ()) -> Collection:
+    """Return the clips of `source`.
+
+    A stream whose name tells no modality is RGB, unless only one modality is `wanted` and no name tells that one.
+    """
+    only = in_order(wanted)
+    untagged = only[0] if len(only) == 1 else "rgb"
     path = Path(source).expanduser()
     table = next((str(path / name) for name in _TABLE_NAMES if (path / name).is_file()), source)
     if is_table(table):
@@ -41,9 +50,11 @@ def read_collection(source: str, protocol: str, labelled: bool, untagged: str = 
     found = read_benchmark(paths, protocol) or _read_folder(path, paths, labelled, untagged)
     if not found.clips:
         hint = "docs/action_recognition.md shows the layouts that are read"
-        if any(file.name.endswith(".skeleton.npy") for file in paths):
+        if any(_PICKLED.fullmatch(file.name) for file in paths):
             hint = "`.skeleton.npy` files are pickles, so use the `.skeleton` text files"
         raise UserError(f"{source}: no clips found; {'; '.join(found.notes) or hint}")
+    for note in found.notes:
+        log.warning(note)
     return found
 
 
@@ -64,7 +75,8 @@ def _search(folder: Path, seen: set[Path]) -> Iterator[Path]:
     for path in entries:
         inside: Iterable[Path] = []
         if path.is_dir():
-            inside = [] if path.resolve() in above else _search(path, above)
+            passed_over = path.resolve() in above or (path / ".lock").is_file()  # a loop of links, or a run's output
+            inside = [] if passed_over else _search(path, above)
         elif is_video(path) or path.suffix.lower() in (".skeleton", *ARRAY_SUFFIXES):
             inside = [path]
         for stream in inside:
@@ -74,25 +86,30 @@ def _search(folder: Path, seen: set[Path]) -> Iterator[Path]:
         yield folder
 
 
+def _parse(root: Path, path: Path) -> tuple[str | None, list[str]]:
+    """Return the modality that a stream's path tells, and its other parts."""
+    parts = list(path.relative_to(root).parts or [root.name])
+    parts[-1] = parts[-1] if path.is_dir() else path.stem
+    modality = next(filter(None, map(modality_named, [*parts[::-1], root.name])), None)
+    if (tag := _TAGGED.fullmatch(parts[-1])) and tag[1]:
+        parts[-1], modality = tag[1], modality_named(tag[2])
+    if path.suffix.lower() == ".skeleton":
+        modality = "skeleton"
+    return modality, [_text(part) for part in parts if not modality_named(part)]
+
+
 def _read_folder(root: Path, paths: Sequence[Path], labelled: bool, untagged: str) -> Collection:
     """A path's parts may name a split and a modality, in any order. What remains is the class and the clip."""
+    parsed = {path: _parse(root, path) for path in paths if not _PICKLED.fullmatch(path.name)}
+    if any(modality == untagged for modality, _ in parsed.values()):
+        untagged = "rgb"
     clips: dict[str, Clip] = {}
     strays = []
-    for path in paths:
-        parts = list(path.relative_to(root).parts or [root.name])
-        parts[-1] = parts[-1] if path.is_dir() else path.stem
-        modality = next(filter(None, map(modality_named, parts[::-1])), None)
-        if (tag := _TAGGED.fullmatch(parts[-1])) and tag[1]:
-            parts[-1], modality = tag[1], modality_named(tag[2])
-        if path.suffix.lower() == ".skeleton":
-            modality = "skeleton"
-        split = next(filter(None, map(split_named, parts[:-1])), None)
-        parts = [_text(part) for part in parts if not modality_named(part)]
-        name = "/".join(parts) or root.stem
+    for path, (modality, parts) in parsed.items():
+        if path.suffix.lower() in ARRAY_SUFFIXES and not modality and untagged == "rgb" and path != root:
+            continue  # any kind of numbers might be in there
+        name, split = "/".join(parts) or root.stem, next(filter(None, map(split_named, parts[:-1])), None)
         classes = [part for part in parts[:-1] if not split_named(part)]
-        nameless_array = path.suffix.lower() in ARRAY_SUFFIXES and not modality and path != root
-        if nameless_array or path.name.endswith(".skeleton.npy") and NTU_ID.match(path.name):  # noqa: RUF021
-            continue
         if labelled and not classes:
             strays.append(path)
             continue
@@ -108,9 +125,9 @@ def _read_table(source: str, labelled: bool, untagged: str) -> Collection:
     path = Path(source).expanduser()
     clips = []
     for where, split, values in read_records(source, [*MODALITY_WORDS, "video", "file_name"]):
-        streams = {}
+        streams, plain = {}, "rgb" if untagged in map(modality_named, values) else untagged
         for column, cell in values.items():
-            modality = untagged if column in ("video", "file_name") else modality_named(column)
+            modality = plain if column in ("video", "file_name") else modality_named(column)
             if modality in streams and cell:
                 raise UserError(f"{where}: two columns give the {modality}")
             if modality and cell:

@@ -4,7 +4,6 @@ protocol: ntu60_cross_subject
 modalities: [rgb, depth]
 size: small
 fusion: sum
-memory_tokens: 4
 batch_size: 64
 epochs: 200
 lr_batch_size: 256  # they scale by the batch of one of their 8 GPUs, which gives a peak of 2.5e-5

@@ -269,6 +269,19 @@ def test_bad_tables(text, message, tmp_path):
         check(find(tmp_path))
 
 
+def test_a_name_without_a_modality_is_rgb_or_the_only_one_wanted(tmp_path):
+    def modalities(*wanted):
+        (clip,) = readers.read_collection(str(tmp_path), "ntu60_cross_subject", True, wanted).clips
+        return {modality: stream.path.name for modality, stream in clip.streams.items()}
+
+    write_video(layouts.place(tmp_path / "wave/a.mp4"), layouts.pictures())
+    layouts.frame_folder(tmp_path / "run/pictures", layouts.pictures())
+    (tmp_path / "run/.lock").touch()
+    assert (modalities(), modalities("infrared")) == ({"rgb": "a.mp4"}, {"ir": "a.mp4"})
+    write_video(tmp_path / "wave/a_ir.mp4", layouts.pictures())
+    assert modalities("ir") == {"rgb": "a.mp4", "ir": "a_ir.mp4"}
+
+
 def test_bad_folders_and_arrays(tmp_path):
     with pytest.raises(UserError, match="no clips found"):
         find(tmp_path)
