@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .config import ActionMaeConfig
+from .winograd import convolve
 
 # Size -> name, blocks per stage, bottlenecks or not, width of the stem. `micro` has no pretrained weights.
 RESNETS = {
@@ -42,12 +43,17 @@ def scratch_statistics(module: nn.Module) -> Iterator[None]:
             setattr(layer, name, buffer)
 
 
+class Conv(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return convolve(input, self.weight, None, self.stride[0])
+
+
 class ConvNorm(nn.Module):
     """A convolution and its batch norm, which inference folds into one convolution."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+        self.conv = Conv(inputs, outputs, kernel, stride, kernel // 2, bias=False)
         self.norm = nn.BatchNorm2d(outputs)
         nn.init.kaiming_normal_(self.conv.weight, mode="fan_out", nonlinearity="relu")
 
@@ -58,7 +64,7 @@ class ConvNorm(nn.Module):
         assert norm.running_mean is not None and norm.running_var is not None
         scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
         weight, bias = conv.weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
-        return F.conv2d(maps, weight, bias, conv.stride, conv.padding)
+        return convolve(maps, weight, bias, conv.stride[0])
 
 
 class Residual(nn.Module):
