@@ -10,7 +10,7 @@ from typing import Literal, get_args
 from common.errors import UserError
 
 MODALITIES = ("rgb", "depth", "ir", "skeleton")
-_SPELLINGS = {"color": "rgb", "colour": "rgb", "infrared": "ir", "skeletons": "skeleton"} | {m: m for m in MODALITIES}
+_SPELLINGS = {m: m for m in MODALITIES} | {"color": "rgb", "colour": "rgb", "infrared": "ir", "skeletons": "skeleton"}
 MODALITY_WORDS = tuple(_SPELLINGS)
 
 Model = Literal["actionmae", "baseline"]

@@ -8,6 +8,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -180,4 +181,8 @@ def _text(value: Any) -> str:
 
 
 def _classes(clips: Iterable[Clip]) -> tuple[str, ...]:
-    return tuple(sorted({clip.label for clip in clips if clip.label}, key=lambda name: (natural(name), name)))
+    names = sorted({clip.label for clip in clips if clip.label}, key=lambda name: (natural(name), name))
+    for first, second in pairwise(names):
+        if natural(first) == natural(second):
+            log.warning(f"`{first}` and `{second}` count as two classes")
+    return tuple(names)

@@ -196,7 +196,7 @@ def test_bad_options(flags, message, trained, clips, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", ["ddp", "fsdp", "deepspeed_zero3"])
-def test_switches_that_the_smoke_preset_leaves_off_on_two_processes(config, clips, tmp_path):
+def test_switches_that_the_smoke_preset_leaves_off_on_two_processes(config, trained, clips, tmp_path):
     def train(*flags):
         return [jobs.call(MODULE, *SMOKE, "--data", clips, "--eval_every", 0, *flags, plain_sgd=True)]
 
@@ -204,9 +204,12 @@ def test_switches_that_the_smoke_preset_leaves_off_on_two_processes(config, clip
         "live_norm": train("--freeze_norm", "false", "--sync_batchnorm", "--checkpoint_stages", "--wiring", "released"),
         "modulated": train("--model", "baseline", "--modulation", 1, "--gradient_accumulation_steps", 2),
     }
+    work["predicted"] = [jobs.call(MODULE, "--mode", "predict", "--weights", trained / "final", "--input", clips)]
     alone, shared = jobs.run_all(work, tmp_path / "alone"), launch_jobs(two_processes(config), work, tmp_path)
-    for name in work:
+    for name in ("live_norm", "modulated"):
         assert_same_run(shared / name, alone / name)
+    found, expected = (read(root / "predicted", "predictions.jsonl") for root in (shared, alone))
+    assert [(row["clip"], row["label"]) for row in found] == [(row["clip"], row["label"]) for row in expected]
 
 
 @pytest.mark.slow

@@ -282,6 +282,12 @@ def test_a_name_without_a_modality_is_rgb_or_the_only_one_wanted(tmp_path):
     assert modalities("ir") == {"rgb": "a.mp4", "ir": "a_ir.mp4"}
 
 
+def test_labels_that_differ_only_in_case_are_pointed_out(tmp_path, caplog):
+    (tmp_path / "clips.csv").write_text("video,label\na.mp4,wave\nb.mp4,Wave\nc.mp4,sit")
+    assert find(tmp_path).classes == ("sit", "Wave", "wave")
+    assert "`Wave` and `wave` count as two classes" in caplog.text
+
+
 def test_bad_folders_and_arrays(tmp_path):
     with pytest.raises(UserError, match="no clips found"):
         find(tmp_path)
