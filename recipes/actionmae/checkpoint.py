@@ -76,7 +76,7 @@ def build_model(options: RunOptions, found: Collection | None) -> ActionMae:
     if options.weights is None:
         assert found is not None
         modalities = asked["modalities"] or modalities_of(found.clips)
-        decided = {"modalities": modalities, "framing": asked["framing"] or found.framing}
+        decided: dict[str, Any] = {"modalities": modalities, "framing": asked["framing"] or found.framing}
         joints = usual_joints(found.clips) if "skeleton" in modalities else None
         model = ActionMae(ActionMaeConfig(found.classes, **asked | decided, num_joints=joints))
     elif path.is_file() and not (path.name == "model.safetensors" and (path.parent / "config.json").is_file()):

@@ -47,7 +47,7 @@ def _write_clip(folder: Path, name: str, action: int, rng: np.random.Generator) 
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
     progress = np.linspace(0, 1, rng.integers(8, 13)) ** rng.uniform(0.8, 1.25) * rng.uniform(0.85, 1)
     side, size, place = rng.integers(2), rng.uniform(0.85, 1.05), rng.uniform((-0.2, -1, 2.5), (0.2, -0.9, 3.5))
-    poses = [_pose(action // 2, amount, side) for amount in (progress[::-1] if action % 2 else progress)]
+    poses = [_pose(action // 2, amount, int(side)) for amount in (progress[::-1] if action % 2 else progress)]
     joints = np.array(poses) * size + place + rng.normal(0, 0.008, (len(poses), 25, 3))
     bodies = np.array([_silhouette(pose) for pose in joints])[..., None]
 

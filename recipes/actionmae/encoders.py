@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -125,7 +125,7 @@ class ResNet(nn.Module):
         return maps.mean((2, 3))
 
 
-def _both_passes(stage: nn.Module) -> tuple[object, object]:
+def _both_passes(stage: nn.Module) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     return nullcontext(), scratch_statistics(stage)
 
 

@@ -266,7 +266,8 @@ class LinearFusion(nn.Module):
         """[N, M, W] -> [N, C]."""
         if modulate is None:
             return F.linear(slots.flatten(1), self.weight, self.bias.sum(0))
-        count, weight, bias = slots.shape[1], self.weight.unflatten(1, slots.shape[1:]), self.bias
+        count, weight = slots.shape[1], self.weight.unflatten(1, slots.shape[1:])
+        bias: Tensor = self.bias
         factors = modulate((torch.einsum("nmw,cmw->nmc", slots, weight) + bias / count).detach())[:, None]
         # Scaling inside the graph works on every backend; editing gradients afterwards does not.
         if self.owned:

@@ -36,7 +36,7 @@ def filmstrip(batch: Mapping[str, Any], config: ActionMaeConfig, position: int =
 
 def _skeleton_tiles(frames: np.ndarray) -> list[Image.Image]:
     """Joints [T, J, 3] from the front, on one scale. Each joint keeps its colour."""
-    tracked = frames.any(2)
+    tracked = np.asarray(frames.any(2))
     points = frames[tracked][:, :2] if tracked.any() else np.zeros((1, 2))
     middle, extent = (points.min(0) + points.max(0)) / 2, np.ptp(points, axis=0).max() or 1
     colours = transforms.jet()[np.linspace(40, 230, frames.shape[1]).astype(int)].tolist()

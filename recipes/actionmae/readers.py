@@ -124,7 +124,7 @@ def _read_folder(root: Path, paths: Sequence[Path], labelled: bool, untagged: st
 
 def _read_table(source: str, labelled: bool, untagged: str) -> Collection:
     path = Path(source).expanduser()
-    clips = []
+    clips: list[Clip] = []
     for where, split, values in read_records(source, [*MODALITY_WORDS, "video", "file_name"]):
         streams, plain = {}, "rgb" if untagged in map(modality_named, values) else untagged
         for column, cell in values.items():

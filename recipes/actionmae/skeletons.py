@@ -70,7 +70,7 @@ def from_array(joints: np.ndarray, path: Path, crowded: int = 0) -> Skeleton:
 
 def centred(joints: np.ndarray) -> np.ndarray:
     """Move the origin to the middle of the first body seen. Joints that were not tracked stay at zero."""
-    tracked = joints.any(2)
+    tracked = np.asarray(joints.any(2))
     if not tracked.any():
         return joints
     first = tracked.any(1).argmax()

@@ -197,10 +197,11 @@ def test_bad_options(flags, message, trained, clips, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("config", ["ddp", "fsdp", "deepspeed_zero3"])
 def test_switches_that_the_smoke_preset_leaves_off_on_two_processes(config, trained, clips, tmp_path):
-    def train(*flags):
-        return [jobs.call(MODULE, *SMOKE, "--data", clips, "--eval_every", 0, *flags, plain_sgd=True)]
+    def train(*flags, plain_sgd=True):
+        return [jobs.call(MODULE, *SMOKE, "--data", clips, "--eval_every", 0, *flags, plain_sgd=plain_sgd)]
 
     work = {
+        "first": train("--debug", plain_sgd=False),  # DeepSpeed cannot be imported while SGD stands in for AdamW
         "live_norm": train("--freeze_norm", "false", "--sync_batchnorm", "--checkpoint_stages", "--wiring", "released"),
         "modulated": train("--model", "baseline", "--modulation", 1, "--gradient_accumulation_steps", 2),
     }
