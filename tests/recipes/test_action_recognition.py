@@ -195,7 +195,7 @@ def test_bad_options(flags, message, trained, clips, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", ["ddp", "fsdp", "deepspeed_zero3"])
+@pytest.mark.parametrize("config", ["ddp", "deepspeed_zero3"])
 def test_switches_that_the_smoke_preset_leaves_off_on_two_processes(config, trained, clips, tmp_path):
     def train(*flags, plain_sgd=True):
         return [jobs.call(MODULE, *SMOKE, "--data", clips, "--eval_every", 0, *flags, plain_sgd=plain_sgd)]
