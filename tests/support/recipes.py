@@ -27,4 +27,5 @@ RECIPES = [
     Recipe(_DEPTH, noise=("--tie_noise", "0.01"), label="monodepth2"),
     Recipe(_DEPTH, ("--drop_path", "0.3"), ("--config", "smoke_sdfa_net"), "sdfa_net"),
     Recipe(_DEPTH, ("--drop_path", "0.3"), ("--config", "smoke_tio_depth"), "tio_depth", refuses=("deepspeed",)),
+    Recipe("recipes.action_recognition", noise=("--dropout", "0.1", "--drop_path", "0.1")),
 ]
