@@ -62,7 +62,6 @@ def test_mistakes_are_named(text, message, tmp_path):
         summary(tmp_path / "table.csv")
 
 
-<<<<<<< HEAD
 def test_columns_can_be_mapped(tmp_path):
     path = tmp_path / "t.csv"
     path.write_text("File Name,image,Says\na.png,ignored,NA\n")
@@ -118,7 +117,6 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(3_000_000_000)
     with pytest.raises(UserError, match=r"t.csv: its 3,000 MB are past the limit of 2,000 MB"):
         list(read_table(str(tmp_path / "t.csv")))
-=======
 def test_a_recipe_may_name_other_image_columns_and_splits(tmp_path):
     table = tmp_path / "table.csv"
     table.write_text("A title\nFile Name;Image Path;split\nx.png;a.png;TESTA\ny.png;b.png;dev")
@@ -138,4 +136,3 @@ def test_a_saved_datasets_own_splits_must_be_known(tmp_path):
     assert next(read_table(str(tmp_path), more_splits=("testA",))).split == "testA"
     with pytest.raises(UserError, match="split `testA` is not train, val or test"):
         next(read_table(str(tmp_path)))
->>>>>>> grounding
