@@ -12,7 +12,6 @@ from .errors import UserError
 from .loading import SAMPLE, Samples, reseed
 from .results import Picture
 from .run import Run
-from .samples import collecting_problems
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +31,20 @@ def check_data(
     """
     pictures: list[Picture] = []
     splits: Mapping[str, Split] = {}
-    with collecting_problems() as found:
+    found = run.problems
+    try:
+        splits = read()
+    except UserError as error:
+        found.append(str(error))
+    for name, split in splits.items():
+        before, count = len(found), 0
         try:
-            splits = read()
+            dataset = build(name, split)
+            count = len(dataset)
+            pictures += _drawn(name, dataset, draw, run.options.seed)
         except UserError as error:
             found.append(str(error))
-        for name, split in splits.items():
-            before, count = len(found), 0
-            try:
-                dataset = build(name, split)
-                count = len(dataset)
-                pictures += _drawn(name, dataset, draw, run.options.seed)
-            except UserError as error:
-                found.append(str(error))
-            log.info(f"{name}: {count} usable sample(s), {len(set(found[before:]))} problem(s)")
+        log.info(f"{name}: {count} usable sample(s), {len(set(found[before:]))} problem(s)")
     problems = list(dict.fromkeys(found))
     for problem in problems[:_PRINTED]:
         log.warning(problem)

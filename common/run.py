@@ -31,6 +31,7 @@ from .pretrained import export, push_folder
 from .progress import Progress
 from .report import contact_sheet, write_report
 from .results import Evaluation, Picture, save_picture
+from .samples import collecting_problems
 from .signals import StopRequest
 from .step import Step
 from .tables import mapping_columns
@@ -51,6 +52,7 @@ class Run:
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
+        self.problems: list[str] = []  # in `--mode check`, those of single samples, which then stop nothing
         self.exported_with: list[Any] = []  # things with a `save_pretrained`, such as an image processor
         self.accelerator = make_accelerator(options)
         self.device: torch.device = self.accelerator.device
@@ -68,11 +70,13 @@ class Run:
         self._step: Step | None = None
         self._eval_every = self._total = 0
         self._step_terms: dict[str, float] = {}
-        self._loaders, self._columns = ExitStack(), ExitStack()
+        self._loaders, self._reading = ExitStack(), ExitStack()
         set_seed(options.seed)  # the same everywhere, or FSDP would join shards of different models
 
     def __enter__(self) -> Run:
-        self._columns.enter_context(mapping_columns(self.options.columns))
+        self._reading.enter_context(mapping_columns(self.options.columns))
+        if self.options.mode == "check":
+            self.problems = self._reading.enter_context(collecting_problems())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -89,7 +93,7 @@ class Run:
                     tracker.finish()
                 self.accelerator.wait_for_everyone()
         finally:
-            self._columns.close()
+            self._reading.close()
             self._stop.release()
             self._monitor.close()
             self._folder.close()

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.options import RunOptions, option
@@ -26,7 +27,7 @@ from recipes.actionmae.clip import Splits
 from recipes.actionmae.encoders import scratch_statistics
 from recipes.actionmae.loss import Modulation, action_loss
 from recipes.actionmae.model import ActionMae, subsets_of
-from recipes.actionmae.pictures import confusion_matrix, filmstrip
+from recipes.actionmae.pictures import confusion_matrix, draw_sample, filmstrip
 from recipes.actionmae.schedule import Schedule
 from recipes.actionmae.transforms import Augmentation, model_inputs
 
@@ -44,7 +45,6 @@ class Options(RunOptions):
     val_size: float = option(0.1, "training subjects or clips held out: a share or a count; 0 tests once, at the end")
     cache_frames: bool = option(False, "decode and crop each clip once, and keep the result on disk")
     cache_dir: str | None = option(None, "where (default: cache/ in the output folder); implies --cache_frames")
-    preview: bool = option(False, "write pictures of augmented training clips, and stop")
     debug: bool = option(False, "train on one batch and evaluate one")
     demo_train: int = option(240, "training clips that `--data demo` generates")
     demo_held_out: int = option(60, "its validation clips, and its test clips")
@@ -95,7 +95,7 @@ class Options(RunOptions):
     label_smoothing: float = option(0.1, "in training and evaluation")
     modulation: float = option(0.0, "the baseline's gradient modulation: its alpha, usually 1; 0 disables")
 
-    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "cache_frames", "cache_dir", "preview", "checkpoint_stages"}
+    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "cache_frames", "cache_dir", "checkpoint_stages"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -236,16 +236,10 @@ def predict(run: Run, options: Options, model: ActionMae) -> None:
     run.write_predictions(gathered, pictures)
 
 
-def preview(run: Run, dataset: data.ClipDataset) -> None:
-    for index, name in enumerate(dataset.names if run.is_main else []):
-        picture = filmstrip(data.collate([dataset[index]]), dataset.decoder.config)
-        log.info(run.output_dir / run.save_picture(index, name, picture))
-
-
 def checked(run: Run, options: Options, model: ActionMae, splits: Splits, split: str) -> data.ClipDataset:
     if split not in splits:
         raise UserError(f"{options.data} has no {split} split, only {' and '.join(splits)}; see --val_size")
-    clips, few = splits[split], 8 if options.preview else options.batch_size if options.debug else 0
+    clips, few = splits[split], options.batch_size if options.debug else 0
     clips = clips[:: max(1, len(clips) // few)][:few] if few else clips
     folder = Path(options.cache_dir or run.output_dir / "cache").expanduser()
     decoder = data.Decoder(model.config, folder, options.cache_frames or bool(options.cache_dir))
@@ -253,7 +247,7 @@ def checked(run: Run, options: Options, model: ActionMae, splits: Splits, split:
     process = run.accelerator.process_index, run.accelerator.num_processes
     clips = decoder.checked(clips, options.modalities, options.skip_bad_samples, process=process)
     augmentation = Augmentation(options.temporal_augmentation, options.augment_per, options.flip, options.jitter)
-    return data.ClipDataset(clips, decoder, augmentation if (options.mode, split) == ("train", "train") else None)
+    return data.ClipDataset(clips, decoder, augmentation if split == "train" and options.mode != "eval" else None)
 
 
 @script
@@ -273,8 +267,9 @@ def main() -> None:
             raise UserError("--released_slots needs a model in the released wiring")
         excluded = readers.read_excluded(options.missing_skeletons) if options.missing_skeletons else set()
         splits = data.split_up(found, options.modalities, options.val_size, excluded)
-        if options.preview:
-            return preview(run, checked(run, options, model, splits, "train"))
+        if options.mode == "check":
+            draw = partial(draw_sample, config=model.config)
+            return check_data(run, lambda: splits, lambda name, _: checked(run, options, model, splits, name), draw)
         if options.mode == "train":
             return train(run, options, model, splits, found.protocol)
         split = options.split or next(name for name in ("test", "val", "train") if name in splits)

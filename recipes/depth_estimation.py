@@ -8,12 +8,14 @@ python recipes/depth_estimation.py --mode predict --weights RUN/best --input pho
 import dataclasses
 import logging
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
 
+from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.files import remove, write_json
@@ -24,7 +26,7 @@ from common.samples import check_all, digest
 from recipes.smde import data, demo, outputs, pictures
 from recipes.smde.checkpoint import build_model, load_perceptual
 from recipes.smde.cost import measure_cost
-from recipes.smde.frame import Frame, check
+from recipes.smde.frame import Frame, check, check_with_truth
 from recipes.smde.inference import camera_factor, estimate
 from recipes.smde.metrics import resize
 from recipes.smde.model import DepthModel
@@ -223,6 +225,16 @@ def predict(run: Run, options: Options) -> None:
         remove(scratch)
 
 
+def as_trained(options: Options, split: str, frames: list[Frame]) -> data.TrainingSet | data.EvaluationSet:
+    untrained = dataclasses.replace(options, weights=None, backbone="tiny")
+    model = build_model(untrained, data.usual_camera(frames) if split == "train" else None)
+    if split == "train":
+        frames = data.checked(frames, model.needs().sources, skip_bad=True)
+        return data.TrainingSet(frames, model.config, model.needs(), options.part(Augmentation), None)
+    frames = check_all(frames, check_with_truth, skip_bad=True)
+    return data.EvaluationSet(frames, (model.config.height, model.config.width), labelled=True)
+
+
 def open_for_use(run: Run, options: Options) -> DepthModel:
     model: DepthModel = run.prepare(build_model(options))
     chosen_for = Path(str(options.weights)).name.removeprefix("best_")
@@ -246,8 +258,11 @@ def main() -> None:
         source, training = str(options.data), options.mode == "train"
         if source == "demo":
             source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out, options.demo_frames))
+        read = partial(read_splits, source, options.part(Reading), run.output_dir / "video_frames", training)
+        if options.mode == "check":
+            return check_data(run, read, partial(as_trained, options), pictures.draw_sample)
         with run.accelerator.main_process_first():  # it unpacks the videos
-            splits = read_splits(source, options.part(Reading), run.output_dir / "video_frames", training)
+            splits = read()
         (train if training else evaluate)(run, options, splits)
 
 

@@ -8,12 +8,14 @@ python recipes/visual_grounding.py --mode predict --weights RUN/best --input pho
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.monitor import describe
@@ -27,7 +29,7 @@ from recipes.vltvg.groups import PRETRAINED, idle_modules, parameter_groups
 from recipes.vltvg.inference import answer
 from recipes.vltvg.loss import grounding_loss
 from recipes.vltvg.phrases import mirror
-from recipes.vltvg.pictures import explain
+from recipes.vltvg.pictures import draw_sample, explain
 from recipes.vltvg.query import Query, checked
 from recipes.vltvg.readers import Layout, Splits, read_dataset, read_inputs
 from recipes.vltvg.transforms import Augmentation
@@ -239,6 +241,12 @@ def predict(run: Run, options: Options, layout: Layout) -> None:
     run.write_predictions(rows, pictures)
 
 
+def as_trained(options: Options, split: str, queries: list[Query]) -> data.Canvases:
+    asked = options.crop, options.jitter, options.flip, options.scale, options.shift
+    augmentation = Augmentation(*asked) if split == options.train_split else Augmentation(0, 0, 0, False, False)
+    return data.Canvases(checked(queries, skip_bad=True), options.image_size, augmentation)
+
+
 @script
 def main() -> None:
     options = parse_options(Options, PRESETS)
@@ -249,6 +257,8 @@ def main() -> None:
         source = str(options.data)
         if source == "demo":
             source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out))
+        if options.mode == "check":
+            return check_data(run, lambda: read_dataset(source, layout), partial(as_trained, options), draw_sample)
         splits = read_dataset(source, layout)
         log.info(f"data: {', '.join(f'{len(queries)} {split}' for split, queries in splits.items())} from {source}")
         if options.mode == "eval":

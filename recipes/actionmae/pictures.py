@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from . import transforms
 from .config import ActionMaeConfig
+from .data import collate
 
 _SIDE, _MOST_FRAMES = 112, 8
 
@@ -32,6 +33,10 @@ def filmstrip(batch: Mapping[str, Any], config: ActionMaeConfig, position: int =
             sheet.paste(tile.resize((_SIDE - 2,) * 2, Image.Resampling.BILINEAR), (column * _SIDE + 1, row * _SIDE + 1))
         ImageDraw.Draw(sheet).text((5, row * _SIDE + 3), modality, "white", stroke_width=1, stroke_fill="black")
     return sheet
+
+
+def draw_sample(sample: dict[str, Any], config: ActionMaeConfig) -> tuple[Image.Image, str]:
+    return filmstrip(collate([sample]), config), config.classes[sample["label"]]
 
 
 def _skeleton_tiles(frames: np.ndarray) -> list[Image.Image]:

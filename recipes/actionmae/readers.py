@@ -151,7 +151,7 @@ def _file_of(cell: Any, folder: Path, where: str, column: str) -> Path:
     if isinstance(cell, dict) and not cell.get("bytes"):
         cell = cell.get("path")
     if isinstance(cell, str):
-        return folder / Path(cell.strip().replace("\\", "/")).expanduser()
+        return files.spelled(folder / Path(cell.strip().replace("\\", "/")).expanduser())
     if isinstance(cell, dict):
         content, suffix = cell["bytes"], Path(cell.get("path") or "").suffix or ".mp4"
     else:

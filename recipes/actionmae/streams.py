@@ -14,7 +14,7 @@ from PIL import Image
 from common import files
 from common.errors import UserError, first_line
 from common.images import is_image, open_image
-from common.video import is_video
+from common.video import is_video, to_array
 
 from . import skeletons
 from .clip import Stream
@@ -110,8 +110,8 @@ def _video_frames(
                         scale = min(1, height / (frame.width if turns % 2 else frame.height)) if height else 1
                         deep = modality == "depth" and frame.format.name.startswith("gray")
                         size = round(frame.width * scale), round(frame.height * scale)
-                        converted = frame.reformat(*size, "gray16le" if deep else "rgb24", interpolation="AREA")
-                        yield np.rot90(converted.to_ndarray(), turns)
+                        wanted_form = {"width": size[0], "height": size[1], "format": "gray16le" if deep else "rgb24"}
+                        yield np.rot90(to_array(frame, interpolation="AREA", **wanted_form), turns)
                     if count - 1 == last:
                         return
                 # An AVI that was cut short simply ends. Its header also counts frames that only repeat the last one.

@@ -152,6 +152,9 @@ class EvaluationSet:
     sources: Sequence[str] = ()
     labelled: bool = False
 
+    def __post_init__(self) -> None:
+        self.names = [frame.name for frame in self.frames]
+
     def __len__(self) -> int:
         return len(self.frames)
 

@@ -73,6 +73,12 @@ def check(frame: Frame, sources: Sequence[str]) -> Frame:
     return dataclasses.replace(frame, checksum=digest([frame.name, str(frame.camera), marks]))
 
 
+def check_with_truth(frame: Frame) -> Frame:
+    if frame.truth is not None:
+        frame.truth.read()
+    return check(frame, ["other"] if frame.other else [])
+
+
 def picture_size(path: Path) -> tuple[int, int]:
     """Return the upright (width, height) without decoding the picture."""
     try:

@@ -56,6 +56,19 @@ def training_grid(batch: Batch, names: Sequence[str]) -> Image.Image:
     return _grid({name: drawn.get(name) for name in names}, drawn["image"].size)
 
 
+def draw_sample(sample: Mapping[str, Tensor]) -> tuple[Image.Image, str]:
+    """Return a dataset's picture beside another view of it, or under its measured depth."""
+    views = [name for name in ("image", "other", "previous", "next") if name in sample]
+    tiles = {name: draw("rgb", sample.get(f"{name}_aug", sample[name]) / 255) for name in views[:2]}
+    picture, truth = tiles["image"], sample.get("truth")
+    if truth is not None and truth.any():
+        truth = F.adaptive_max_pool2d(truth[None], picture.size[::-1])
+        tiles["truth"] = Image.composite(
+            draw("depth", truth, float(truth.max())), picture, draw("mask", truth > 0).convert("L")
+        )
+    return _grid(tiles, picture.size), ", ".join(views)
+
+
 def comparison(image: Tensor, depth: Tensor, truth: Tensor | None) -> Image.Image:
     """Return image [3, h, w] with its depth [h, w], and truth [H, W] with the relative error if there is some."""
     picture = draw("rgb", image)

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from common.errors import UserError, first_line
 from common.samples import hold_out
+from common.tables import is_table
 from common.weights import looks_like_hub_id
 
 from .benchmarks import find_reader
 from .footage import Footage
 from .frame import Frame
 from .kitti import Kitti, is_kitti
+from .table import read_frames
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,9 @@ def read_splits(source: str, how: Reading, scratch: Path, training: bool) -> dic
 
 
 def read_inputs(source: str, right: str | None, camera: str | None, scratch: Path) -> list[Frame]:
-    """Return the frames of a picture, a video or a folder, with the right views that `right` or the layout gives."""
+    """Return the frames of a picture, video, folder or table, with the right views that `right` or the data gives."""
+    if is_table(source):
+        return [frame for frames in read_frames(source, camera, 1, scratch).values() for frame in frames]
     path = Path(source).expanduser()
     root = path if path.is_dir() else path.parent
     return Footage(scratch, camera).read(path, root, Path(right).expanduser() if right else None)
@@ -66,7 +70,9 @@ def read_inputs(source: str, right: str | None, camera: str | None, scratch: Pat
 def _read(source: str, how: Reading, lists: dict[str, Path], scratch: Path) -> dict[str, list[Frame]]:
     root = _fetch(source)
     beside = {split: path for split in SPLITS if (path := root / f"{split}_list.txt").is_file()}
-    if is_kitti(root):
+    if is_table(str(root)) or (not Path(source).expanduser().exists() and any(root.rglob("*.parquet"))):
+        splits = read_frames(source, how.camera, how.frame_stride, scratch)
+    elif is_kitti(root):
         improved = Path(how.improved_truth).expanduser() if how.improved_truth else None
         splits = Kitti(root, how.kitti_camera, improved, how.frame_stride).read_splits(beside | lists)
     elif reader := find_reader(root):

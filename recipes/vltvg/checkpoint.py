@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from common import text_models
 from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import architecture_of, convert_resnet
@@ -88,7 +89,7 @@ def build_model(options: RunOptions, detr: str | None, text_encoder: str, phrase
         model = _from_parts(detr, text_encoder, phrases, asked, "text_layers" in options.given)
     elif path.is_file() and not (path.name == "model.safetensors" and path.with_name("config.json").is_file()):
         tensors = read_tensors(path, "model")
-        bert, tokenizer = text.describe_bert(text_encoder)  # their files hold no vocabulary
+        bert, tokenizer = text_models.describe_text_model(text_encoder)  # their files hold no vocabulary
         model = from_authors(tensors, path, tokenizer, **asked, bert=bert)
     else:
         changes = {name: asked[name] for name in _FREE & options.given}
@@ -134,7 +135,9 @@ def _from_parts(
             settings = settings | {"backbone": architecture_of(_trunk(visual), detr)}
         except UserError as error:
             raise UserError(f"--detr {error}") from None
-    bert, tokenizer = text.tiny_bert(phrases) if text_encoder == "tiny" else text.describe_bert(text_encoder)
+    bert, tokenizer = (
+        text.tiny_bert(phrases) if text_encoder == "tiny" else text_models.describe_text_model(text_encoder)
+    )
     if not exact_layers:  # a small BERT may have fewer than the paper averages
         settings = settings | {"text_layers": min(settings["text_layers"], text.depth(bert))}
     model = Vltvg(VltvgConfig(**settings, bert=bert), tokenizer)
@@ -144,7 +147,7 @@ def _from_parts(
         # At BERT's 0.02, position and segment embeddings are as loud as the words, and all phrases start out alike.
         nn.init.normal_(model.bert.embeddings.word_embeddings.weight, std=0.2)
     else:
-        load_strictly(model.bert, text.read_bert(text_encoder), text_encoder)
+        load_strictly(model.bert, text_models.read_text_model(text_encoder), text_encoder)
     log.info(f"{model.config.backbone} and encoder: {'random' if detr == 'none' else detr}; text: {text_encoder}")
     if detr in STOCK_DETR.values():
         log.info(

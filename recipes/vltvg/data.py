@@ -56,16 +56,13 @@ def shuffle_phrases(queries: Sequence[Query], seed: int) -> list[Query]:
     return [dataclasses.replace(query, phrase=queries[lender[index]].phrase) for index, query in enumerate(queries)]
 
 
-class TrainingSet:
-    """One augmented sample for each checked query."""
+class Canvases:
+    """One augmented picture for each checked query, with its `target` box and whether it was `mirrored`."""
 
-    def __init__(self, queries: list[Query], model: Vltvg, augmentation: transforms.Augmentation) -> None:
-        self.queries, self.canvas, self.augmentation = queries, model.config.image_size, augmentation
+    def __init__(self, queries: list[Query], canvas: int, augmentation: transforms.Augmentation) -> None:
+        self.queries, self.canvas, self.augmentation = queries, canvas, augmentation
         self.names = [f"{query.name} ({query.phrase})" for query in queries]
         self.fingerprint = digest(f"{query.picture_id} {query.box} {query.phrase}" for query in queries)
-        self.tokens = tokenize(model.tokenizer, [query.phrase for query in queries], model.config.max_tokens)
-        mirrored = [phrases.mirror(query.phrase) for query in queries]
-        self.mirrored_tokens = tokenize(model.tokenizer, mirrored, model.config.max_tokens, warn=False)
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -76,9 +73,20 @@ class TrainingSet:
         image, region, box, mirrored = transforms.augment(
             open_image(query.image), np.array(query.box), self.canvas, self.augmentation, may_crop
         )
-        target = np.concatenate([(box[:2] + box[2:]) / 2, box[2:] - box[:2]]) / self.canvas
-        tokens = (self.mirrored_tokens if mirrored else self.tokens)[index]
-        return {"image": image, "region": region, "tokens": [tokens], "target": torch.from_numpy(target).float()}
+        target = torch.from_numpy(np.concatenate([(box[:2] + box[2:]) / 2, box[2:] - box[:2]]) / self.canvas).float()
+        return {"image": image, "region": region, "target": target, "phrase": query.phrase, "mirrored": mirrored}
+
+
+class TrainingSet(Canvases):
+    def __init__(self, queries: list[Query], model: Vltvg, augmentation: transforms.Augmentation) -> None:
+        super().__init__(queries, model.config.image_size, augmentation)
+        self.tokens = tokenize(model.tokenizer, [query.phrase for query in queries], model.config.max_tokens)
+        mirrored = [phrases.mirror(query.phrase) for query in queries]
+        self.mirrored_tokens = tokenize(model.tokenizer, mirrored, model.config.max_tokens, warn=False)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = super().__getitem__(index)
+        return sample | {"tokens": [(self.mirrored_tokens if sample["mirrored"] else self.tokens)[index]]}
 
 
 class PictureSet:

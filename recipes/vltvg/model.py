@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from common import text_models
 from common.errors import UserError
 from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image
 from common.nn.attention import Attention
@@ -175,7 +176,7 @@ class Vltvg(Pretrained):
             "resize": "the long side to the canvas, bilinear with antialiasing; centred on zeros after normalisation",
             "mean": IMAGENET_MEAN,
             "std": IMAGENET_STD,
-            "tokenizer": text.TOKENIZER_FILE,
+            "tokenizer": text_models.TOKENIZER_FILE,
             "max_tokens": self.config.max_tokens,
         }
 
@@ -192,13 +193,13 @@ class Vltvg(Pretrained):
     def save_config(self, folder: Path) -> None:
         super().save_config(folder)
         if self.tokenizer is not None:
-            text.save_tokenizer(self.tokenizer, folder)
+            text_models.save_tokenizer(self.tokenizer, folder)
 
     @classmethod
     def from_pretrained(cls, source: str | Path, **changes: Any) -> Self:
-        folder = fetch_folder(str(source), text.TOKENIZER_FILE)
+        folder = fetch_folder(str(source), text_models.TOKENIZER_FILE)
         model = super().from_pretrained(folder, **changes)
-        model.tokenizer = text.load_tokenizer(folder)
+        model.tokenizer = text_models.load_tokenizer(folder)
         return model
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import textwrap
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, font_manager
@@ -14,10 +15,19 @@ from torch import Tensor
 from common.images import open_image
 
 from .inference import Answer
+from .phrases import mirror
 from .query import Query
 
 _SIDE, _GAP, _LINE = 512, 4, 22
 _FOUND, _TRUE = "#ff2d55", "#20e070"
+
+
+def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:
+    """Return a dataset's canvas with its box, and its phrase as the model reads it."""
+    canvas = Image.fromarray(sample["image"].permute(1, 2, 0).numpy()).resize((_SIDE, _SIDE))
+    centre, size = sample["target"].view(2, 2)
+    _outline(canvas, [*(centre - size / 2).tolist(), *(centre + size / 2).tolist()], (1, 1), _TRUE)
+    return canvas, mirror(sample["phrase"]) if sample["mirrored"] else sample["phrase"]
 
 
 def explain(query: Query, answer: Answer, canvas: int) -> Image.Image:

@@ -307,7 +307,7 @@ class _ImageFinder:
         # Hub tables say coco/train2014/NAME, for people who have only train2014. Other folders tell namesakes apart.
         short = PurePosixPath(name).name if "train2014/" in name else name
         for folder in self.folders:
-            for file in (folder / name, folder / short):
+            for file in map(files.spelled, (folder / name, folder / short)):
                 if file.is_file():
                     return file
         return self.roots[0] / name

@@ -117,6 +117,8 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(3_000_000_000)
     with pytest.raises(UserError, match=r"t.csv: its 3,000 MB are past the limit of 2,000 MB"):
         list(read_table(str(tmp_path / "t.csv")))
+
+
 def test_a_recipe_may_name_other_image_columns_and_splits(tmp_path):
     table = tmp_path / "table.csv"
     table.write_text("A title\nFile Name;Image Path;split\nx.png;a.png;TESTA\ny.png;b.png;dev")

@@ -157,11 +157,6 @@ def test_early_stopping(clips, tmp_path):
     assert rows(folder)[-1]["step"] == 2
 
 
-def test_a_preview_trains_nothing(clips, tmp_path):
-    run(*SMOKE, "--data", clips, "--preview", output=tmp_path)
-    assert len(list(tmp_path.glob("pictures/*.png"))) == 8 and not (tmp_path / "final").exists()
-
-
 def test_the_authors_checkpoint(tmp_path):
     manifest = Path(seeded.__file__).parent / "cases/actionmae/weights/actionmae_tiny_rgb_skeleton_sum.json"
     tensors = {f"module.{name}": t for name, t in seeded.state_dict(json.loads(manifest.read_text()), 1).items()}
