@@ -39,7 +39,7 @@ def read(
     for attempt in range(2):
         with closing(pictures(path, start, fps)) as stream:  # type: ignore[type-var]
             for taken, picture in enumerate(itertools.islice(stream, count), 1):
-                frames[taken - 1], source = _fit(picture, size, crop, place), picture.size
+                frames[taken - 1], source = np.asarray(_fit(picture, size, crop, place)), picture.size
         if taken:
             return Clip(torch.from_numpy(frames), taken, source)
         if attempt == 0:

@@ -36,7 +36,7 @@ def generate(folder: Path, train: int, held_out: int) -> None:
     boxes: dict[str, dict[int, list[int]]] = defaultdict(dict)
     for stream, (subset, count) in enumerate({"training": train, "validation": held_out}.items()):
         for first in range(0, count, _SCENES):
-            name, frames, notes = f"{subset}_{first // _SCENES}", [], []
+            name, frames, notes = f"{subset}_{first // _SCENES}", list[Image.Image](), []
             for index in range(first, min(first + _SCENES, count)):
                 pictures, sentences, corners = _scene(np.random.default_rng([stream, index]))
                 start, end = len(frames) + 1, len(frames) + _SECONDS  # the pointing game begins a second early

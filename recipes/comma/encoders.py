@@ -20,7 +20,7 @@ class FrameNetwork(nn.Module):
 
         super().__init__()
         self.settings = settings
-        self.network = timm.create_model(settings["architecture"], **self.arguments(settings))
+        self.network: Any = timm.create_model(settings["architecture"], **self.arguments(settings))
         (self.channels,) = self.network.feature_info.channels()
 
     @staticmethod

@@ -39,8 +39,7 @@ class Pointing(evaluate.Metric):
 
 def hits(points: Sequence[Sequence[float]], boxes: Sequence[Sequence[float]]) -> np.ndarray:
     places, corners = np.asarray(points), np.asarray(boxes)
-    inside: np.ndarray = ((corners[:, :2] <= places) & (places <= corners[:, 2:])).all(1)
-    return inside
+    return np.asarray(((corners[:, :2] <= places) & (places <= corners[:, 2:])).all(1))
 
 
 def pointing_accuracy(points: Sequence[Sequence[float]], boxes: Sequence[Sequence[float]]) -> float:

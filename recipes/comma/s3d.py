@@ -141,7 +141,7 @@ class Block(nn.Module):
         return torch.cat(branches, -1).mul_(torch.cat(factors, -1))
 
 
-def max_pool(x: Tensor, kernel: Sequence[int], stride: Sequence[int], gate: Gate | None = None) -> Tensor:
+def max_pool(x: Tensor, kernel: tuple[int, ...], stride: tuple[int, ...], gate: Gate | None = None) -> Tensor:
     """Pool T, H and W of a tensor that is not negative. A gate's factors are positive, so they can wait until after.
 
     Unstrided windows are centred. Released weights depend on strided ones being padded at the end alone.

@@ -33,7 +33,7 @@ class Benchmark:
         self.pointing_set = pointing.Segments(self.segments, config, options.pointing_protocol == "released")
         self.retrieval_set = retrieval.Windows(self.queries.stretches, config, options.eval_windows)
         self._leave_out(self.queries.problems, len(split.videos), "caption files")
-        paths = [item.path for item in (*self.segments, *self.queries.stretches)]
+        paths = [segment.path for segment in self.segments] + [stretch.path for stretch in self.queries.stretches]
         missing = [f"{path}: no such file" for path in paths if not path.is_file()]
         if missing:  # now, and not after the first epoch
             require_few(missing[0], len(missing), len(paths), f"{name} clips", options.max_bad_share)
