@@ -46,9 +46,11 @@ def check_all(items: Sequence[Item], check: Callable[[Item], Checked], skip_bad:
         except UserError as error:
             return error.with_traceback(None)
 
-    with ThreadPoolExecutor(8) as pool:  # decoders release the interpreter's lock
-        # In parts, because a million pending tasks take gigabytes.
-        results = [r for first in range(0, len(items), 4096) for r in pool.map(attempt, items[first : first + 4096])]
+    # Decoders release the interpreter's lock. A task for each of a million rows would take gigabytes.
+    size = len(items) // 512 + 1
+    with ThreadPoolExecutor(8) as pool:
+        parts = pool.map(lambda first: list(map(attempt, items[first : first + size])), range(0, len(items), size))
+        results = [result for part in parts for result in part]
     problems = [result for result in results if isinstance(result, UserError)]
     if _collectors:
         _collectors[-1] += map(str, problems)

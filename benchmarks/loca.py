@@ -1,19 +1,12 @@
-"""What speed.py times. Each function builds its model and inputs, and returns the work of one repetition."""
+"""LOCA's workloads, at 512 pixels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 import torch
-import torchvision
 
 Work = Callable[[], object]
-
-
-def yardstick(device: torch.device) -> Work:
-    """A forward and backward pass of a stock ResNet-50, the unit that makes machines comparable."""
-    model, images = torchvision.models.resnet50().to(device), torch.randn(8, 3, 224, 224, device=device)
-    return lambda: model(images).sum().backward()
 
 
 def _loca(device: torch.device) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
@@ -34,9 +27,8 @@ def loca_train(device: torch.device) -> Work:
     target = torch.rand(1, 1, 512, 512, device=device) / 5000
 
     def step() -> None:
-        counting_loss(squared_errors(model(images, boxes, auxiliary=True), target), target.sum(), 0.3)[
-            "loss"
-        ].backward()
+        errors = squared_errors(model(images, boxes, auxiliary=True), target)
+        counting_loss(errors, target.sum(), 0.3)["loss"].backward()
         torch.nn.utils.clip_grad_norm_(trainable, 0.2)
         optimizer.step()
         optimizer.zero_grad()
