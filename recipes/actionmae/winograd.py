@@ -29,7 +29,8 @@ _INPUT, _KERNEL, _OUTPUT = (
 def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """`F.conv2d`, padded by half the kernel."""
     # With fewer channels, or smaller maps, the transforms cost what the multiplications save.
-    pays = weight.shape[2] == 3 and stride == 1 and maps.shape[1] >= 64 and min(maps.shape[2:]) >= 8
+    channels = 64 if torch.is_grad_enabled() else 128  # the backward pass gains more
+    pays = weight.shape[2] == 3 and stride == 1 and maps.shape[1] >= channels and min(maps.shape[2:]) >= 8
     exact = maps.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if pays and exact and maps.is_cpu and maps.stride(1) == 1 and not torch.compiler.is_compiling():
         result = _Winograd.apply(maps, weight)
