@@ -35,9 +35,16 @@ def looks_like_hub_id(name: str) -> bool:
     )
 
 
+def is_foreign_file(path: Path) -> bool:
+    """Return whether `path` is a checkpoint on its own, such as a paper's, and not part of an export."""
+    return path.is_file() and not (path.name == "model.safetensors" and path.with_name("config.json").is_file())
+
+
 def fetch_folder(source: str, *more_files: str) -> Path:
     """Return a local folder with `config.json`, `model.safetensors` and `more_files`, downloading a Hub id's."""
     path = Path(source).expanduser()
+    if path.is_file() and not is_foreign_file(path):
+        return path.parent
     if path.is_dir():
         if not (path / "config.json").exists() and (path / "best").is_dir():
             raise UserError(f"{source} is a run's folder; the models are in {path / 'best'} and {path / 'final'}")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.options import RunOptions
-from common.weights import fetch_file, load_strictly, read_tensors, rename
+from common.weights import fetch_file, is_foreign_file, load_strictly, read_tensors, rename
 
 from . import catalog
 from .clip import Collection
@@ -79,13 +79,13 @@ def build_model(options: RunOptions, found: Collection | None) -> ActionMae:
         decided: dict[str, Any] = {"modalities": modalities, "framing": asked["framing"] or found.framing}
         joints = usual_joints(found.clips) if "skeleton" in modalities else None
         model = ActionMae(ActionMaeConfig(found.classes, **asked | decided, num_joints=joints))
-    elif path.is_file() and not (path.name == "model.safetensors" and (path.parent / "config.json").is_file()):
+    elif is_foreign_file(path):
         # Their crops are measured for the size of the input, whatever that is.
         settings = {"crop_size": asked["image_size"]} | {name: asked[name] for name in given & _FREE | _SWITCHES}
         model = from_authors(read_tensors(path, "model"), path, found, **settings)
     else:
         free = {name: asked[name] for name in given & _FREE | _SWITCHES}
-        model = ActionMae.from_pretrained(path.parent if path.is_file() else options.weights, **free)
+        model = ActionMae.from_pretrained(options.weights, **free)
     for name in names:
         value = getattr(model.config, name)
         if name == "modalities" and options.mode != "train":  # outside training, any subset will do

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from common import files, text_models
 from common.errors import UserError, first_line
 from common.options import RunOptions
-from common.weights import fetch_folder, load_strictly, read_tensor, read_tensors, rename
+from common.weights import fetch_folder, is_foreign_file, load_strictly, read_tensor, read_tensors, rename
 
 from .encoders import FrameNetwork
 from .head import FactoredAttention
@@ -110,12 +110,12 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: 
 
 def _open(source: str, options: Any) -> NarrationModel:
     path = Path(source).expanduser()
-    if path.is_file() and not (path.name == "model.safetensors" and (path.parent / "config.json").is_file()):
+    if is_foreign_file(path):
         model = from_authors(read_tensors(path, "state_dict"), path, **{name: getattr(options, name) for name in _FREE})
         model.tokenizer = _dictionary(options.dictionary, path, model.config.vocabulary_size)
         return model
     changes = {name: getattr(options, name) for name in _FREE & options.given}
-    return NarrationModel.from_pretrained(path.parent if path.is_file() else source, **changes)
+    return NarrationModel.from_pretrained(source, **changes)
 
 
 def _write_back(model: NarrationModel, options: RunOptions, source: str, names: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import ARCHITECTURES, architecture_of, convert_resnet
 from common.options import RunOptions
-from common.weights import fetch_file, load_strictly, read_tensors, rename
+from common.weights import fetch_file, is_foreign_file, load_strictly, read_tensors, rename
 
 from .model import Loca, LocaConfig
 
@@ -52,12 +52,12 @@ def build_model(options: RunOptions, backbone: str, pretrained_backbone: bool) -
     if options.weights is None:
         return _from_backbone(backbone, pretrained_backbone, asked)
     path = Path(options.weights).expanduser()
-    if path.is_file() and not (path.name == "model.safetensors" and (path.parent / "config.json").is_file()):
+    if is_foreign_file(path):
         model = from_authors(read_tensors(path, "model"), path, **asked)
     else:
         # No weight depends on these, so they may differ from those that the model was trained with.
         free = {name: asked[name] for name in {"image_size", "dropout", "num_exemplars"} & options.given}
-        model = Loca.from_pretrained(path.parent if path.is_file() else options.weights, **free)
+        model = Loca.from_pretrained(options.weights, **free)
     for name, value in asked.items():
         found = getattr(model.config, name)
         if found != value and name in options.given:

@@ -14,7 +14,7 @@ from torch import Tensor
 from common.errors import UserError
 from common.nn.resnet import ARCHITECTURES
 from common.options import RunOptions
-from common.weights import fetch_file, fetch_folder, load_strictly, read_tensors
+from common.weights import fetch_file, fetch_folder, is_foreign_file, load_strictly, read_tensors
 
 from .camera import Camera
 from .loss import Perceptual
@@ -58,11 +58,11 @@ def open_model(source: str | Path, **settings: Any) -> DepthModel:
     if path.name == "encoder.pth" or (path / "encoder.pth").is_file():
         tensors, stored = _read_niantic(path if path.is_dir() else path.parent)
         return from_authors(tensors, path, **stored | settings)
-    if path.is_file() and not (path.name == "model.safetensors" and (path.parent / "config.json").is_file()):
+    if is_foreign_file(path):
         model = from_authors(read_tensors(path, "model_params"), path, **settings)
         log.info(f"{path} stores no size or camera: taking {model.config.height}x{model.config.width} and KITTI's")
         return model
-    folder = path.parent if path.is_file() else fetch_folder(str(source))
+    folder = fetch_folder(str(source))
     kind, free = method_of(folder), {name: value for name, value in settings.items() if name in _FREE}
     return kind.from_pretrained(folder, **_entries(kind, free))
 

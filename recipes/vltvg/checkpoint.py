@@ -15,7 +15,7 @@ from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import architecture_of, convert_resnet
 from common.options import RunOptions
-from common.weights import fetch_file, load_strictly, read_tensors, rename
+from common.weights import fetch_file, is_foreign_file, load_strictly, read_tensors, rename
 
 from . import text
 from .model import Vltvg, VltvgConfig
@@ -87,13 +87,13 @@ def build_model(options: RunOptions, detr: str | None, text_encoder: str, phrase
     path = Path(options.weights or "").expanduser()
     if options.weights is None:
         model = _from_parts(detr, text_encoder, phrases, asked, "text_layers" in options.given)
-    elif path.is_file() and not (path.name == "model.safetensors" and path.with_name("config.json").is_file()):
+    elif is_foreign_file(path):
         tensors = read_tensors(path, "model")
         bert, tokenizer = text_models.describe_text_model(text_encoder)  # their files hold no vocabulary
         model = from_authors(tensors, path, tokenizer, **asked, bert=bert)
     else:
         changes = {name: asked[name] for name in _FREE & options.given}
-        model = Vltvg.from_pretrained(path.parent if path.is_file() else options.weights, **changes)
+        model = Vltvg.from_pretrained(options.weights, **changes)
     for name, value in asked.items():
         if (found := getattr(model.config, name)) != value:
             if name in options.given:

@@ -1,4 +1,4 @@
-"""Every recipe on every backend, against one process. Each cell is one real launch that does several runs.
+"""Every recipe on every backend, against one process. Starting up is most of the cost, so a backend has one launch.
 
 `make test` has every backend on the first recipe, and DDP on each; `make test-all` has the whole table.
 """
@@ -50,24 +50,30 @@ def on_cells(basic):
     for recipe in RECIPES:
         for config in ["one_process", *DISTRIBUTED]:
             quick = config == "ddp" or (recipe is RECIPES[0] and (basic or config == "one_process"))
-            marks = [pytest.mark.xdist_group(f"{recipe.name}-{config}"), *([] if quick else [pytest.mark.slow])]
+            marks = [pytest.mark.xdist_group(config), *([] if quick else [pytest.mark.slow])]
             if not config.startswith(recipe.refuses):
-                cells.append(pytest.param((recipe, config), id=f"{recipe.name}-{config}", marks=marks))
+                cells.append(pytest.param((recipe, config, basic), id=f"{recipe.name}-{config}", marks=marks))
     return pytest.mark.parametrize("cell", cells, indirect=True)
 
 
 @pytest.fixture(scope="session")
-def launched(tmp_path_factory, pytestconfig):
+def launched(tmp_path_factory, request):
+    parameters = (getattr(item, "callspec", None) for item in request.session.items)
+    selected = [spec.params["cell"] for spec in parameters if spec and "cell" in spec.params]
+
     @functools.cache
-    def of(recipe, config):
-        jobs, root = jobs_of(recipe), tmp_path_factory.mktemp(config)
+    def of(config):
+        jobs = {
+            f"{recipe.name}/{name}": calls
+            for recipe, its_config, basic in selected
+            for name, calls in jobs_of(recipe).items()
+            if its_config == config and (not basic or name in ("plain", "accumulated"))
+        }
         if config == "one_process":
-            return run_all(jobs, root)
-        if config != "ddp" and pytestconfig.option.markexpr == "not slow":  # only the basic tests will look
-            jobs = {name: jobs[name] for name in ("plain", "accumulated")}
+            return run_all(jobs, tmp_path_factory.mktemp(config))
         try:
-            return launch_jobs(two_processes(config), jobs, root)
-        except AssertionError as error:  # cached too, so that a broken cell is launched once
+            return launch_jobs(two_processes(config), jobs, tmp_path_factory.mktemp(config))
+        except AssertionError as error:  # cached too, so that a broken launch is made once
             return error
 
     return of
@@ -75,10 +81,11 @@ def launched(tmp_path_factory, pytestconfig):
 
 @pytest.fixture
 def cell(request, launched):
-    root = launched(*request.param)
+    recipe, config, _ = request.param
+    root = launched(config)
     if isinstance(root, AssertionError):
         raise root
-    return *request.param, root
+    return recipe, config, root / recipe.name
 
 
 @on_cells(basic=True)

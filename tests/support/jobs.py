@@ -27,16 +27,16 @@ def run(module, *flags, output=None, precision=None, plain_sgd=False):
         stack.callback(AcceleratorState._reset_state, True)
         stack.callback(GradientState._reset_state)
         if plain_sgd:  # Adam would hide a gradient of the wrong scale
-            stack.enter_context(mock.patch.multiple(torch.optim, Adam=_sgd, AdamW=_sgd))
+            stack.enter_context(mock.patch.multiple(torch.optim, Adam=_Sgd, AdamW=_Sgd))
         importlib.import_module(module).main.__wrapped__()
     return output
 
 
-def _sgd(groups, lr=1e-3, *args, **kwargs):
-    optimizer = torch.optim.SGD(groups, lr)
-    for group in optimizer.param_groups:
-        group["lr"] = 0.01 if group["lr"] else 0.0
-    return optimizer
+class _Sgd(torch.optim.SGD):  # a class, because DeepSpeed extends AdamW when it is imported
+    def __init__(self, groups, lr=1e-3, *args, **kwargs):
+        super().__init__(groups, lr)
+        for group in self.param_groups:
+            group["lr"] = 0.01 if group["lr"] else 0.0
 
 
 def run_all(jobs, root):

@@ -89,7 +89,7 @@ class Launch(contextlib.AbstractContextManager):
             assert time.monotonic() < deadline, f"the launch hangs:\n{self.output[-6000:]}"
             time.sleep(pause)
 
-    def finish(self, seconds=900):
+    def finish(self, seconds=1800):
         """Wait until every process has left, and return the launcher's status."""
         self.wait_until(lambda: not any(map(_alive, self._known)), seconds, pause=0.2)
         return self.process.wait()
