@@ -79,7 +79,7 @@ class Options(RunOptions):
     # Training
     freeze_video: bool = option(True, "keep the video encoder, and its batch-norm statistics, as they are")
     freeze_text: bool = option(True, "keep the text encoder as it is")
-    frozen_norm: bool = option(False, "keep the batch-norm statistics of a video encoder that trains")
+    freeze_norm: bool = option(False, "keep the batch-norm statistics of a video encoder that trains")
     batch_size: int = option(512, "the global batch of one update, all of which are each other's negatives")
     epochs: int = option(10, "passes over the training set")
     optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "sgd has momentum 0.9")
@@ -112,7 +112,7 @@ class Options(RunOptions):
 
 
 def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, Split]) -> None:
-    model.freeze(options.freeze_video, options.freeze_text, options.frozen_norm)
+    model.freeze(options.freeze_video, options.freeze_text, options.freeze_norm)
     validation = Benchmark(options, model.config, splits["val"], "val")
     train_set = training_set(run, options, model, splits.pop("train"))
     train_set.fingerprint += validation.fingerprint  # best scores compare only on the same clips

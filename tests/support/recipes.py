@@ -20,8 +20,8 @@ _DEPTH = "recipes.depth_estimation"
 RECIPES = [
     Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
     # These models have no dropout; batch statistics are their noise.
-    Recipe("recipes.narration_grounding", noise=("--frozen_norm", "false"), label="comma"),
-    Recipe("recipes.narration_grounding", ("--frozen_norm", "false"), ("--config", "smoke_mil_nce"), label="mil_nce"),
+    Recipe("recipes.narration_grounding", noise=("--freeze_norm", "false"), label="comma"),
+    Recipe("recipes.narration_grounding", ("--freeze_norm", "false"), ("--config", "smoke_mil_nce"), label="mil_nce"),
     Recipe("recipes.image_classification", noise=("--drop_path", "0.3")),
     Recipe("recipes.visual_grounding", noise=("--dropout", "0.1")),
     Recipe(_DEPTH, noise=("--tie_noise", "0.01"), label="monodepth2"),

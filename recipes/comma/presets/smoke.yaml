@@ -7,7 +7,7 @@ video_encoder: tiny
 text_encoder: tiny
 freeze_video: false
 freeze_text: false
-frozen_norm: true
+freeze_norm: true
 kaiming_init: true
 width: 16
 num_frames: 2
