@@ -162,6 +162,8 @@ class Fsdp(Backend):
                 if unsharded > (self.plugin.min_num_params or math.inf) and type(module).forward != nn.Module.forward:
                     reshard, offload = self.plugin.reshard_after_forward, self.plugin.cpu_offload
                     fully_shard(module, reshard_after_forward=reshard, offload_policy=offload)
+        # Accelerate asks for a language model's word table, and transformers' vision models raise an error.
+        vars(model)["get_input_embeddings"] = lambda: None
         wrapped = self.accelerator.prepare(model)
         # Accelerate can point one optimizer at the shards, but not several that share parameters.
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
