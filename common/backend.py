@@ -162,8 +162,11 @@ class Fsdp(Backend):
                 if unsharded > (self.plugin.min_num_params or math.inf) and type(module).forward != nn.Module.forward:
                     reshard, offload = self.plugin.reshard_after_forward, self.plugin.cpu_offload
                     fully_shard(module, reshard_after_forward=reshard, offload_policy=offload)
-        # Accelerate asks for a language model's word table, and transformers' vision models raise an error.
-        vars(model)["get_input_embeddings"] = lambda: None
+        if hasattr(model, "get_input_embeddings"):
+            # Accelerate would take a transformers model for a language model, and fail to find its word table.
+            vars(model)["get_input_embeddings"] = lambda: None
+            if self.plugin.auto_wrap_policy is None:  # and would shard its last norm a second time
+                fully_shard(model, offload_policy=self.plugin.cpu_offload)
         wrapped = self.accelerator.prepare(model)
         # Accelerate can point one optimizer at the shards, but not several that share parameters.
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
