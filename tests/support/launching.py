@@ -64,10 +64,13 @@ class Launch(contextlib.AbstractContextManager):
 
     def family(self):
         """The living processes of this launch, orphans included."""
-        for process in list(self._known):
-            with contextlib.suppress(psutil.Error):
-                self._known.update(process.children(recursive=True))
-        return [process for process in self._known if _alive(process)]
+        found = set()
+        for process in sorted(filter(_alive, self._known), key=lambda process: process.pid):
+            if process not in found:  # each search reads all of /proc
+                with contextlib.suppress(psutil.Error):
+                    found.update([process, *process.children(recursive=True)])
+        self._known = set(filter(_alive, found))
+        return list(self._known)
 
     @staticmethod
     def signal(processes, number):
@@ -82,7 +85,7 @@ class Launch(contextlib.AbstractContextManager):
     def wait_until(self, condition, seconds=600, pause=0.05):
         deadline, scanned = time.monotonic() + seconds, 0
         while not condition():
-            if time.monotonic() > scanned + 0.5:  # looking for children reads all of /proc
+            if time.monotonic() > scanned + 1:
                 self.family()
                 scanned = time.monotonic()
             assert any(map(_alive, self._known)) or condition(), f"the launch ended early:\n{self.output[-6000:]}"
