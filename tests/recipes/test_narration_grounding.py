@@ -51,7 +51,8 @@ def authors_file(path, manifest, wrapped=False):
     layout = json.loads((Path(seeded.__file__).parent / "cases/comma/weights" / f"{manifest}.json").read_text())
     tensors = seeded.state_dict(layout, 1)
     torch.save({"epoch": 1, "state_dict": {f"module.{n}": t for n, t in tensors.items()}} if wrapped else tensors, path)
-    np.save(path.with_name("s3d_dict.npy"), np.array(["peel", "stir", "serve", *(f"w{n}" for n in range(60))]))
+    words = ["peel", "stir", "serve", "red", "green", "blue", "yellow", "ball", "box", "cone"]
+    np.save(path.with_name("s3d_dict.npy"), np.array([*words, *(f"w{n}" for n in range(53))]))
     return path
 
 
@@ -199,6 +200,7 @@ def test_frozen_encoders_and_the_cache_on_sharded_backends(config, hub_encoders,
     launched = launch_jobs(two_processes(config), *jobs_in(tmp_path / "two", "--gradient_accumulation_steps", 2))
     reference = run_all(*jobs_in(tmp_path / "one"))
     for name in ("s3d", "hub"):
+        assert rows(reference / name)[0]["grad_norm"] > 0.01  # a signal, and not rounding
         assert_same_run(launched / name, reference / name)
         assert_close_weights(launched / name, reference / name)
 
