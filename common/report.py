@@ -26,7 +26,8 @@ def write_report(
     rows = read_metrics(folder)
     charts = [_chart(rows, "train", "loss"), _chart(rows, "train", "lr")]
     if result:
-        charts += [_chart(rows, "eval", name, result.baseline.get(name)) for name in ["loss", *result.metrics]]
+        shown = ["loss", *dict.fromkeys([result.main, *result.metrics])][:10]  # the table has them all
+        charts += [_chart(rows, "eval", name, result.baseline.get(name)) for name in shown]
     sections: dict[str, list[dict[str, str]]] = {}
     for picture in pictures:
         entry = {"name": picture.name, "caption": picture.caption, "source": _embed(picture.image)}
