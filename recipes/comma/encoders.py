@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +20,8 @@ class FrameNetwork(nn.Module):
 
         super().__init__()
         self.settings = settings
-        self.network: Any = timm.create_model(settings["architecture"], **self.arguments(settings))
-        (self.channels,) = self.network.feature_info.channels()
+        self.network = timm.create_model(settings["architecture"], **self.arguments(settings))
+        (self.channels,) = cast(Any, self.network).feature_info.channels()
 
     @staticmethod
     def arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
