@@ -52,7 +52,10 @@ def read_columns(path: Path, known: Sequence[str]) -> tuple[Columns, list[int]]:
             raise UserError(f"{path}: no rows below the header")
         _settle_commas(columns, lines, path)
         return columns, lines
-    raise UserError(f"{path}: no header row with {'an' if known[0][0] in 'aeiou' else 'a'} `{known[0]}` column")
+    wanted = f"{'an' if known[0][0] in 'aeiou' else 'a'} `{known[0]}` column"
+    raise UserError(
+        f"{path}: no header row with {wanted}" + (f", or any of {', '.join(known[1:])}" if known[1:] else "")
+    )
 
 
 def to_number(value: Any, where: str) -> float:

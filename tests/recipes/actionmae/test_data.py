@@ -256,7 +256,7 @@ def test_a_stored_dataset_with_videos_arrays_and_class_labels(tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("path,label\na.mp4,wave", "no header row with any of the columns"),
+        ("path,label\na.mp4,wave", "no header row with a `rgb` column, or any of .*depth"),
         ("rgb,kind\na.mp4,wave", "no `label` column"),
         ("rgb,label,split\na.mp4,wave,later", "line 2: split `later`"),
         ("rgb,label\na.mp4,wave\nb.mp4,sit", "a.mp4: no such file"),
