@@ -14,6 +14,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from ..errors import UserError
 from ..weights import rename
+from .convolution import convolve
 
 # Block, blocks per stage, width of the stem. `tiny` is for demos and tests, and has no pretrained weights.
 ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...], int]] = {
@@ -60,7 +61,7 @@ class FoldedConv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         scale = self.norm_weight * torch.rsqrt(self.norm_running_var + 1e-5)
         bias = self.norm_bias - self.norm_running_mean * scale
-        return F.conv2d(input, self.weight * scale.view(-1, 1, 1, 1), bias, self.stride, self.padding, self.dilation)
+        return convolve(input, self.weight * scale.view(-1, 1, 1, 1), bias, self.stride[0], self.dilation[0])
 
 
 class FrozenNormResNet(nn.Module):
@@ -88,8 +89,9 @@ class FrozenNormResNet(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3, H, W] -> the four stages' maps, at strides 4, 8, 16 and 32 (16 if dilated)."""
-        features = self.conv1(images.contiguous(memory_format=torch.channels_last)).relu_()
-        stages = [F.max_pool2d(features, 3, 2, 1)]
+        features = self.conv1(images.contiguous(memory_format=torch.channels_last))
+        stages = [F.max_pool2d(features, 3, 2, 1).relu_()]  # the two commute, and this way is cheaper
+        del features
         for stage in range(1, 5):
             stages.append(self.get_submodule(f"layer{stage}")(stages[-1]))
         return stages[1:]

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from common.nn.convolution import Conv, convolve
+from common.nn.dropout import Dropout
+
 from .config import ActionMaeConfig
-from .winograd import convolve
 
 # Size -> name, blocks per stage, bottlenecks or not, width of the stem. `micro` has no pretrained weights.
 RESNETS = {
@@ -41,11 +43,6 @@ def scratch_statistics(module: nn.Module) -> Iterator[None]:
     finally:
         for layer, name, buffer in kept:
             setattr(layer, name, buffer)
-
-
-class Conv(nn.Conv2d):
-    def forward(self, input: Tensor) -> Tensor:
-        return convolve(input, self.weight, None, self.stride[0])
 
 
 class ConvNorm(nn.Module):
@@ -136,7 +133,7 @@ class SkeletonEncoder(nn.Module):
         self.embedding = nn.Linear(3, width)
         self.convs = nn.ModuleList(nn.Conv1d(width, width, 3) for _ in range(config.skeleton_layers))
         self.norms = nn.ModuleList(nn.BatchNorm1d(width) for _ in range(config.skeleton_layers))
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, joints: Tensor) -> Tensor:
         """[F, J, 3] -> [F, channels]."""

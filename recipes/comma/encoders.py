@@ -1,4 +1,4 @@
-"""Video encoders, [B, T, H, W, 3] in 0..1 -> a grid [B, t, h, w, C]; and text encoders, ids [N, L] -> [N, L, C]."""
+"""Video encoders, [B, T, H, W, 3] in uint8 or 0..1 -> a grid [B, t, h, w, C]. Text encoders, [N, L] -> [N, L, C]."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.text_models import build_text_model
+
+from .s3d import in_unit_range
 
 
 class FrameNetwork(nn.Module):
@@ -29,9 +31,8 @@ class FrameNetwork(nn.Module):
         return {"features_only": True, "out_indices": (settings["stage"],), **size}
 
     def forward(self, video: Tensor) -> Tensor:
-        frames = (video.flatten(0, 1) - video.new_tensor(self.settings["mean"])) / video.new_tensor(
-            self.settings["std"]
-        )
+        frames = in_unit_range(video).flatten(0, 1)
+        frames = (frames - frames.new_tensor(self.settings["mean"])) / frames.new_tensor(self.settings["std"])
         (maps,) = self.network(frames.permute(0, 3, 1, 2))
         if getattr(self.network, "output_fmt", "NCHW") != "NHWC":
             maps = maps.permute(0, 2, 3, 1)
@@ -51,7 +52,7 @@ class TinyVideo(nn.Sequential):
         )
 
     def forward(self, video: Tensor) -> Tensor:
-        maps: Tensor = super().forward(video.permute(0, 2, 3, 1, 4).flatten(3).permute(0, 3, 1, 2))
+        maps: Tensor = super().forward(in_unit_range(video.permute(0, 2, 3, 1, 4).flatten(3)).permute(0, 3, 1, 2))
         return maps.permute(0, 2, 3, 1)[:, None]
 
 

@@ -78,7 +78,7 @@ class AttentionHead(nn.Module):
         side = 16 if clips.device.type == "cpu" else 64
         recompute = torch.is_grad_enabled() and len(clips) * len(sentences) > 4 * side**2
         lengths, order = mask.sum(1).sort(stable=True)  # padding affects no score, so a block can drop its own
-        longest = lengths.tolist()
+        longest = lengths.tolist() if mask.is_cpu else [mask.shape[1]] * len(mask)  # a GPU would have to wait
         groups = []
         for number, (codes, real) in enumerate(zip(sentences[order].split(side), mask[order].split(side), strict=True)):
             length = longest[number * side + len(codes) - 1]
@@ -111,17 +111,24 @@ class FactoredAttention(nn.Module):
         """[B, N, D] -> [B, N, 2D + N]: each vector, what attending to it adds, and its logits against the others."""
         (query, key, value), (query_bias, _, value_bias) = self.input_weight.chunk(3), self.input_bias.chunk(3)
         # The key's bias shifts a whole row of logits, which softmax cannot see.
-        logits = F.linear(vectors, key.T @ query, query_bias @ key) @ vectors.mT * vectors.shape[-1] ** -0.5
-        added = F.linear(vectors, self.output_weight @ value, self.output_weight @ value_bias + self.output_bias)
+        logits = _twice(vectors, query, key.T, query_bias @ key) @ vectors.mT * vectors.shape[-1] ** -0.5
+        added = _twice(vectors, value, self.output_weight, self.output_weight @ value_bias + self.output_bias)
         return torch.cat([vectors, added, logits], -1)
+
+
+def _twice(vectors: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
+    """Apply two square weights in turn. For more vectors than they have rows, multiplying them first is cheaper."""
+    if vectors.shape[:-1].numel() > len(first):
+        return F.linear(vectors, second @ first, bias)
+    return F.linear(F.linear(vectors, first), second, bias)
 
 
 def unpack(codes: Tensor, length: int | None = None) -> tuple[Tensor, Tensor]:
     """Return the basis [B, 2n, D] and the logits [B, n, n] of the first n = `length` vectors of codes."""
     count = codes.shape[1]
     width = (codes.shape[2] - count) // 2
-    vectors, added, logits = codes[:, :length].split([width, width, count], -1)
-    return torch.cat([vectors, added], 1), logits[..., :length].contiguous()
+    basis, logits = codes[:, :length].split([2 * width, count], -1)
+    return basis.unflatten(-1, (2, width)).transpose(1, 2).flatten(1, 2), logits[..., :length].contiguous()
 
 
 class _Weights(NamedTuple):
@@ -139,8 +146,9 @@ def _attend(
     clips, (sentences, length), count = len(regions), mask.shape, region_logits.shape[1]
     padding = torch.zeros_like(mask, dtype=words.dtype).masked_fill(~mask, -math.inf)
     products = (words.flatten(0, 1) * scale) @ regions.flatten(0, 1).T
-    products = products.view(sentences, 2 * length, clips, 2 * count).permute(2, 0, 1, 3).contiguous()
-    first = products[..., :length, :count].contiguous()
+    # Four [clips, sentences, L, R]: words and what attending to them adds, against regions and what they add.
+    quarters = products.view(sentences, 2, length, clips, 2, count).permute(1, 4, 3, 0, 2, 5).contiguous()
+    first, by_added_regions, by_added_words, by_both_added = quarters.flatten(0, 1)
 
     # Released weights depend on the first stage having no residual.
     on_words = (first + padding[..., None]).softmax(-2).mT.contiguous()
@@ -148,9 +156,11 @@ def _attend(
     attended = F.scaled_dot_product_attention(on_words @ word_logits, on_words, on_words, scale=1.0)
     video = torch.cat([on_words, attended], -1)
     logits = (on_regions.flatten(1, 2) @ region_logits).view_as(on_regions) @ on_regions.mT
-    text = torch.cat([on_regions, (logits + padding[:, None]).softmax(-1) @ on_regions], -1)
+    mixed = (logits + padding[:, None]).softmax(-1) @ on_regions
+    text = torch.cat([on_regions, mixed], -1)
 
-    last = text @ products.mT @ video.mT
+    halves = (first, by_added_regions), (by_added_words, by_both_added)
+    last = torch.cat([on_regions @ own.mT + mixed @ added.mT for own, added in halves], -1) @ video.mT
     return _Weights(video, text, (last + padding[..., None]).softmax(-2).mean(-1), last)
 
 

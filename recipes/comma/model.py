@@ -106,7 +106,7 @@ class NarrationModel(Pretrained):
         """[B, T, H, W, 3], uint8 or in 0..1 -> [B, t, h, w, C]."""
         whole = torch.is_grad_enabled() or self.video_encoder.training
         parts = [video] if whole else video.split(_CLIPS_AT_ONCE)
-        return torch.cat([self.video_encoder(part if part.is_floating_point() else part / 255) for part in parts])
+        return torch.cat([self.video_encoder(part) for part in parts])
 
     def tokenise(self, sentences: Sequence[str]) -> tuple[Tensor, Tensor]:
         return text.tokenise(self.tokenizer, sentences, self.config.max_words, self.config.lowercase)

@@ -22,6 +22,10 @@ _BLOCKS = {
 }
 
 
+def in_unit_range(video: Tensor) -> Tensor:
+    return video if video.is_floating_point() else video.float().div_(255)
+
+
 class S3d(nn.Module):
     channels = 1024
 
@@ -35,7 +39,7 @@ class S3d(nn.Module):
             inputs = widths[0] + widths[2] + widths[4] + widths[5]
 
     def forward(self, video: Tensor) -> Tensor:
-        """[B, T, H, W, 3] in 0..1 -> [B, T / 8, H / 32, W / 32, 1024], rounded up."""
+        """[B, T, H, W, 3] in uint8 or 0..1 -> [B, T / 8, H / 32, W / 32, 1024], rounded up."""
         if video.device.type == "cpu" and not (self.stem.norm.training or torch.is_grad_enabled()):
             # One clip's early maps nearly fit in the cache, and a batch's take a gigabyte.
             x = torch.cat([self._early(clip) for clip in video.split(1)])
@@ -45,7 +49,7 @@ class S3d(nn.Module):
         return self._blocks(max_pool(x, (2, 2, 2), (2, 2, 2)), "5")
 
     def _early(self, video: Tensor) -> Tensor:
-        x = max_pool(self.stem(video), (1, 3, 3), (1, 2, 2))
+        x = max_pool(self.stem(in_unit_range(video)), (1, 3, 3), (1, 2, 2))
         x = max_pool(self.expand(self.reduce(x)), (1, 3, 3), (1, 2, 2), self.gate)
         return max_pool(self._blocks(x, "3"), (3, 3, 3), (2, 2, 2))
 

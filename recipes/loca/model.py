@@ -20,6 +20,8 @@ from torchvision.ops import roi_align
 from common.errors import UserError
 from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image
 from common.nn.attention import Attention
+from common.nn.convolution import Conv, convolve
+from common.nn.dropout import Dropout
 from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
 from common.pretrained import Pretrained
 
@@ -233,12 +235,12 @@ class Projection(nn.Conv2d):
 
     def forward(self, stages: list[Tensor], size: tuple[int, int]) -> Tensor:  # type: ignore[override]
         weights, biases = self.weight.split(self.channels, 1), [self.bias, None, None]
-        maps = [_resize(F.conv2d(*operands), size) for operands in zip(stages, weights, biases, strict=True)]
+        maps = [_resize(convolve(*operands, 1), size) for operands in zip(stages, weights, biases, strict=True)]
         return functools.reduce(torch.add, maps).float()
 
 
 def _feed_forward(width: int, dropout: float) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(width, 8 * width), nn.GELU(), nn.Dropout(dropout), nn.Linear(8 * width, width))
+    return nn.Sequential(nn.Linear(width, 8 * width), nn.GELU(), Dropout(dropout), nn.Linear(8 * width, width))
 
 
 def _residual(x: Tensor, norm: nn.Module, branch: Callable[[Tensor], Tensor], pre_norm: bool) -> Tensor:
@@ -253,7 +255,7 @@ class EncoderLayer(nn.Module):
         self.attention = Attention(config.width, config.heads, config.dropout)
         self.feed_forward_norm = nn.LayerNorm(config.width)
         self.feed_forward = _feed_forward(config.width, config.dropout)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """[B, h * w, C] -> the same shape."""
@@ -301,7 +303,7 @@ class DensityHead(nn.Module):
     def __init__(self, config: LocaConfig) -> None:
         super().__init__()
         widths = [config.width >> stage for stage in range(config.reduction.bit_length())]
-        stages = [nn.Conv2d(inputs, outputs, 3, padding=1) for inputs, outputs in pairwise(widths)]
+        stages = [Conv(inputs, outputs, 3, padding=1) for inputs, outputs in pairwise(widths)]
         self.stages, self.output = nn.ModuleList(stages), nn.Conv2d(widths[-1], 1, 1)
         for conv in [*stages, self.output]:
             nn.init.normal_(conv.weight, std=0.01)

@@ -1,54 +1,64 @@
-"""A 3x3 convolution that trains faster on a CPU, where PyTorch's weight gradient is slow for channels-last maps."""
+"""The decoders' 3x3 convolution, which can also stand for the enlargement before it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+
+from common.nn.convolution import Conv, convolve, has_cpu_route, is_plain, weight_gradient
 
 
-class Conv3x3(nn.Conv2d):
+class Conv3x3(Conv):
     def __init__(
         self, inputs: int, outputs: int, bias: bool = True, padding: Literal["reflect", "zeros"] = "reflect"
     ) -> None:
         super().__init__(inputs, outputs, 3, padding=1, padding_mode=padding, bias=bias)
 
-    def forward(self, input: Tensor) -> Tensor:
-        """[B, inputs, H, W] -> [B, outputs, H, W]."""
-        on_cpu = input.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-        if not (on_cpu and self.training and torch.is_grad_enabled()):
+    def forward(self, input: Tensor, size: Sequence[int] | None = None, skip: Tensor | None = None) -> Tensor:
+        """[B, inputs, H, W] -> [B, outputs, H, W].
+
+        With `size`, the input is first enlarged to that by repeating pixels, and `skip` joins it as further channels.
+        """
+        if size is None:
             return super().forward(input)
-        output: Tensor = _Convolve.apply(input, self.weight, self.bias, self.padding_mode == "reflect")
-        return output
+        if tuple(size) != (2 * input.shape[2], 2 * input.shape[3]) or self.padding_mode != "reflect" or is_plain():
+            enlarged = F.interpolate(input, tuple(size))
+            return super().forward(enlarged if skip is None else torch.cat([enlarged, skip], 1))
+        if skip is None:
+            return _convolve_doubled(input, self.weight, self.bias)
+        own, skipped = self.weight.split([input.shape[1], skip.shape[1]], 1)
+        return _convolve_doubled(input, own, None).add_(convolve(skip, skipped, self.bias, 1, reflect=True))
 
 
-class _Convolve(torch.autograd.Function):
-    """It also keeps the input, which the layer before has kept anyway, in place of a padded copy."""
+def _convolve_doubled(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Nine taps on a doubled map meet only four distinct pixels, so their sums act on the small map: 4/9 of the work."""
+    kernel = F.pad(weight.flip(2, 3).transpose(0, 1), [1] * 4)
+    kernel = kernel[..., 1:] + kernel[..., :-1]
+    kernel = kernel[..., 1:, :] + kernel[..., :-1, :]
+    padded = F.pad(maps, [1] * 4, mode="replicate")  # what reflection comes to, after doubling
+    result: Tensor = (_Spread.apply if has_cpu_route(padded) else _spread)(padded, kernel, bias)
+    return result
+
+
+def _spread(padded: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+    return F.conv_transpose2d(padded, kernel, bias, stride=2, padding=3)
+
+
+class _Spread(torch.autograd.Function):
+    """`_spread` with the CPU's faster weight gradient."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None, reflect: bool) -> Tensor:
-        ctx.reflect = reflect
-        ctx.save_for_backward(values, weight)
-        return F.conv2d(_pad(values, True), weight, bias) if reflect else F.conv2d(values, weight, bias, padding=1)
+    def forward(ctx: Any, padded: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(padded, kernel)
+        return _spread(padded, kernel, bias)
 
     @staticmethod
+    @torch.amp.autocast("cpu", enabled=False)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (values, weight), by_values = ctx.saved_tensors, None
-        gradient = gradient.contiguous(memory_format=torch.channels_last)
-        if ctx.needs_input_grad[0]:
-            by_values = F.conv_transpose2d(gradient, weight, padding=0 if ctx.reflect else 1)
-            if ctx.reflect:
-                by_values = torch.ops.aten.reflection_pad2d_backward(by_values, values, [1] * 4)
-        # With all pixels in one list, each of the nine taps is one matrix product with that list moved along.
-        maps = _pad(values, ctx.reflect), F.pad(gradient, (0, 2, 0, 2))
-        inputs, outputs = (part.permute(0, 2, 3, 1).flatten(0, 2) for part in maps)
-        starts = [row * maps[0].shape[-1] + column for row in range(3) for column in range(3)]
-        count = len(inputs) - starts[-1]
-        taps = torch.stack([outputs[:count].T @ inputs[start : start + count] for start in starts], -1)
-        return by_values, taps.unflatten(-1, (3, 3)), outputs.sum(0) if ctx.needs_input_grad[2] else None, None
-
-
-def _pad(values: Tensor, reflect: bool) -> Tensor:
-    return F.pad(values, [1] * 4, mode="reflect" if reflect else "constant")
+        (padded, kernel), gradient = ctx.saved_tensors, gradient.contiguous(memory_format=torch.channels_last)
+        by_bias = gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(0) if ctx.needs_input_grad[2] else None
+        return F.conv2d(gradient, kernel, None, 2, 3), weight_gradient(gradient, padded, kernel, 2, 3, 1), by_bias

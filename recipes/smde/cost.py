@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from common.nn.convolution import plainly
+
 from .model import DepthModel
 
 
@@ -20,7 +22,8 @@ def measure_cost(model: DepthModel, output: str, most_seconds: float) -> dict[st
     image = torch.rand(1, 3, model.config.height, model.config.width, device=device)
     used: set[nn.Module] = set()
     hooks = [module.register_forward_pre_hook(lambda module, _: used.add(module)) for module in model.modules()]
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # it misses the CPU's fused attention
+    # The counter misses the CPU's fused attention.
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), plainly():
         model(image, image, output)
     for hook in hooks:
         hook.remove()

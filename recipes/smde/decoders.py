@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.nn.convolution import Conv
+
 from .convolution import Conv3x3
 from .geometry import move
 
@@ -17,8 +19,9 @@ class Block(nn.Module):
         super().__init__()
         self.conv, self.norm = Conv3x3(inputs, outputs), nn.BatchNorm2d(outputs) if norm else nn.Identity()
 
-    def forward(self, values: Tensor) -> Tensor:
-        return F.elu_(self.norm(self.conv(values)))
+    def forward(self, values: Tensor, size: Sequence[int] | None = None, skip: Tensor | None = None) -> Tensor:
+        """With `size`, enlarge `values` to it first, and join `skip` to them."""
+        return F.elu_(self.norm(self.conv(values, size, skip)))
 
 
 class SkipDecoder(nn.Module):
@@ -35,8 +38,8 @@ class SkipDecoder(nn.Module):
         """The encoder's maps -> sigmoids [B, 1, H / 2^s, W / 2^s] for s below `scales`."""
         values, sigmoids = features[-1], []
         for level in reversed(range(len(self.entries))):
-            values = F.interpolate(self.entries[level](values), features[level - 1].shape[-2:] if level else size)
-            values = self.exits[level](torch.cat([values, features[level - 1]], 1) if level else values)
+            skip = features[level - 1] if level else None
+            values = self.exits[level](self.entries[level](values), size if skip is None else skip.shape[-2:], skip)
             if level < scales:
                 sigmoids.append(self.heads[level](values).float().sigmoid())
         return sigmoids[::-1]
@@ -45,7 +48,7 @@ class SkipDecoder(nn.Module):
 def _offset_head(width: int) -> nn.Sequential:
     last = Conv3x3(width, 2, bias=False)
     nn.init.zeros_(last.weight)
-    return nn.Sequential(nn.Conv2d(2 * width, width, 1, bias=False), nn.BatchNorm2d(width), nn.ELU(inplace=True), last)
+    return nn.Sequential(Conv(2 * width, width, 1, bias=False), nn.BatchNorm2d(width), nn.ELU(inplace=True), last)
 
 
 class FusionLevel(nn.Module):
@@ -102,7 +105,7 @@ class FusionDecoder(nn.Module):
             maps = [values for values, _ in fused]
             maps = between(index, maps) if between else maps
         head = self.distilled_head if distilled else self.raw_head
-        return [head(self.exit(F.interpolate(self.entry(values), size))) for values in maps], fused[0][1]
+        return [head(self.exit(self.entry(values), size)) for values in maps], fused[0][1]
 
     def parameter_sets(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """Return the parameters that the raw branch uses, and those of the distilled branch alone."""

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.nn.convolution import Conv
 from common.nn.resnet import ARCHITECTURES
-
-from .convolution import Conv3x3
 
 
 class ResNetEncoder(nn.Module):
@@ -31,8 +30,7 @@ class ResNetEncoder(nn.Module):
             self.channels.append(inputs)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
-                if module.kernel_size == (3, 3) and module.stride == (1, 1):
-                    module.__class__ = Conv3x3  # torchvision's blocks offer no way to choose their convolution
+                module.__class__ = Conv  # torchvision's blocks offer no way to choose their convolution
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, images: Tensor) -> list[Tensor]:

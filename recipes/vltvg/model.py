@@ -17,6 +17,8 @@ from common import text_models
 from common.errors import UserError
 from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image
 from common.nn.attention import Attention
+from common.nn.convolution import Conv
+from common.nn.dropout import Dropout
 from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
 from common.pretrained import Pretrained
 from common.weights import fetch_folder
@@ -215,7 +217,7 @@ def _inside(regions: Tensor, height: int, width: int) -> Tensor:
 
 
 def _feed_forward(width: int, hidden: int, dropout: float) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(dropout), nn.Linear(hidden, width))
+    return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), Dropout(dropout), nn.Linear(hidden, width))
 
 
 class Encoder(nn.Module):
@@ -223,7 +225,7 @@ class Encoder(nn.Module):
 
     def __init__(self, config: VltvgConfig, channels: int) -> None:
         super().__init__()
-        self.projection = nn.Conv2d(channels, config.width, 1)
+        self.projection = Conv(channels, config.width, 1)
         self.positions = {"sine": SinePositions, "learned": LearnedPositions}[config.positions](config.width)
         self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
         self.norm = nn.LayerNorm(config.width) if config.pre_norm else nn.Identity()
@@ -246,7 +248,7 @@ class EncoderLayer(nn.Module):
         self.attention_norm = nn.LayerNorm(config.width)
         self.feed_forward = _feed_forward(config.width, config.feedforward, config.dropout)
         self.feed_forward_norm = nn.LayerNorm(config.width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         """[B, N, C] -> [B, N, C]."""

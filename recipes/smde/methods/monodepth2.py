@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.nn.convolution import Conv
 from common.nn.resnet import ARCHITECTURES, architecture_of
 from common.weights import load_strictly, rename
 
@@ -74,9 +75,9 @@ class Monodepth2(DepthModel):
         if config.supervision != "stereo":
             self.pose_encoder, width = ResNetEncoder(config.architecture, frames=2), 32 if tiny else 256
             self.pose_head = nn.Sequential(
-                *(nn.Conv2d(encoder.channels[-1], width, 1), nn.ReLU(inplace=True)),
-                *(nn.Conv2d(width, width, 3, padding=1), nn.ReLU(inplace=True)),
-                *(nn.Conv2d(width, width, 3, padding=1), nn.ReLU(inplace=True)),
+                *(Conv(encoder.channels[-1], width, 1), nn.ReLU(inplace=True)),
+                *(Conv(width, width, 3, padding=1), nn.ReLU(inplace=True)),
+                *(Conv(width, width, 3, padding=1), nn.ReLU(inplace=True)),
                 nn.Conv2d(width, 12, 1),  # released weights have twelve outputs, of which six are used
             )
 

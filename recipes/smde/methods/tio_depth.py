@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import UserError
+from common.nn.convolution import Conv
 
 from ..convolution import Conv3x3
 from ..geometry import in_view, row_correlation, shift_rows, visibility
@@ -36,7 +37,7 @@ class Matching(nn.Module):
 
     def __init__(self, width: int, levels: int) -> None:
         super().__init__()
-        self.query, self.key = nn.Conv2d(width, width // 4, 1), nn.Conv2d(width, width // 4, 1)
+        self.query, self.key = Conv(width, width // 4, 1), Conv(width, width // 4, 1)
         self.mix = Conv3x3(width + levels, width)
         self.squeeze, self.excite = nn.Linear(width, width // 16, bias=False), nn.Linear(width // 16, width, bias=False)
 

@@ -39,6 +39,14 @@ def test_blocked_dropout_equals_the_plain_formula(block, monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad(output, (q, k, v), upstream) for output in (found, expected)))
 
 
+def test_the_masks_of_different_blocks_are_unrelated():
+    q, k, v = torch.zeros(1, 2, 8192, 4), torch.zeros(1, 2, 256, 4), torch.eye(256).expand(1, 2, 256, 256)
+    kept = (BlockedAttention.apply(q, k, v, 0.1, 3) > 0).float()
+    assert kept.mean().item() == pytest.approx(0.9, abs=0.001)
+    blocks = kept[0].unflatten(1, (8, -1)).transpose(0, 1).flatten(1)
+    assert (torch.corrcoef(blocks) - torch.eye(8)).abs().max() < 0.006  # four deviations of independent masks
+
+
 def test_dropout_follows_the_global_seed():
     layer, x = Attention(8, 2, dropout=0.5), torch.randn(1, 6, 8)
     torch.manual_seed(1)

@@ -6,7 +6,7 @@ import torch
 import torchvision
 
 from common.errors import UserError
-from recipes.actionmae import metrics, winograd
+from recipes.actionmae import metrics
 from recipes.actionmae.checkpoint import start_encoders
 from recipes.actionmae.config import MODALITIES, ActionMaeConfig
 from recipes.actionmae.loss import action_loss
@@ -79,19 +79,6 @@ def test_only_the_repaired_wiring_sees_order_and_ignores_padding(wiring):
     assert torch.allclose(logits, padded, atol=1e-5) == (wiring == "repaired")
     predicted = model.autoencoder(model.encode(inputs), torch.tensor([[0], [0]]))
     assert torch.allclose(predicted[:, 1], predicted[:, 2], atol=1e-5) == (wiring == "released")
-
-
-@pytest.mark.parametrize("shape", [(1, 128, 8, 8), (5, 130, 29, 34)])
-def test_the_cpus_fast_convolution_is_the_plain_one(shape):
-    torch.manual_seed(0)
-    maps, weight, bias = torch.randn(shape), torch.randn(7, shape[1], 3, 3) / 34, torch.randn(7)
-    leaves = [tensor.requires_grad_() for tensor in (maps.contiguous(memory_format=torch.channels_last), weight, bias)]
-    found, expected = winograd.convolve(*leaves, 1), torch.conv2d(*(leaf.double() for leaf in leaves), 1, 1)
-    assert "Winograd" in found.grad_fn.next_functions[0][0].name()
-    gradient = torch.randn_like(found)
-    results = ([output, *torch.autograd.grad(output, leaves, gradient)] for output in (found, expected.float()))
-    for ours, plain in zip(*results, strict=True):
-        torch.testing.assert_close(ours, plain, rtol=0, atol=2e-5 * float(plain.detach().abs().max()))
 
 
 def test_position_codes():

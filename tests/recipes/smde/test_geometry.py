@@ -118,6 +118,18 @@ def test_the_convolution(padding, layout, size):
     assert_same_with_gradients(layer(values), torch.nn.Conv2d.forward(layer, values), [values, *layer.parameters()])
 
 
+@pytest.mark.parametrize("size", [(10, 14), (9, 14)], ids=["doubled", "odd"])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize("skipped", [0, 3])
+def test_the_convolution_of_an_enlarged_map(size, layout, skipped):
+    layer = Conv3x3(32 + skipped, 4)
+    values, skip = torch.rand(2, 32, 5, 7), torch.rand(2, skipped, *size)
+    values, skip = (maps.contiguous(memory_format=layout).requires_grad_() for maps in (values, skip))
+    expected = torch.nn.Conv2d.forward(layer, torch.cat([F.interpolate(values, size), skip], 1))
+    leaves = [values, *layer.parameters(), *([skip] if skipped else [])]
+    assert_same_with_gradients(layer(values, size, skip if skipped else None), expected, leaves)
+
+
 def test_a_near_object_hides_the_wall_to_its_left():
     disparity = torch.full((1, 1, 3, 40), 2.0)
     disparity[..., 20:30] = 8
