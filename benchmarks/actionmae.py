@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+
+from .workload import Work, place
 
 if TYPE_CHECKING:
     from recipes.actionmae.model import ActionMae
 
 
-def _model_and_clip(device: torch.device) -> tuple[ActionMae, dict[str, torch.Tensor]]:
+def _model_and_clip(device: torch.device, compiled: bool) -> tuple[ActionMae, dict[str, torch.Tensor]]:
     from recipes.actionmae.catalog import NTU
     from recipes.actionmae.config import ActionMaeConfig
     from recipes.actionmae.model import ActionMae
 
-    model = ActionMae(ActionMaeConfig(NTU[:60], ("rgb", "depth", "ir"))).to(device)
+    model = place(ActionMae(ActionMaeConfig(NTU[:60], ("rgb", "depth", "ir"))), device, compiled)
     return model, {modality: torch.randn(1, 16, 3, 224, 224, device=device) for modality in model.encoders}
 
 
-def actionmae_train(device: torch.device) -> Callable[[], object]:
+def actionmae_train(device: torch.device, compiled: bool = False) -> Work:
     from recipes.actionmae.loss import action_loss
 
-    model, clip = _model_and_clip(device)
+    model, clip = _model_and_clip(device, compiled)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     kept, label = torch.tensor([[2, 0]], device=device), torch.tensor([7], device=device)
 
@@ -35,8 +36,8 @@ def actionmae_train(device: torch.device) -> Callable[[], object]:
     return step
 
 
-def actionmae_eval(device: torch.device) -> Callable[[], object]:
-    model, clip = _model_and_clip(device)
+def actionmae_eval(device: torch.device, compiled: bool = False) -> Work:
+    model, clip = _model_and_clip(device, compiled)
     model.eval()
     return torch.no_grad()(lambda: model.subsets(model.encode(clip), list(clip)))
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from .workload import Work, place
 
-def _step(device: torch.device, batch: int, update: bool, **clips: Tensor) -> Callable[[], object]:
+
+def _step(device: torch.device, compiled: bool, batch: int, update: bool, **clips: Tensor) -> Work:
     from recipes.comma.loss import share_out
     from recipes.comma.model import NarrationConfig, NarrationModel
 
-    model = NarrationModel(NarrationConfig()).to(device)
+    model = place(NarrationModel(NarrationConfig()), device, compiled)
     model.freeze(video=True, words=True, norms=True)
     optimizer = torch.optim.AdamW(model.train().head.parameters(), 1e-4, fused=True)
     tokens = torch.randint(1, 66_250, (batch, 20), device=device)
@@ -28,12 +28,13 @@ def _step(device: torch.device, batch: int, update: bool, **clips: Tensor) -> Ca
     return step
 
 
-def comma_train(device: torch.device) -> Callable[[], object]:
-    return _step(device, 8, True, video=torch.randint(256, (8, 16, 224, 224, 3), dtype=torch.uint8, device=device))
+def comma_train(device: torch.device, compiled: bool = False) -> Work:
+    video = torch.randint(256, (8, 16, 224, 224, 3), dtype=torch.uint8, device=device)
+    return _step(device, compiled, 8, True, video=video)
 
 
-def comma_head(device: torch.device, batch: int = 16) -> Callable[[], object]:
-    return _step(device, batch, False, grid=torch.rand(batch, 2, 7, 7, 1024, device=device))
+def comma_head(device: torch.device, batch: int = 16, compiled: bool = False) -> Work:
+    return _step(device, compiled, batch, False, grid=torch.rand(batch, 2, 7, 7, 1024, device=device))
 
 
 WORKLOADS = {work.__name__: work for work in (comma_train, comma_head)}

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 
-Work = Callable[[], object]
+from .workload import Work, place
 
 
-def _loca(device: torch.device) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+def _loca(device: torch.device, compiled: bool) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
     from recipes.loca.model import Loca, LocaConfig
 
-    model = Loca(LocaConfig()).to(device)
+    model = place(Loca(LocaConfig()), device, compiled)
     model.backbone.requires_grad_(False)
     boxes = torch.tensor([[[20.0, 30, 80, 100], [200, 210, 260, 270], [400, 90, 470, 150]]], device=device)
     return model, torch.randn(1, 3, 512, 512, device=device), boxes
 
 
-def loca_train(device: torch.device) -> Work:
+def loca_train(device: torch.device, compiled: bool = False) -> Work:
     from recipes.loca.loss import counting_loss, squared_errors
 
-    model, images, boxes = _loca(device)
+    model, images, boxes = _loca(device, compiled)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, 1e-4, fused=True)
     target = torch.rand(1, 1, 512, 512, device=device) / 5000
@@ -36,8 +34,8 @@ def loca_train(device: torch.device) -> Work:
     return step
 
 
-def loca_predict(device: torch.device) -> Work:
-    model, images, boxes = _loca(device)
+def loca_predict(device: torch.device, compiled: bool = False) -> Work:
+    model, images, boxes = _loca(device, compiled)
     model.eval()
     return torch.no_grad()(lambda: model(images, boxes))
 

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 
+from .workload import Work, place
+
 if TYPE_CHECKING:
     from recipes.smde.model import DepthModel
 
-Work = Callable[[], object]
 SIZE = 192, 640
 
 
-def _training(model: DepthModel, batch_size: int, device: torch.device) -> Work:
+def _training(model: DepthModel, batch_size: int, device: torch.device, compiled: bool) -> Work:
     """One iteration of the recipe's loop with every stage begun."""
     from recipes.smde.loss import Perceptual
     from recipes.smde.stages import Plan
 
-    needs, camera = model.to(device).needs(), model.config.camera
+    needs, camera = place(model, device, compiled).needs(), model.config.camera
     views = [name + suffix for name in ("image", *needs.sources) for suffix in ("", "_aug")]
     batch = {name: F.interpolate(torch.rand(batch_size, 3, 24, 80), SIZE, mode="bilinear") for name in views}
     batch |= {f"image_{scale}": F.avg_pool2d(batch["image"], 2**scale) for scale in range(1, needs.pyramid + 1)}
@@ -41,25 +41,25 @@ def _training(model: DepthModel, batch_size: int, device: torch.device) -> Work:
     return step
 
 
-def monodepth2_train(device: torch.device) -> Work:
+def monodepth2_train(device: torch.device, compiled: bool = False) -> Work:
     from recipes.smde.methods.monodepth2 import Monodepth2, Monodepth2Config
 
-    return _training(Monodepth2(Monodepth2Config(supervision="mono+stereo")), 2, device)
+    return _training(Monodepth2(Monodepth2Config(supervision="mono+stereo")), 2, device, compiled)
 
 
-def monodepth2_predict(device: torch.device) -> Work:
+def monodepth2_predict(device: torch.device, compiled: bool = False) -> Work:
     from recipes.smde.methods.monodepth2 import Monodepth2, Monodepth2Config
 
-    model = Monodepth2(Monodepth2Config(supervision="stereo")).to(device).eval()
+    model = place(Monodepth2(Monodepth2Config(supervision="stereo")), device, compiled).eval()
     images = torch.rand(2, 3, *SIZE, device=device)
     return torch.no_grad()(lambda: model(images))
 
 
-def tio_train(device: torch.device) -> Work:
+def tio_train(device: torch.device, compiled: bool = False) -> Work:
     from recipes.smde.methods.tio_depth import TioDepth
     from recipes.smde.volume import VolumeConfig
 
-    return _training(TioDepth(VolumeConfig()), 1, device)
+    return _training(TioDepth(VolumeConfig()), 1, device, compiled)
 
 
 WORKLOADS = {work.__name__: work for work in (monodepth2_train, monodepth2_predict, tio_train)}

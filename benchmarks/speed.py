@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
-import multiprocessing
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -15,13 +17,15 @@ from typing import Any
 import torch
 
 from common.files import write_json
+from common.launch import tune_gpu
 from common.timing import peak_memory_gb
 
 from . import actionmae, comma, loca, smde, vltvg
+from .workload import Work, best_device, own_process
 
-Work = Callable[[], object]
-# Each builds its model and inputs on a device, and returns the work of one repetition.
-WORKLOADS: dict[str, Callable[[torch.device], Work]] = {
+_REPETITIONS = 5
+# Each builds its model and inputs on a device, compiled or not, and returns the work of one repetition.
+WORKLOADS: dict[str, Callable[..., Work]] = {
     name: build for task in (loca, vltvg, smde, actionmae, comma) for name, build in task.WORKLOADS.items()
 }
 
@@ -53,54 +57,110 @@ def operations(work: Work) -> int:
         aten._scaled_dot_product_flash_attention_for_cpu: attention(1),
         aten._scaled_dot_product_flash_attention_for_cpu_backward: attention(2.5),
         aten.baddbmm_: product,
+        aten.addmm_: product,
     }
     with flop_counter.FlopCounterMode(display=False, custom_mapping=more) as counter:
         work()
     return int(counter.get_total_flops())
 
 
+def seconds_of(work: Work, device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
 def median_seconds(work: Work, device: torch.device) -> float:
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])  # the first is a warm-up
+    return statistics.median([seconds_of(work, device) for _ in range(1 + _REPETITIONS)][1:])  # after a warm-up
 
 
-def measure(name: str) -> dict[str, Any]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    work = WORKLOADS[name](device)
-    seconds = median_seconds(work, device)
-    memory = peak_memory_gb(device)  # before the yardstick adds its own
-    unit = median_seconds(yardstick(device), device)
+def _cache_kernels_in(folder: str) -> None:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+
+
+@functools.cache
+def _built(name: str, compiled: bool) -> Work:
+    if best_device().type == "cuda":
+        tune_gpu(tf32=True)
+    return WORKLOADS[name](best_device(), compiled=compiled)
+
+
+def _repeat(name: str, compiled: bool) -> tuple[float, float]:
+    return seconds_of(_built(name, compiled), best_device()), peak_memory_gb(best_device())
+
+
+def _operations(name: str) -> int:
+    return operations(_built(name, False))
+
+
+@functools.cache
+def _warm_yardstick() -> Work:
+    work = yardstick(best_device())
+    work()
+    return work
+
+
+def _yardstick_seconds() -> float:
+    return seconds_of(_warm_yardstick(), best_device())
+
+
+def _matmul_rate() -> float:
+    device = best_device()
+    if device.type == "cuda":
+        tune_gpu(tf32=True)
     side = 2048 if device.type == "cpu" else 8192
     square = torch.rand(side, side, device=device)
-    share = operations(work) / seconds / (2 * side**3 / median_seconds(lambda: square @ square, device))
-    return {
-        "workload": name,
-        "seconds": seconds,
-        "yardsticks": seconds / unit,
-        "peak_gb": memory,
-        "matmul_share": share,
-    }
+    return 2 * side**3 / min(seconds_of(lambda: square @ square, device) for _ in range(20))
+
+
+@functools.cache
+def _yardstick_process() -> ProcessPoolExecutor:
+    """Not the parent, whose peak memory a new process would inherit."""
+    return own_process()
+
+
+def measure(name: str, compiled: bool = False) -> dict[str, Any]:
+    """A shared machine's speed drifts, so the workload's process and the yardstick's take turns."""
+    times, units = [], []
+    with tempfile.TemporaryDirectory() as empty, own_process() as process:
+        process.submit(_cache_kernels_in, empty).result()
+        first, _ = process.submit(_repeat, name, compiled).result()
+        for _ in range(_REPETITIONS):
+            seconds, memory = process.submit(_repeat, name, compiled).result()
+            times.append(seconds)
+            units.append(_yardstick_process().submit(_yardstick_seconds).result())
+        counted = None if compiled else process.submit(_operations, name).result()
+    seconds = statistics.median(times)
+    row = {"workload": name, "seconds": seconds, "yardsticks": seconds / statistics.median(units), "peak_gb": memory}
+    if counted is None:
+        return row | {"compile_seconds": first - seconds}
+    return row | {"matmul_share": counted / seconds / _best_rate()}
+
+
+@functools.cache
+def _best_rate() -> float:
+    with own_process() as process:
+        return process.submit(_matmul_rate).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="workloads to run")
+    parser.add_argument("--compile", action="store_true", help="as the recipes' --compile does, from an empty cache")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     arguments, rows = parser.parse_args(), []
-    print(f"{'workload':<20}{'seconds':>10}{'yardsticks':>12}{'peak GB':>10}{'of matmul rate':>16}")
+    title, last = ("compile seconds", "{compile_seconds:>17.0f}")
+    if not arguments.compile:
+        title, last = "of matmul rate", "{matmul_share:>17.0%}"
+    print(f"{'workload':<20}{'seconds':>10}{'yardsticks':>12}{'peak GB':>10}{title:>17}")
     for name in arguments.only:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows.append(process.submit(measure, name).result())
-        line = "{workload:<20}{seconds:>10.3f}{yardsticks:>12.2f}{peak_gb:>10.2f}{matmul_share:>16.0%}"
+        rows.append(measure(name, arguments.compile))
+        line = "{workload:<20}{seconds:>10.3f}{yardsticks:>12.3f}{peak_gb:>10.2f}" + last
         print(line.format(**rows[-1]), flush=True)
-    if arguments.json:
-        write_json(arguments.json, [{key: row[key] for key in row if key != "matmul_share"} for row in rows])
+        if arguments.json:
+            write_json(arguments.json, [{key: row[key] for key in row if key != "matmul_share"} for row in rows])
 
 
 if __name__ == "__main__":

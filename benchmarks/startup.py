@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 from PIL import Image
 
 from common.timing import peak_memory_gb
+
+from .workload import own_process
 
 
 def measure(rows: int) -> tuple[float, float]:
@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=[100_000, 1_000_000], help="the tables' lengths")
     print(f"{'rows':>10}{'CPU seconds':>14}{'added GB':>10}")
     for rows in parser.parse_args().rows:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with own_process() as process:
             seconds, memory = process.submit(measure, rows).result()
         print(f"{rows:>10,}{seconds:>14.1f}{memory:>10.2f}", flush=True)
 

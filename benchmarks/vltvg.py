@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from .workload import Work, place
 
 _PHRASE_LENGTHS = (4, 9, 5, 6, 5, 7, 5)  # in tokens; RefCOCO's mean is about 6
 
@@ -21,12 +22,12 @@ def _batch(pictures: int, phrases: int, device: torch.device) -> dict[str, Any]:
     return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
-def _training(device: torch.device, frozen: bool) -> Callable[[], object]:
+def _training(device: torch.device, compiled: bool, frozen: bool) -> Work:
     from recipes.vltvg.groups import PRETRAINED
     from recipes.vltvg.loss import grounding_loss
     from recipes.vltvg.model import Vltvg, VltvgConfig
 
-    model = Vltvg(VltvgConfig()).to(device).train()
+    model = place(Vltvg(VltvgConfig()), device, compiled).train()
     for name in ("conv1", "layer1"):
         model.backbone.get_submodule(name).requires_grad_(False)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
@@ -41,18 +42,18 @@ def _training(device: torch.device, frozen: bool) -> Callable[[], object]:
     return step
 
 
-def vltvg_train(device: torch.device) -> Callable[[], object]:
-    return _training(device, frozen=False)
+def vltvg_train(device: torch.device, compiled: bool = False) -> Work:
+    return _training(device, compiled, frozen=False)
 
 
-def vltvg_frozen(device: torch.device) -> Callable[[], object]:
-    return _training(device, frozen=True)
+def vltvg_frozen(device: torch.device, compiled: bool = False) -> Work:
+    return _training(device, compiled, frozen=True)
 
 
-def vltvg_eval(device: torch.device) -> Callable[[], object]:
+def vltvg_eval(device: torch.device, compiled: bool = False) -> Work:
     from recipes.vltvg.model import Vltvg, VltvgConfig
 
-    model, inputs = Vltvg(VltvgConfig()).to(device).eval(), _batch(1, 7, device)
+    model, inputs = place(Vltvg(VltvgConfig()), device, compiled).eval(), _batch(1, 7, device)
     sources, mask = torch.zeros(7, dtype=torch.long, device=device), inputs["token_mask"]
 
     @torch.no_grad()

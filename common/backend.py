@@ -17,8 +17,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .compiling import compile_parts
 from .errors import UserError
 from .launch import requested_precision
+from .nn.recompute import recompute_blocks
 from .options import RunOptions
 
 log = logging.getLogger(__name__)
@@ -54,15 +56,22 @@ class Backend:
     def place(self, model: nn.Module) -> nn.Module:
         """Take a model that will only be evaluated: that needs no wrapper, whatever the config."""
         self.module = self.model = model.to(self.accelerator.device)
+        self._compile()
         return model
 
     def prepare(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.module = model
         if self.sharded:
             self._replica = copy.deepcopy(model).requires_grad_(False)
+        if self.options.activation_checkpointing:
+            if blocks := recompute_blocks(model):
+                log.info(f"activation checkpointing: {blocks} block(s)")
+            else:
+                log.warning("--activation_checkpointing saves nothing here: no block of this model is being trained")
         if self.precision != "no" and not self.accelerator.native_amp:
             model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
         self.model, *self.optimizers = self._wrap(model, optimizers)
+        self._compile()
 
     def autocast(self) -> torch.autocast:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
@@ -82,8 +91,10 @@ class Backend:
             for parameter in parameters:
                 parameter.grad.div_(scale)
         # Under FSDP, Accelerate's method fails unless it is given all parameters in the model's order.
-        clip = torch.nn.utils.clip_grad_norm_ if self.sharded else self.accelerator.clip_grad_norm_
-        return self._whole(clip(parameters, self.options.max_grad_norm or math.inf))
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+        if self.options.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(parameters, self.options.max_grad_norm, norm)
+        return self._whole(norm)
 
     def step(self, optimizer: Any, norm: float) -> float:
         """Update unless the gradient is not finite, clear all gradients, and return the gradient's norm."""
@@ -107,8 +118,11 @@ class Backend:
             self._replica.load_state_dict(self.weights())
             model = self._replica.to(self.accelerator.device)
         modes = [(module, module.training) for module in model.modules()]
+        # Evaluations between training steps are too short to repay compiling a second time.
+        eager = self.options.compile and self.optimizers
         try:
-            yield model.eval()
+            with torch.compiler.set_stance("force_eager") if eager else nullcontext():
+                yield model.eval()
         finally:
             for module, training in modes:
                 module.training = training
@@ -121,6 +135,11 @@ class Backend:
 
     def load(self, folder: Path) -> None:
         self.accelerator.load_state(str(folder), map_location="cpu")
+
+    def _compile(self) -> None:
+        if self.options.compile:
+            parts = compile_parts(self.module, self.accelerator.device)
+            log.info(f"compiling {parts} part(s) of the model as they first run, which can take minutes")
 
     def _wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Any]:
         return list(self.accelerator.prepare(model, *optimizers))
@@ -147,7 +166,10 @@ class Fsdp(Backend):
         self.plugin = accelerator.state.fsdp_plugin
         self.plugin.cpu_ram_efficient_loading = False  # every process has built the whole model already
         if self.plugin.activation_checkpointing:
-            raise UserError("turn fsdp_activation_checkpointing off: it recomputes with other dropout masks")
+            raise UserError(
+                "turn fsdp_activation_checkpointing off, as it recomputes with other dropout masks; "
+                "give the script --activation_checkpointing instead"
+            )
 
     def _wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Any]:
         from torch.distributed.fsdp import fully_shard
@@ -249,6 +271,8 @@ class DeepSpeed(Backend):
                 "remove `optimizer`, `scheduler` and `torch_autocast` from the DeepSpeed config: "
                 "the recipe's options and the launcher's mixed_precision set them"
             )
+        if self.stage == 3 and self.options.compile:
+            raise UserError("--compile cannot see past ZeRO-3's hooks on every layer: use ZeRO-1, ZeRO-2 or FSDP")
         if self.stage == 0 and self.precision == "fp16":
             raise UserError("fp16 needs ZeRO stage 1, 2 or 3; stage 0 is what accelerate_configs/ddp.yaml does")
         clipping = self.config.get("gradient_clipping")
@@ -272,6 +296,8 @@ class DeepSpeed(Backend):
         zero = self.config["zero_optimization"]
         for key, size in {"reduce_bucket_size": bucket, "stage3_prefetch_bucket_size": bucket}.items():
             zero[key] = size if zero.get(key, "auto") == "auto" else zero[key]
+        if self.accelerator.device.type == "cuda":
+            zero.setdefault("overlap_comm", True)  # DDP and FSDP reduce during the backward pass by themselves
         if zero.get("stage3_param_persistence_threshold") == "auto":
             del zero["stage3_param_persistence_threshold"]
         super().prepare(model, optimizers)

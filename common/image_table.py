@@ -18,7 +18,7 @@ from .images import is_image, open_image, read_source
 from .options import RunOptions, option
 from .results import Picture
 from .run import Run
-from .samples import check_all, digest, hold_out
+from .samples import check_all, digest, hold_out, require_split
 from .tables import Row, read_table
 
 log = logging.getLogger(__name__)
@@ -62,8 +62,7 @@ class ImageTable:
         """Return the samples `make(picture, *cells)` of a split: by default, of the one to evaluate or predict on."""
         usual = next(name for name in ("input", "test", "val", "train") if name in self.splits)
         split = split or (self._options.split if self._options.mode == "eval" else None) or usual
-        if split not in self.splits:
-            raise UserError(f"{self._source} has no {split} split, only {' and '.join(self.splits)}")
+        require_split(self.splits, split, self._source)
         return RowDataset(split, check_all(self.splits[split], self._check, self._options.skip_bad_samples), make)
 
     def check(self, draw: Callable[..., tuple[Image.Image, str]]) -> None:

@@ -19,6 +19,9 @@ from .options import RunOptions
 
 
 def requested_precision() -> str:
+    """Return the launch's mixed precision. If it names none, that is bf16 on a GPU that has it."""
+    if _has_bf16_gpu() and not _precision_was_chosen():
+        return "bf16"
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     if precision not in ("no", "bf16", "fp16"):
         raise UserError(f"mixed_precision {precision} is not supported: use no, bf16 or fp16")
@@ -54,8 +57,13 @@ def make_accelerator(options: RunOptions) -> Accelerator:
     if accelerator.device.type == "cpu" and launcher and _launcher_chose_one_thread(launcher):
         torch.set_num_threads(max(1, cores_per_process()))
     if accelerator.device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
+        tune_gpu(options.tf32)
     return accelerator
+
+
+def tune_gpu(tf32: bool) -> None:
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
 
 
 def cores_per_process() -> int:
@@ -65,6 +73,22 @@ def cores_per_process() -> int:
 
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+def _has_bf16_gpu() -> bool:
+    on_gpu = torch.cuda.is_available() and not _is_set("ACCELERATE_USE_CPU")
+    return on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _precision_was_chosen() -> bool:
+    launcher = _launcher_arguments()
+    if launcher is None:
+        return "ACCELERATE_MIXED_PRECISION" in os.environ
+    return launcher.mixed_precision is not None or _has_config(launcher)  # it sets the variable in any case
+
+
+def _has_config(launcher: argparse.Namespace) -> bool:
+    return bool(launcher.config_file) or (Path(default_config_file).is_file() and not launcher.cpu)
 
 
 def _refuse_unsupported(deepspeed: bool, fsdp: bool) -> None:
@@ -116,8 +140,7 @@ def _launcher_arguments() -> argparse.Namespace | None:
         if Path(word).name in ("accelerate", "accelerate-launch", "accelerate.commands.launch"):
             rest = words[position + 1 :]
             arguments = launch_command_parser().parse_args(rest[1:] if rest[0] == "launch" else rest)
-            has_config = arguments.config_file or (Path(default_config_file).is_file() and not arguments.cpu)
-            if arguments.num_processes is None and has_config:
+            if arguments.num_processes is None and _has_config(arguments):
                 arguments.num_processes = load_config_from_file(arguments.config_file).num_processes
             return arguments
     return None

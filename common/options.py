@@ -53,11 +53,19 @@ class RunOptions:
     push_to_hub: str | None = option(None, "a Hub id, to which the best model goes, privately, when training ends")
     log_with: list[str] = option(["tensorboard"], "Accelerate trackers, or `none`")
 
+    # Speed and memory
+    _: dataclasses.KW_ONLY
+    compile: bool = option(False, "run the model through torch.compile; the first step then takes minutes")
+    activation_checkpointing: bool = option(False, "recompute blocks in the backward pass, to save memory")
+    tf32: bool = option(True, "on a GPU, let fp32 products and convolutions round their inputs to TF32")
+    profile: bool = option(False, "write a PyTorch profiler trace of three steps or batches to profile/")
+
     # Options that may change when a run resumes. A change to any other one is refused.
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"mode", "config", "input", "output_dir", "epochs", "max_steps", "patience"}
         | {"gradient_accumulation_steps", "eval_batch_size", "num_workers"}
         | {"log_every", "eval_every", "eval_first", "save_every", "keep_checkpoints", "log_with", "push_to_hub"}
+        | {"compile", "activation_checkpointing", "tf32", "profile"}
     )
 
     def __post_init__(self) -> None:

@@ -28,6 +28,7 @@ from .monitor import Monitor, describe
 from .nn.sync_batchnorm import synchronise_batchnorm
 from .options import RunOptions
 from .pretrained import export, push_folder
+from .profiling import Profiler
 from .progress import Progress
 from .report import contact_sheet, write_report
 from .results import Evaluation, Picture, save_picture
@@ -65,6 +66,8 @@ class Run:
         self.output_dir = self._folder.path
         self._monitor = Monitor(self.output_dir, self.backend)
         self._checkpoints = Checkpoints(self.output_dir / "checkpoints", self.backend)
+        traces = self.output_dir / "profile" if options.profile else None
+        self._profiler = Profiler(traces, self.accelerator.process_index, self.device)
         self._stop = StopRequest()
         self._stop_signal = 0  # as agreed between the processes
         self._step: Step | None = None
@@ -92,6 +95,7 @@ class Run:
                 for tracker in self.accelerator.trackers:
                     tracker.finish()
                 self.accelerator.wait_for_everyone()
+            self._profiler.finish()
         finally:
             self._reading.close()
             self._stop.release()
@@ -151,6 +155,7 @@ class Run:
         while progress.step < total and not self._out_of_patience(progress.evaluations_without_gain):
             if self._stop_signal:
                 raise _Stopped
+            self._profiler.next_round(total - progress.step)
             stopwatch.restart()
             step = self._make_step(progress.step + 1, train_set, list(islice(batches, self.backend.accumulation)))
             stopwatch.mark("data")
@@ -158,6 +163,7 @@ class Run:
             self._complete_step()
             if _is_due(progress.step, save_every):
                 self._save()
+        self._profiler.finish()
         self._finish(total)
         self._push(self.output_dir / "best")
 
@@ -186,18 +192,21 @@ class Run:
         self._updater.backward(terms, reduction == "sum", self._step.names[self._step.position], self.progress)
         self._monitor.stopwatch.mark("backward")
 
-    def update(self, optimizer: Optimizer, schedule: Schedule | None = None) -> None:
-        """Check the loss, clip, set the rates and step. With several optimizers, call this once for each."""
+    def update(self, optimizer: Optimizer, schedule: Schedule | None = None) -> dict[str, float]:
+        """Check the loss, clip, set the rates and step. With several optimizers, call this once for each.
+
+        Return the global batch's terms, which have been read from the device anyway.
+        """
         assert self._step is not None, "call run.update inside `for step in run.steps(...)`"
         if not self._step.batches:
-            return
+            return {}
         outcome = self._updater.update(optimizer, schedule, self._stop.received(), self.progress)
         self._stop_signal = self._stop_signal or outcome.stop_signal
-        if self._step.updates:  # a step's loss is the sum over its updates
-            outcome.terms["loss"] += self._step_terms["loss"]
-        self._step_terms |= outcome.terms
+        earlier = self._step_terms["loss"] if self._step.updates else 0.0  # a step's loss is the sum over its updates
+        self._step_terms |= outcome.terms | {"loss": earlier + outcome.terms["loss"]}
         self._step.updates += 1
         self._monitor.stopwatch.mark("update")
+        return outcome.terms
 
     # Evaluation and prediction
 
@@ -213,12 +222,16 @@ class Run:
         size, processes = self.options.eval_batch_size or self._micro_batch, self.accelerator.num_processes
         requests = evaluation_requests(len(samples), size, self.accelerator.process_index, processes)
         with self._load(samples, requests, collate) as batches:
-            for _ in range(math.ceil(math.ceil(len(samples) / size) / processes)):
+            for remaining in range(math.ceil(math.ceil(len(samples) / size) / processes), 0, -1):
+                if self.options.mode != "train":
+                    self._profiler.next_round(remaining)
                 if self._step is not None:  # an evaluation can outlast the notice that a scheduler gives
                     self._stop_signal = self._stop_signal or max(gather_object([int(self._stop.received())]))
                     if self._stop_signal:
                         raise _Stopped
                 yield from (batch for _, batch in islice(batches, 1))
+        if self.options.mode != "train":
+            self._profiler.finish()
 
     def gather(self, rows: Sequence[Row]) -> list[Row]:
         """Return the rows of all processes, in the dataset's order. A sample may have any number of them."""

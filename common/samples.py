@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
@@ -65,6 +65,11 @@ def check_all(items: Sequence[Item], check: Callable[[Item], Checked], skip_bad:
     if problems:
         log.warning(f"skipped {len(problems)} of {len(items)} samples")
     return [result for result in results if not isinstance(result, UserError)]
+
+
+def require_split(splits: Collection[str], name: str, source: object, hint: str = "") -> None:
+    if name not in splits:
+        raise UserError(f"{source} has no {name} split, only {' and '.join(splits)}{hint}")
 
 
 def hold_out(items: Sequence[Item], size: float, group: Callable[[Item], str]) -> tuple[list[Item], list[Item]]:

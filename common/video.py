@@ -32,7 +32,7 @@ def read_frames(path: Path) -> Iterator[Image.Image]:
     import av
 
     count = 0
-    with _opened(path) as stream:
+    with opened(path) as stream:
         try:
             for frame in stream.container.decode(stream):
                 count += 1
@@ -48,13 +48,14 @@ def sample_frames(path: Path, start: float, fps: float) -> Iterator[Image.Image]
 
     As in FFmpeg's fps filter, a slot shows the last frame from before its middle, whatever the video's own rate.
     """
-    with _opened(path) as stream:
+    with opened(path) as stream:
         slot, shown, end = 0, None, 0.0
         for time, length, frame in _timed_frames(stream, start):
             # The limit is for a damaged timestamp, which could ask for years of one picture.
+            picture = None
             while shown is not None and start + (slot + 0.5) / fps <= min(time, end + 3600) + 1e-6:
-                slot += 1
-                yield _upright(shown)
+                slot, picture = slot + 1, picture or _upright(shown)
+                yield picture
             shown, end = frame, time + length
         if shown is not None and start < end - 1e-6:
             yield from itertools.repeat(_upright(shown), max(1, int((end - start) * fps + 0.500001)) - slot)
@@ -62,7 +63,7 @@ def sample_frames(path: Path, start: float, fps: float) -> Iterator[Image.Image]
 
 def duration(path: Path) -> float:
     """Return a video's length, from its header if that has one."""
-    with _opened(path) as stream:
+    with opened(path) as stream:
         if stream.duration:
             return float(stream.duration * stream.time_base)
         if stream.container.duration:
@@ -99,7 +100,7 @@ def to_array(frame: Any, **conversion: Any) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     """Yield the first video stream."""
     import av
 

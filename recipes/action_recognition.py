@@ -18,13 +18,14 @@ import torch
 from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
+from common.nn.recompute import scratch_statistics
 from common.options import RunOptions, option
 from common.results import Evaluation, Picture
 from common.run import Run
+from common.samples import require_split
 from recipes.actionmae import catalog, config, data, demo, readers
 from recipes.actionmae.checkpoint import build_model, start_encoders
 from recipes.actionmae.clip import Splits
-from recipes.actionmae.encoders import scratch_statistics
 from recipes.actionmae.loss import Modulation, action_loss
 from recipes.actionmae.model import ActionMae, subsets_of
 from recipes.actionmae.pictures import confusion_matrix, draw_sample, filmstrip
@@ -237,8 +238,7 @@ def predict(run: Run, options: Options, model: ActionMae) -> None:
 
 
 def checked(run: Run, options: Options, model: ActionMae, splits: Splits, split: str) -> data.ClipDataset:
-    if split not in splits:
-        raise UserError(f"{options.data} has no {split} split, only {' and '.join(splits)}; see --val_size")
+    require_split(splits, split, options.data, "; see --val_size")
     clips, few = splits[split], options.batch_size if options.debug else 0
     clips = clips[:: max(1, len(clips) // few)][:few] if few else clips
     folder = Path(options.cache_dir or run.output_dir / "cache").expanduser()

@@ -22,7 +22,7 @@ from common.files import remove, write_json
 from common.options import RunOptions, option
 from common.results import Evaluation, Picture
 from common.run import Run
-from common.samples import check_all, digest
+from common.samples import check_all, digest, require_split
 from recipes.smde import data, demo, outputs, pictures
 from recipes.smde.checkpoint import build_model, load_perceptual
 from recipes.smde.cost import measure_cost
@@ -53,7 +53,7 @@ class Options(RunOptions):
     frame_stride: int = option(1, "frames between a picture and its neighbours; raise it for slow motion")
     kitti_camera: Literal["niantic", "fixed", "corrected", "calibrated"] = option("niantic", "see the manual")
     improved_truth: str | None = option(None, "KITTI's annotated-depth folder, to score in place of the laser scans")
-    cache_dir: str | None = option(None, "keep resized training frames here, to skip decoding in later epochs")
+    cache_dir: str | None = option(None, "keep decoded training frames here, to skip decoding in later epochs")
     demo_train: int = option(240, "training scenes that `--data demo` generates")
     demo_frames: int = option(3, "frames of each")
     demo_held_out: int = option(40, "its validation scenes, and its test scenes")
@@ -139,7 +139,7 @@ def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
     plan = options.part(Plan, weights=weights, perceptual=vgg and run.backend.autocast()(vgg.forward))
     frames = data.checked(splits["train"], model.needs().sources, options.skip_bad_samples)
     cache = Path(options.cache_dir).expanduser() if options.cache_dir else None
-    train_set = data.TrainingSet(frames, model.config, model.needs(), options.part(Augmentation), cache)
+    train_set = data.TrainingSet(frames, model.config, model.needs(), options.part(Augmentation), cache, on_device=True)
     validation = Benchmark(splits["val"], "val", model, options.part(Scoring))
     train_set.fingerprint += digest(frame.checksum for frame in validation.frames)  # best scores need the same frames
 
@@ -171,8 +171,7 @@ def score(run: Run, benchmark: Benchmark, model: DepthModel | None) -> Evaluatio
 
 def evaluate(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
     split = options.split or next(name for name in ("test", "val", "train") if name in splits)
-    if split not in splits:
-        raise UserError(f"{options.data} has no {split} split, only {' and '.join(splits)}")
+    require_split(splits, split, options.data)
     model = None if options.stored_depth else open_for_use(run, options)
     benchmark = Benchmark(splits[split], split, model, options.part(Scoring))
     with run.evaluating() if model else torch.no_grad():

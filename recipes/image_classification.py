@@ -57,10 +57,17 @@ def load_model(options: Options, labels: list[str]) -> tuple[Any, Any]:
         return model, transformers.AutoImageProcessor.from_pretrained(name)
 
 
+def logits_of(model: Any, batch: dict[str, Any]) -> torch.Tensor:
+    layout = torch.channels_last if batch["pixels"].is_cuda else torch.contiguous_format  # each device's faster one
+    logits: torch.Tensor = model(batch["pixels"].contiguous(memory_format=layout)).logits
+    return logits.float()
+
+
 def classify(run: Run, dataset: RowDataset) -> list[dict[str, Any]]:
     with run.evaluating() as model:
-        shares = [row for batch in run.batches(dataset) for row in model(batch["pixels"]).logits.softmax(-1).cpu()]
-    found = [{"label": model.config.id2label[int(row.argmax())], "probability": float(row.max())} for row in shares]
+        best = (logits_of(model, batch).softmax(-1).max(-1) for batch in run.batches(dataset))
+        pairs = [pair for shares, labels in best for pair in zip(labels.tolist(), shares.tolist(), strict=True)]
+    found = [{"label": model.config.id2label[label], "probability": share} for label, share in pairs]
     return [{"image": name} | row for name, row in zip(dataset.names, run.gather(found), strict=True)]
 
 
@@ -86,7 +93,7 @@ def train(run: Run, options: Options, model: Any, train_set: RowDataset, val_set
     model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters(), options.lr, fused=True))
     for step in run.steps(train_set):
         for batch in step:
-            run.backward(torch.nn.functional.cross_entropy(model(batch["pixels"]).logits, batch["label"]))
+            run.backward(torch.nn.functional.cross_entropy(logits_of(model, batch), batch["label"]))
         run.update(optimizer, lambda done: 0.8 ** (done // steps_per_epoch))
         if step.should_evaluate:
             run.report(score(run, val_set))

@@ -20,7 +20,7 @@ from common.config import parse_options
 from common.errors import UserError, script
 from common.options import RunOptions, option
 from common.run import Run
-from common.samples import check_all
+from common.samples import check_all, require_split
 from recipes.comma import data, demo
 from recipes.comma.checkpoint import build_model
 from recipes.comma.features import FeatureCache
@@ -140,7 +140,6 @@ def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, S
     score, replacements = model.head.score, data.Replacements(options.max_bad_share)
     model, optimizer = run.prepare(model, optimizer)
     for step in run.steps(train_set, data.collate):
-        replacements.add(step.batches, options.batch_size, run.gather)
         # The loss needs the whole global batch at once. With several micro-batches, a first pass makes their codes
         # without a graph, and a second one carries the loss's gradient from each one's codes into the model.
         one_pass = len(step.batches) == 1
@@ -152,7 +151,8 @@ def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, S
                 clips, sentences, _ = model(**batch["inputs"] | ({"grid": grid} if options.freeze_video else {}))
             replaced = clips.new_full((), len(batch["problems"]) / options.batch_size)
             run.backward({"loss": share.loss(clips, sentences), "replaced": replaced}, reduction="sum")
-        run.update(optimizer, schedule)
+        terms = run.update(optimizer, schedule)
+        replacements.add(step.batches, options.batch_size, run.gather if terms.get("replaced") else list)
         if step.should_evaluate:
             run.report(validation.score(run))
     if replacements.count:
@@ -183,8 +183,8 @@ def read_splits(run: Run, options: Options) -> dict[str, Split]:
         source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out))
     holds_out = options.mode == "train" or options.split in ("train", "val")
     splits = read_dataset(source, options.video_root, options.caption_root, options.skip_bad_samples)
-    if options.mode == "train" and "train" not in splits:
-        raise UserError(f"{options.data} has no train split, only {' and '.join(splits)}")
+    if options.mode == "train":
+        require_split(splits, "train", options.data)
     if options.mode == "train" and options.eval_data is not None:
         others = read_dataset(options.eval_data, None, None, options.skip_bad_samples)
         if not others.keys() & {"val", "train"}:
@@ -214,8 +214,7 @@ def main() -> None:
         if options.mode == "train":
             return train(run, options, model, splits)
         split = options.split or next(name for name in ("test", "val", "train") if name in splits)
-        if split not in splits:
-            raise UserError(f"{options.data} has no {split} split, only {' and '.join(splits)}")
+        require_split(splits, split, options.data)
         run.report(Benchmark(options, run.prepare(model).config, splits[split], split).score(run))
 
 

@@ -23,7 +23,7 @@ from common.errors import UserError, script
 from common.options import RunOptions, option
 from common.results import Evaluation, Picture
 from common.run import Run
-from common.samples import check_all
+from common.samples import check_all, require_split
 from recipes.loca import data, demo
 from recipes.loca.checkpoint import build_model
 from recipes.loca.loss import counting_loss, squared_errors
@@ -86,7 +86,8 @@ class Options(RunOptions):
 
 def train(run: Run, options: Options, model: Loca, splits: dict[str, list[Scene]]) -> None:
     train_scenes = checked(options, splits, "train")
-    train_set = data.CountingDataset(train_scenes, model.config, shown(options), (options.tiling, options.jitter))
+    augmentation = options.tiling, options.jitter
+    train_set = data.CountingDataset(train_scenes, model.config, shown(options), augmentation, on_device=True)
     validation = Benchmark(options, model, checked(options, splits, "val"), train_scenes, "val")
     train_set.fingerprint += validation.dataset.fingerprint  # best scores compare only on the same images
     steps_per_epoch, _ = run.length(train_set)
@@ -108,6 +109,7 @@ def train(run: Run, options: Options, model: Loca, splits: dict[str, list[Scene]
 
     model, optimizer = run.prepare(model, optimizer)
     for step in run.steps(train_set, data.collate):
+        step.batches = [data.augmented(batch) for batch in step.batches]
         objects = step.sum(batch["target"] for batch in step.batches)
         for batch in step:
             maps = model(**batch["inputs"], auxiliary=True)
@@ -221,8 +223,7 @@ def shown(options: Options) -> int:
 
 
 def checked(options: Options, splits: dict[str, list[Scene]], split: str) -> list[Scene]:
-    if split not in splits:
-        raise UserError(f"{options.data} has no {split} split, only {' and '.join(splits)}")
+    require_split(splits, split, options.data)
     return data.checked(splits[split], options.object_size, options.skip_bad_samples)
 
 

@@ -114,7 +114,8 @@ def train(run: Run, options: Options, queries: list[Query], val_queries: list[Qu
     vocabulary = (phrase for query in queries for phrase in (query.phrase, mirror(query.phrase)))
     model = build_model(options, options.detr, options.text_encoder, vocabulary)
     augmentation = Augmentation(options.crop, options.jitter, options.flip, options.scale, options.shift)
-    train_set, val_set = data.TrainingSet(queries, model, augmentation), data.PictureSet(val_queries, model)
+    train_set = data.TrainingSet(queries, model, augmentation, on_device=True)
+    val_set = data.PictureSet(val_queries, model)
     steps_per_epoch, _ = run.length(train_set)
 
     if options.detr == "none" and options.weights is None:
@@ -141,7 +142,7 @@ def train(run: Run, options: Options, queries: list[Query], val_queries: list[Qu
         return {name: 0.0 if waiting and epoch < options.freeze_epochs else factor for name, waiting in waits.items()}
 
     def loss_of(batch: dict[str, Any], frozen: frozenset[str]) -> dict[str, torch.Tensor]:
-        boxes = model(**batch["inputs"], frozen=frozen)[0 if options.aux_loss else -1 :]
+        boxes = model(**data.augmented(batch), frozen=frozen)[0 if options.aux_loss else -1 :]
         return grounding_loss(boxes, batch["target"], options.l1_weight, options.giou_weight)
 
     model, optimizer = run.prepare(model, optimizer)

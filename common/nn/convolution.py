@@ -82,6 +82,8 @@ class _Convolve(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             if _suits_winograd(maps, weight, stride * dilation, 128):
                 by_maps = winograd.convolve(gradient, weight, padding, transposed=True)
+            elif weight.shape[2] == stride == 1:
+                by_maps = (gradient.permute(0, 2, 3, 1) @ weight.flatten(1)).permute(0, 3, 1, 2)
             else:
                 spare = [(side - 1) % stride for side in maps.shape[2:]]
                 by_maps = F.conv_transpose2d(gradient, weight, None, stride, padding, spare, 1, dilation)

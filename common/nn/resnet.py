@@ -14,7 +14,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from ..errors import UserError
 from ..weights import rename
-from .convolution import convolve
+from .convolution import convolve, has_cpu_route, plainly
 
 # Block, blocks per stage, width of the stem. `tiny` is for demos and tests, and has no pretrained weights.
 ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...], int]] = {
@@ -24,6 +24,8 @@ ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...], i
     "resnet50": (Bottleneck, (3, 4, 6, 3), 64),
     "resnet101": (Bottleneck, (3, 4, 23, 3), 64),
 }
+
+_CPU_PIXELS = 500_000  # the first stage's maps of this many are reused by the allocator, not mapped anew
 
 _TRANSFORMERS_NAMES: dict[str, str | None] = {
     r"^resnet\.": "",
@@ -89,12 +91,19 @@ class FrozenNormResNet(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3, H, W] -> the four stages' maps, at strides 4, 8, 16 and 32 (16 if dilated)."""
-        features = self.conv1(images.contiguous(memory_format=torch.channels_last))
-        stages = [F.max_pool2d(features, 3, 2, 1).relu_()]  # the two commute, and this way is cheaper
-        del features
-        for stage in range(1, 5):
+        images = images.contiguous(memory_format=torch.channels_last)
+        count = max(1, _CPU_PIXELS // images[0, 0].numel()) if has_cpu_route(images) else len(images)
+        parts = [self._first_stage(part) for part in images.split(count)]
+        stages = [torch.cat(parts) if len(parts) > 1 else parts[0]]
+        del parts
+        for stage in range(2, 5):
             stages.append(self.get_submodule(f"layer{stage}")(stages[-1]))
-        return stages[1:]
+        return stages
+
+    def _first_stage(self, images: Tensor) -> Tensor:
+        pooled = F.max_pool2d(self.conv1(images), 3, 2, 1).relu_()  # the two commute, and this way is cheaper
+        maps: Tensor = self.get_submodule("layer1")(pooled)
+        return maps
 
     @torch.no_grad()
     def calibrate(self, images: Tensor) -> None:
@@ -108,7 +117,7 @@ class FrozenNormResNet(nn.Module):
             conv.norm_running_mean.copy_(mean)
             conv.norm_running_var.copy_(variance.clamp(min=1e-3))  # flat pictures must not cause huge gains
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, plainly():  # all pictures in one pass
             for module in self.modules():
                 if isinstance(module, FoldedConv):
                     hooks.enter_context(module.register_forward_pre_hook(measure))

@@ -33,8 +33,8 @@ def convolve(maps: Tensor, weight: Tensor, padding: int, transposed: bool = Fals
     height, width = (side + 2 * padding - 2 for side in maps.shape[2:])
     result = maps.new_empty(len(maps), -(-height // 4), 4, -(-width // 4), 4, kernels.shape[2])
     for part, tiles in _tiles(_INPUT, maps, 6, padding):
-        target = result[part].permute(2, 4, 0, 1, 3, 5)
-        target.copy_((_OUTPUT @ (tiles @ kernels).flatten(1)).view(target.shape))
+        target = result[part].transpose(2, 3)
+        target.copy_(_transformed(_OUTPUT, (tiles @ kernels).transpose(0, 1)).view(target.shape))
     result = result.flatten(3, 4).flatten(1, 2)[:, :height, :width].permute(0, 3, 1, 2)
     return result.contiguous(memory_format=torch.channels_last).detach()  # autograd must not take it for a view
 
@@ -66,5 +66,10 @@ def _tiles(transform: Tensor, maps: Tensor, side: int, padding: int) -> Iterator
         pixels = maps[images, :, max(top, 0) : bottom].permute(0, 2, 3, 1)
         margins = padding, right, max(-top, 0), max(bottom - height, 0)
         pixels = F.pad(pixels, (0, 0, *margins)) if any(margins) else pixels
-        tiles = pixels.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
-        yield (images, band), (transform @ tiles.reshape(side * side, -1)).view(36, -1, channels)
+        tiles = pixels.unfold(1, side, 4).unfold(2, side, 4).movedim(3, -1).reshape(-1, side * side, channels)
+        yield (images, band), _transformed(transform, tiles).transpose(0, 1)
+
+
+def _transformed(transform: Tensor, tiles: Tensor) -> Tensor:
+    """[tiles, points, C] -> the same at other points. A product for each tile is twice as fast as one for all."""
+    return torch.bmm(transform.expand(len(tiles), -1, -1), tiles)

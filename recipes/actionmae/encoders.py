@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from common.nn.convolution import Conv, convolve
 from common.nn.dropout import Dropout
+from common.nn.recompute import norm_layers as norm_layers  # programs import these two from here
+from common.nn.recompute import recomputed
+from common.nn.recompute import scratch_statistics as scratch_statistics
 
 from .config import ActionMaeConfig
 
@@ -26,23 +24,6 @@ RESNETS = {
     "huge": ("resnet152", (3, 8, 36, 3), True, 64),
 }
 _CPU_PIXELS = 8 * 224 * 224  # the activations of this many input pixels are reused by the allocator, not mapped anew
-
-
-def norm_layers(module: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
-    return [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
-
-
-@contextmanager
-def scratch_statistics(module: nn.Module) -> Iterator[None]:
-    """Let a repeated forward pass update copies of the batch-norm statistics, so that no batch counts twice."""
-    kept = [(layer, *entry) for layer in norm_layers(module) for entry in layer.named_buffers()]
-    for layer, name, buffer in kept:
-        setattr(layer, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for layer, name, buffer in kept:
-            setattr(layer, name, buffer)
 
 
 class ConvNorm(nn.Module):
@@ -105,7 +86,7 @@ class ResNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """[F, 3, H, W] -> [F, channels]."""
         parts = [images]
-        if not self.training and images.device.type == "cpu":
+        if not self.training and images.is_cpu and not torch.compiler.is_compiling():
             parts = list(images.split(max(1, _CPU_PIXELS // images[0, 0].numel())))
         return torch.cat([self._pool(part) for part in parts])
 
@@ -115,15 +96,8 @@ class ResNet(nn.Module):
             memory_format=torch.channels_last if self.config.channels_last else torch.contiguous_format
         )
         for stage in self.stages:
-            if self.config.checkpoint_stages and self.training:
-                maps = checkpoint(stage, maps, use_reentrant=False, context_fn=partial(_both_passes, stage))
-            else:
-                maps = stage(maps)
+            maps = recomputed(stage, stage, maps) if self.config.checkpoint_stages and self.training else stage(maps)
         return maps.mean((2, 3))
-
-
-def _both_passes(stage: nn.Module) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    return nullcontext(), scratch_statistics(stage)
 
 
 class SkeletonEncoder(nn.Module):

@@ -18,11 +18,12 @@ from torchvision.ops import StochasticDepth
 
 from common.images import IMAGENET_MEAN, IMAGENET_STD
 from common.nn.attention import Attention
+from common.nn.recompute import norm_layers
 from common.pretrained import Pretrained
 
 from . import data, transforms
 from .config import ActionMaeConfig
-from .encoders import RESNETS, ResNet, SkeletonEncoder, norm_layers
+from .encoders import RESNETS, ResNet, SkeletonEncoder
 
 # Each modality's own logits [N, M, C] -> the factors [M] on its gradients.
 Modulate = Callable[[Tensor], Tensor]

@@ -14,7 +14,7 @@ from PIL import Image
 from common import files
 from common.errors import UserError, first_line
 from common.images import is_image, open_image
-from common.video import is_video, to_array
+from common.video import is_video, opened, to_array
 
 from . import skeletons
 from .clip import Stream
@@ -101,25 +101,24 @@ def _video_frames(
     import av
 
     count, last = 0, max(wanted) if wanted else None
-    try:
-        with av.open(str(path.resolve())) as container:
-            for stream in container.streams.video[:1]:
-                for count, frame in enumerate(container.decode(stream), 1):
-                    if not wanted or count - 1 in wanted:
-                        turns = round(frame.rotation / 90)  # phones store their pictures sideways
-                        scale = min(1, height / (frame.width if turns % 2 else frame.height)) if height else 1
-                        deep = modality == "depth" and frame.format.name.startswith("gray")
-                        size = round(frame.width * scale), round(frame.height * scale)
-                        wanted_form = {"width": size[0], "height": size[1], "format": "gray16le" if deep else "rgb24"}
-                        yield np.rot90(to_array(frame, interpolation="AREA", **wanted_form), turns)
-                    if count - 1 == last:
-                        return
-                # An AVI that was cut short simply ends. Its header also counts frames that only repeat the last one.
-                if count and container.format.name == "avi" and max(count, (frame.dts or 0) + 1) < stream.frames - 2:
-                    raise UserError(f"{path}: cut short, after {count} of {stream.frames} frames")
-    except av.FFmpegError as error:
-        place = f" after frame {count}" if count else ""
-        raise UserError(f"{path}: not a readable video{place} ({first_line(error)})") from None
+    with opened(path) as stream:
+        try:
+            for count, frame in enumerate(stream.container.decode(stream), 1):
+                if not wanted or count - 1 in wanted:
+                    turns = round(frame.rotation / 90)  # phones store their pictures sideways
+                    scale = min(1, height / (frame.width if turns % 2 else frame.height)) if height else 1
+                    deep = modality == "depth" and frame.format.name.startswith("gray")
+                    size = round(frame.width * scale), round(frame.height * scale)
+                    wanted_form = {"width": size[0], "height": size[1], "format": "gray16le" if deep else "rgb24"}
+                    yield np.rot90(to_array(frame, interpolation="AREA", **wanted_form), turns)
+                if count - 1 == last:
+                    return
+        except av.FFmpegError as error:
+            place = f" after frame {count}" if count else ""
+            raise UserError(f"{path}: not a readable video{place} ({first_line(error)})") from None
+        # An AVI that was cut short simply ends. Its header also counts frames that only repeat the last one.
+        if count and stream.container.format.name == "avi" and max(count, (frame.dts or 0) + 1) < stream.frames - 2:
+            raise UserError(f"{path}: cut short, after {count} of {stream.frames} frames")
 
 
 def _array_frames(path: Path, modality: str) -> np.ndarray:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from common.images import IMAGENET_MEAN, IMAGENET_STD
+from common.colour import normalise, turn_hue
 
 from .config import ActionMaeConfig
 
@@ -150,9 +150,7 @@ def model_inputs(batch: Mapping[str, Any], config: ActionMaeConfig) -> dict[str,
     for modality, frames in batch["frames"].items():
         if modality != "skeleton":
             colours = batch.get("colours") if modality == "rgb" else None
-            images = to_images(frames, modality, config.image_size, colours)
-            mean, std = (images.new_tensor(values)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_STD))
-            frames = images.sub_(mean).div_(std)
+            frames = normalise(to_images(frames, modality, config.image_size, colours))
             if modality in batch["masks"]:
                 frames *= batch["masks"][modality][..., None, None, None]
         inputs[modality] = frames
@@ -162,22 +160,16 @@ def model_inputs(batch: Mapping[str, Any], config: ActionMaeConfig) -> dict[str,
 def to_images(frames: Tensor, modality: str, size: int, colours: Tensor | None = None) -> Tensor:
     """uint8 [N, T, H, W, 1 or 3] -> [N, T, 3, size, size] in [0, 1], jittered by `colours` [N, T, 3]."""
     if frames.shape[-1] == 1 and modality == "depth":
-        frames = torch.from_numpy(jet()).to(frames.device)[frames[..., 0].int()]
+        frames = _jet_on(frames.device)[frames[..., 0].int()]
     images = frames.expand(*frames.shape[:-1], 3).flatten(0, 1).permute(0, 3, 1, 2) / 255
     if images.shape[-1] != size:
         images = F.interpolate(images, (size, size), mode="bilinear", antialias=images.shape[-1] > size)
     if colours is not None:
         before, turn, after = colours.flatten(0, 1).T[..., None, None, None]
-        images = _turn_hue(images.contiguous().mul_(before).clamp_(max=1), turn).mul_(after).clamp_(max=1)
+        images = turn_hue(images.contiguous().mul_(before).clamp_(max=1), turn).mul_(after).clamp_(max=1)
     return images.unflatten(0, frames.shape[:2])
 
 
-def _turn_hue(images: Tensor, turn: Tensor) -> Tensor:
-    """torchvision's `adjust_hue` for [F, 3, H, W], with a turn [F, 1, 1, 1] for each frame."""
-    red, green, blue = images.split(1, 1)
-    value = images.amax(1, keepdim=True)
-    chroma = value - images.amin(1, keepdim=True)
-    others = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    sixths = torch.where(value == red, green - blue, others) / chroma.clamp(min=1e-8) + 6 * turn
-    phase = (sixths + images.new_tensor([5, 3, 1])[:, None, None]).remainder_(6)
-    return value - chroma * torch.minimum(phase, 4 - phase).clamp_(0, 1)
+@functools.cache
+def _jet_on(device: torch.device) -> Tensor:
+    return torch.from_numpy(jet()).to(device)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.nn.convolution import convolve
+
 # Each block's widths: the 1x1x1 branch; into and out of each separable branch; the pooled branch.
 _BLOCKS = {
     "3b": (64, 96, 128, 16, 32, 32),
@@ -26,6 +28,10 @@ def in_unit_range(video: Tensor) -> Tensor:
     return video if video.is_floating_point() else video.float().div_(255)
 
 
+def _is_eager_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
 class S3d(nn.Module):
     channels = 1024
 
@@ -40,7 +46,7 @@ class S3d(nn.Module):
 
     def forward(self, video: Tensor) -> Tensor:
         """[B, T, H, W, 3] in uint8 or 0..1 -> [B, T / 8, H / 32, W / 32, 1024], rounded up."""
-        if video.device.type == "cpu" and not (self.stem.norm.training or torch.is_grad_enabled()):
+        if _is_eager_on_cpu(video) and not (self.stem.norm.training or torch.is_grad_enabled()):
             # One clip's early maps nearly fit in the cache, and a batch's take a gigabyte.
             x = torch.cat([self._early(clip) for clip in video.split(1)])
         else:
@@ -82,13 +88,19 @@ class Unit(nn.Module):
     def _convolve(self, planes: Tensor, kernel: Tensor, stride: int, padding: Sequence[int]) -> Tensor:
         """[N, H, W, C] -> [N, H', W', C']."""
         planes = planes.permute(0, 3, 1, 2)
+
+        def convolved(weight: Tensor, bias: Tensor | None) -> Tensor:
+            if kernel.shape[2:] == (2 * padding[0] + 1,) * 2:  # square, and padded by half of it
+                return convolve(planes, weight, bias, stride)
+            return F.conv2d(planes, weight, bias, stride, padding)
+
         if self.norm.training:
-            planes = self.norm(F.conv2d(planes, kernel, None, stride, padding))
-            scale, shift = (value.to(planes.dtype)[:, None, None] for value in (self.scale, self.shift))
-            return torch.addcmul(shift, planes, scale).relu_().permute(0, 2, 3, 1)
+            normed = self.norm(convolved(kernel, None))
+            scale, shift = (value.to(normed.dtype)[:, None, None] for value in (self.scale, self.shift))
+            return torch.addcmul(shift, normed, scale).relu_().permute(0, 2, 3, 1)
         scale = self.scale * torch.rsqrt(self.norm.get_buffer("running_var") + self.norm.eps)
         shift = self.shift - self.norm.get_buffer("running_mean") * scale
-        return F.conv2d(planes, kernel * scale[:, None, None, None], shift, stride, padding).relu_().permute(0, 2, 3, 1)
+        return convolved(kernel * scale[:, None, None, None], shift).relu_().permute(0, 2, 3, 1)
 
 
 class Stem(Unit):
@@ -151,7 +163,7 @@ def max_pool(x: Tensor, kernel: tuple[int, ...], stride: tuple[int, ...], gate: 
     Unstrided windows are centred. Released weights depend on strided ones being padded at the end alone.
     """
     centred, pooled = max(stride) == 1, x
-    if x.requires_grad or x.device.type != "cpu":
+    if x.requires_grad or not _is_eager_on_cpu(x):
         ends = [(1, 1) if centred else (0, size - 1) for size in reversed(kernel)]
         padded = F.pad(x, [0, 0, *(count for end in ends for count in end)])
         pooled = F.max_pool3d(padded.permute(0, 4, 1, 2, 3), kernel, stride).permute(0, 2, 3, 4, 1)

@@ -97,7 +97,10 @@ def describe(model: Loca, scenes: Sequence[Scene], device: torch.device) -> Exem
 
 @dataclass
 class CountingDataset:
-    """Checked scenes as samples. `augmentation` holds the probabilities of tiling and of colour jitter."""
+    """Checked scenes as samples. `augmentation` holds the probabilities of tiling and of colour jitter.
+
+    With `on_device`, a sample's picture is uint8 and its augmentation is only drawn: `augmented` finishes the batch.
+    """
 
     scenes: list[Scene]
     config: LocaConfig
@@ -105,6 +108,7 @@ class CountingDataset:
     augmentation: tuple[float, float] | None = None
     lenders: Sequence[Scene] = ()  # checked scenes with boxes, for those that have none of their own
     labelled: bool = True
+    on_device: bool = False
 
     def __post_init__(self) -> None:
         self.names = [scene.name for scene in self.scenes]
@@ -128,14 +132,18 @@ class CountingDataset:
             # The blur follows the first three boxes, however many the model is shown.
             sizes = scene.boxes[:3, 2:] - scene.boxes[:3, :2] if len(scene.boxes) else np.zeros((1, 2))
             sample["target"] = transforms.density_map(scene.points, sizes.mean(0), picture.size, size)
-        if self.augmentation:
+        if self.on_device:
+            sample["layout"], sample["colours"] = transforms.draw(*self.augmentation or (0, 0))
+            boxes = sample["layout"].move(boxes, size)
+        elif self.augmentation:
             image, sample["target"], boxes = transforms.augment(image, sample["target"], boxes, *self.augmentation)
         if self.num_exemplars != 0 and not len(boxes):  # nothing here to point at: show what is being looked for
             lenders = self._lenders.get(scene.category) or next(iter(self._lenders.values()))
             lender = lenders[int(torch.randint(len(lenders), ())) if self.augmentation else 0]
             reference, boxes = transforms.resize(open_image(lender.image), lender.boxes[: self.num_exemplars], size)
             sample["reference"] = transforms.normalise(reference)
-        return sample | {"image": transforms.normalise(image), "boxes": boxes}
+        image = image.mul_(255).round_().byte() if self.on_device else transforms.normalise(image)
+        return sample | {"image": image, "boxes": boxes}
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
@@ -152,5 +160,16 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
         inputs["references"] = torch.stack([samples[position]["reference"] for position in borrowers])
         inputs["sources"] = torch.arange(len(samples))
         inputs["sources"][borrowers] = len(samples) + torch.arange(len(borrowers))
-    batch = {"inputs": inputs, "index": torch.tensor([sample["index"] for sample in samples])}
+    batch: dict[str, Any] = {"inputs": inputs, "index": torch.tensor([sample["index"] for sample in samples])}
+    if "layout" in samples[0]:
+        batch |= {"layouts": [s["layout"] for s in samples], "colours": torch.cat([s["colours"] for s in samples])}
     return batch | ({"target": torch.stack([sample["target"] for sample in samples])} if "target" in samples[0] else {})
+
+
+def augmented(batch: dict[str, Any]) -> dict[str, Any]:
+    """Return a batch of `on_device` samples as the model and the loss take it."""
+    inputs = batch["inputs"]
+    images, target = transforms.augment_batch(
+        inputs["images"] / 255, batch["target"], batch["layouts"], batch["colours"]
+    )
+    return {"inputs": inputs | {"images": transforms.normalise(images)}, "index": batch["index"], "target": target}

@@ -35,7 +35,7 @@ class Conv3x3(Conv):
 
 
 def _convolve_doubled(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Nine taps on a doubled map meet only four distinct pixels, so their sums act on the small map: 4/9 of the work."""
+    """Nine taps on a doubled map meet only four distinct pixels, so their sums can act on the small map."""
     kernel = F.pad(weight.flip(2, 3).transpose(0, 1), [1] * 4)
     kernel = kernel[..., 1:] + kernel[..., :-1]
     kernel = kernel[..., 1:, :] + kernel[..., :-1, :]

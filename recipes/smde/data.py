@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,13 +58,17 @@ def _no_camera(frame: Frame) -> UserError:
 
 @dataclass
 class TrainingSet:
-    """A sample holds `image` and each source, plain and as `_aug`, with `intrinsics` and the signed `baseline`."""
+    """A sample holds `image` and each source, plain and as `_aug`, with `intrinsics` and the signed `baseline`.
+
+    With `on_device` it holds a `recolouring` instead, from which `to_floats` makes the `_aug` views of a whole batch.
+    """
 
     frames: list[Frame]
     config: DepthConfig
     needs: Needs
     augmentation: Augmentation
     cache: Path | None = None
+    on_device: bool = False
 
     def __post_init__(self) -> None:
         self.names = [frame.name for frame in self.frames]
@@ -113,7 +117,8 @@ class TrainingSet:
             intrinsics[0, 2] = self.crop[1] - 1 - intrinsics[0, 2]
 
         recolour = transforms.draw_colour("jitter" if frame.always_jitter and asked.colour != "none" else asked.colour)
-        views |= {f"{name}_aug": recolour(view) for name, view in views.items()}
+        if not self.on_device:
+            views |= {f"{name}_aug": recolour(view) for name, view in views.items()}
         level = views["image"]
         for scale in range(1, self.needs.pyramid + 1):
             size = -(-level.width // 2), -(-level.height // 2)
@@ -128,19 +133,22 @@ class TrainingSet:
             "baseline_ratio": rig_ratio(frame.camera.baseline, config.camera.baseline),
         }
         sample = {name: to_bytes(view) for name, view in views.items()} | {"intrinsics": intrinsics}
-        return sample | {name: torch.tensor(value) for name, value in numbers.items()}
+        sample |= {name: torch.tensor(value) for name, value in numbers.items()}
+        return sample | ({"recolouring": recolour} if self.on_device else {})
 
     def _load(self, frame: Frame, path: Path, height: int, width: int, top: int, left: int) -> Image.Image:
         if self.cropped:  # resample only the part that is kept
-            image = frame.open(path)
+            image = self._cached(path, "whole", lambda: frame.open(path))
             x, y, (rows, columns) = image.width / width, image.height / height, self.crop
             box = left * x, top * y, min((left + columns) * x, image.width), min((top + rows) * y, image.height)
             return image.resize((columns, rows), frame.resample, box)
+        return self._cached(path, f"{height}x{width}", lambda: frame.open(path).resize((width, height), frame.resample))
 
-        def resized() -> np.ndarray:
-            return np.asarray(frame.open(path).resize((width, height), frame.resample))
-
-        return Image.fromarray(ArrayCache(self.cache).get(f"{path.resolve()} {height}x{width}", stamp([path]), resized))
+    def _cached(self, path: Path, form: str, make: Callable[[], Image.Image]) -> Image.Image:
+        if self.cache is None:
+            return make()
+        key = f"{path.resolve()} {form}"
+        return Image.fromarray(ArrayCache(self.cache).get(key, stamp([path]), lambda: np.asarray(make())))
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +17,11 @@ def pixel_grid(height: int, width: int, like: Tensor) -> Tensor:
     return torch.stack([x, y, torch.ones_like(x)])
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for a short inner side. On a GPU, `@` would round to TF32 and move pixels by a third of one."""
+    return functools.reduce(torch.add, (left[..., k, None] * right[..., None, k, :] for k in range(left.shape[-1])))
+
+
 def rigid_motion(vector: Tensor, invert: bool = False) -> Tensor:
     """[B, 6], a rotation vector and a translation -> [B, 3, 4]."""
     rotation, translation = vector[:, :3], vector[:, 3:, None]
@@ -23,7 +30,7 @@ def rigid_motion(vector: Tensor, invert: bool = False) -> Tensor:
     identity = torch.eye(3, dtype=vector.dtype, device=vector.device).expand(len(vector), 3, 3)
     cross = torch.linalg.cross(axis.expand_as(identity), identity, dim=1)
     matrix = angle.cos() * identity + angle.sin() * cross + (1 - angle.cos()) * axis * axis.mT
-    return torch.cat([matrix.mT, -matrix.mT @ translation] if invert else [matrix, translation], 2)
+    return torch.cat([matrix.mT, -_product(matrix.mT, translation)] if invert else [matrix, translation], 2)
 
 
 def sideways_motion(distance: Tensor) -> Tensor:
@@ -39,11 +46,10 @@ class Warp:
         self.source, self.epsilon = source, epsilon
         height, width = source.shape[-2:]
         x, y, z = intrinsics.unbind(1)
-        project = torch.stack([x * (2 / (width - 1)) - z, y * (2 / (height - 1)) - z, z], 1) @ motion
+        project = _product(torch.stack([x * (2 / (width - 1)) - z, y * (2 / (height - 1)) - z, z], 1), motion)
         inverse = torch.linalg.inv_ex(intrinsics).inverse  # `inv` would wait for the device, to look for errors
-        self.rays = (project[..., :3] @ inverse @ pixel_grid(height, width, source).flatten(1)).unflatten(
-            2, (-1, width)
-        )
+        rays = _product(_product(project[..., :3], inverse), pixel_grid(height, width, source).flatten(1))
+        self.rays = rays.unflatten(2, (-1, width))
         self.origin = project[..., 3:, None]
 
     def __call__(self, depth: Tensor) -> Tensor:
@@ -126,5 +132,5 @@ def visibility(disparity: Tensor, first: int, last: int, slack: int) -> Tensor:
 
 def back_project(depth: Tensor, intrinsics: Tensor) -> Tensor:
     """Depth [H, W] and K [3, 3] -> points [3, H, W]: x right, y down, z forward."""
-    rays = intrinsics.to(depth).inverse() @ pixel_grid(depth.shape[0], depth.shape[1], depth).flatten(1)
+    rays = _product(intrinsics.to(depth).inverse(), pixel_grid(depth.shape[0], depth.shape[1], depth).flatten(1))
     return rays.view(3, *depth.shape) * depth

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -70,6 +70,16 @@ def _box_mean(values: Tensor, transposed: bool = False) -> Tensor:
             total.select(axis, inner if transposed else edge).add_(values.select(axis, edge if transposed else inner))
         values = total
     return values.div_(9)
+
+
+def differentiated(loss: Tensor, inputs: Iterable[Tensor]) -> Tensor:
+    """Return `loss` with its gradients at `inputs` worked out now, which frees all that lies between them."""
+    inputs = [tensor for tensor in inputs if tensor.requires_grad]
+    if not (inputs and loss.requires_grad):
+        return loss
+    gradients = torch.autograd.grad(loss, inputs)
+    linear = torch.stack([(tensor * gradient).sum() for tensor, gradient in zip(inputs, gradients, strict=True)]).sum()
+    return loss.detach() + (linear - linear.detach())
 
 
 def edge_smoothness(inverse_depth: Tensor, image: Tensor, over_all_pixels: bool) -> Tensor:

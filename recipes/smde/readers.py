@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.errors import UserError, first_line
-from common.samples import hold_out
+from common.samples import hold_out, require_split
 from common.tables import is_table
 from common.weights import looks_like_hub_id
 
@@ -43,8 +43,8 @@ def read_splits(source: str, how: Reading, scratch: Path, training: bool) -> dic
     """Return unchecked frames by split. Without a validation split, one is held out of the training frames."""
     lists = {split: Path(path).expanduser() for split in SPLITS if (path := getattr(how, f"{split}_list"))}
     splits = _read(source, how, lists, scratch)
-    if training and "train" not in splits:
-        raise UserError(f"{source} has no train split, only {' and '.join(splits)}")
+    if training:
+        require_split(splits, "train", source)
     if "train" in splits and "val" not in splits and (training or "test" in splits or how.split == "val"):
         splits["train"], splits["val"] = _hold_out(splits["train"], how.val_size)
     for extra in how.extra_data if training else ():

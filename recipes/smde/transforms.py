@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torchvision.transforms.functional as TF
 from PIL import Image
 from torch import Tensor
 
+from common.colour import STEPS, jitter, jitter_of
+
 from .stages import Batch
+
+VIEWS = "image", "previous", "next", "other"
 
 
 @dataclass(frozen=True)
@@ -39,24 +42,34 @@ def draw_crop(height: int, width: int, crop: tuple[int, int], zooms: tuple[float
     return sides[0], sides[1], top, left
 
 
-def draw_colour(style: str) -> Callable[[Image.Image], Image.Image]:
+class Recolouring(NamedTuple):
+    """A sample's draw, or a batch's with one more dimension. Calling a sample's recolours a picture at once."""
+
+    jitter: Tensor  # as in common/colour.py
+    curve: Tensor  # [5]: an exponent, a gain, and a further gain for each channel
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        pixels = Recolouring(self.jitter[None], self.curve[None]).apply(to_bytes(image)[None] / 255)
+        return Image.fromarray((255 * pixels[0]).round().byte().permute(1, 2, 0).numpy())
+
+    def apply(self, images: Tensor) -> Tensor:
+        """Recolour [B, 3, H, W] in 0 to 1 by a batch's draws."""
+        if not (images.is_cpu and (self.curve == 1).all()):
+            exponent, gain, gains = self.curve[..., None, None].split([1, 1, 3], 1)
+            images = images.pow(exponent).mul_(gain).clamp_(max=1).mul_(gains).clamp_(max=1)
+        return jitter(images, self.jitter)
+
+
+def draw_colour(style: str) -> Recolouring:
     """Return a recolouring, which does nothing half of the time."""
-    if style == "none" or random.random() < 0.5:
-        return lambda image: image
-    if style == "gamma":
-        curve = (np.linspace(0, 1, 256) ** random.uniform(0.8, 1.2) * random.uniform(0.5, 2)).clip(max=1)
-        table = np.concatenate([(curve * random.uniform(0.8, 1.2)).clip(max=1) for _ in range(3)])
-        return lambda image: image.point(np.rint(255 * table).astype(int).tolist())
-    steps = [(f, random.uniform(0.8, 1.2)) for f in (TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation)]
-    steps.append((TF.adjust_hue, random.uniform(-0.1, 0.1)))
-    random.shuffle(steps)
-
-    def jitter(image: Image.Image) -> Image.Image:
-        for adjust, amount in steps:
-            image = adjust(image, amount)
-        return image
-
-    return jitter
+    steps, curve = [], [1.0] * 5
+    if style != "none" and random.random() >= 0.5:
+        if style == "gamma":
+            curve = [random.uniform(*limits) for limits in [(0.8, 1.2), (0.5, 2), *[(0.8, 1.2)] * 3]]
+        else:
+            steps = [(name, random.uniform(*((-0.1, 0.1) if name == "hue" else (0.8, 1.2)))) for name in STEPS]
+            random.shuffle(steps)
+    return Recolouring(jitter_of(steps), torch.tensor(curve))
 
 
 def to_bytes(image: Image.Image) -> Tensor:
@@ -65,6 +78,8 @@ def to_bytes(image: Image.Image) -> Tensor:
 
 
 def to_floats(batch: Batch) -> Batch:
-    """Turn the batch's pictures into floats from 0 to 1, in place, on whichever device they are."""
+    """Turn the batch's pictures into floats from 0 to 1, and carry out its `recolouring`: in place, on its device."""
     batch.update({name: v / 255 for name, v in batch.items() if isinstance(v, Tensor) and v.dtype == torch.uint8})
+    if recolouring := batch.pop("recolouring", None):
+        batch.update({f"{name}_aug": recolouring.apply(batch[name]) for name in VIEWS if name in batch})
     return batch

@@ -57,10 +57,15 @@ def shuffle_phrases(queries: Sequence[Query], seed: int) -> list[Query]:
 
 
 class Canvases:
-    """One augmented picture for each checked query, with its `target` box and whether it was `mirrored`."""
+    """One augmented picture for each checked query, with its `target` box and whether it was `mirrored`.
 
-    def __init__(self, queries: list[Query], canvas: int, augmentation: transforms.Augmentation) -> None:
-        self.queries, self.canvas, self.augmentation = queries, canvas, augmentation
+    With `on_device`, a sample's `colours` are only drawn, and `augmented` applies them to its batch.
+    """
+
+    def __init__(
+        self, queries: list[Query], canvas: int, augmentation: transforms.Augmentation, on_device: bool = False
+    ) -> None:
+        self.queries, self.canvas, self.augmentation, self.on_device = queries, canvas, augmentation, on_device
         self.names = [f"{query.name} ({query.phrase})" for query in queries]
         self.fingerprint = digest(f"{query.picture_id} {query.box} {query.phrase}" for query in queries)
 
@@ -70,16 +75,21 @@ class Canvases:
     def __getitem__(self, index: int) -> dict[str, Any]:
         query = self.queries[index]
         may_crop = not phrases.names_a_position(query.phrase)
-        image, region, box, mirrored = transforms.augment(
-            open_image(query.image), np.array(query.box), self.canvas, self.augmentation, may_crop
-        )
+        arguments = open_image(query.image), np.array(query.box), self.canvas, self.augmentation, may_crop
+        sample: dict[str, Any] = {"phrase": query.phrase}
+        if self.on_device:
+            image, region, box, mirrored, sample["colours"] = transforms.arrange(*arguments)
+        else:
+            image, region, box, mirrored = transforms.augment(*arguments)
         target = torch.from_numpy(np.concatenate([(box[:2] + box[2:]) / 2, box[2:] - box[:2]]) / self.canvas).float()
-        return {"image": image, "region": region, "target": target, "phrase": query.phrase, "mirrored": mirrored}
+        return sample | {"image": image, "region": region, "target": target, "mirrored": mirrored}
 
 
 class TrainingSet(Canvases):
-    def __init__(self, queries: list[Query], model: Vltvg, augmentation: transforms.Augmentation) -> None:
-        super().__init__(queries, model.config.image_size, augmentation)
+    def __init__(
+        self, queries: list[Query], model: Vltvg, augmentation: transforms.Augmentation, on_device: bool = False
+    ) -> None:
+        super().__init__(queries, model.config.image_size, augmentation, on_device)
         self.tokens = tokenize(model.tokenizer, [query.phrase for query in queries], model.config.max_tokens)
         mirrored = [phrases.mirror(query.phrase) for query in queries]
         self.mirrored_tokens = tokenize(model.tokenizer, mirrored, model.config.max_tokens, warn=False)
@@ -136,6 +146,13 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
         "token_mask": torch.arange(padded.shape[1]) < torch.tensor([[len(ids)] for ids in tokens]),
     }
     if "target" in samples[0]:
-        return {"inputs": inputs, "target": torch.stack([sample["target"] for sample in samples])}
+        stacked = [name for name in ("target", "colours") if name in samples[0]]
+        return {"inputs": inputs} | {name: torch.stack([sample[name] for sample in samples]) for name in stacked}
     pairs = torch.tensor([(index, source) for source, sample in enumerate(samples) for index in sample["indices"]])
     return {"inputs": inputs, "indices": pairs[:, 0], "sources": pairs[:, 1]}
+
+
+def augmented(batch: dict[str, Any]) -> dict[str, Any]:
+    """Return the model's keyword arguments for a batch of `on_device` samples, with their colour jitter done."""
+    inputs: dict[str, Any] = batch["inputs"]
+    return inputs | {"images": transforms.recolour(inputs["images"], inputs["regions"], batch["colours"])}

@@ -140,7 +140,7 @@ class Vltvg(Pretrained):
 
     def normalise(self, images: Tensor, regions: Tensor) -> tuple[Tensor, Tensor]:
         """Return the backbone's input [B, 3, H, W], and a mask [B, 1, H, W] that is true on the picture."""
-        inside = _inside(regions, *images.shape[-2:])
+        inside = transforms.on_picture(regions, *images.shape[-2:])
         if images.dtype == torch.uint8:
             images = (images - self.pixel_mean).div_(self.pixel_std)
         return images * inside, inside  # released weights depend on zeros after normalisation
@@ -156,8 +156,10 @@ class Vltvg(Pretrained):
 
     def read(self, tokens: Tensor, token_mask: Tensor, frozen: Collection[str] = ()) -> Tensor:
         """[B, L] -> words [B, L, C]."""
+        # Given two dimensions, BERT reads the mask back from the device, to see whether it can be left out.
+        mask = token_mask.bool()[:, None, None] if self.bert.config.model_type == "bert" else token_mask
         with _gradients("bert" not in frozen):
-            layers = self.bert(input_ids=tokens, attention_mask=token_mask, output_hidden_states=True).hidden_states
+            layers = self.bert(input_ids=tokens, attention_mask=mask, output_hidden_states=True).hidden_states
         words: Tensor = self.text_projection(torch.stack(layers[-self.config.text_layers :]).mean(0))
         return words
 
@@ -207,13 +209,6 @@ class Vltvg(Pretrained):
 
 def _gradients(wanted: bool) -> torch.set_grad_enabled:
     return torch.set_grad_enabled(wanted and torch.is_grad_enabled())
-
-
-def _inside(regions: Tensor, height: int, width: int) -> Tensor:
-    """[B, 4] as top, left, height, width -> [B, 1, H, W], true on the picture."""
-    top, left, rows, columns = regions.T[:, :, None, None, None]
-    y, x = torch.arange(height, device=regions.device)[:, None], torch.arange(width, device=regions.device)
-    return ((y >= top) & (y < top + rows)) & ((x >= left) & (x < left + columns))
 
 
 def _feed_forward(width: int, hidden: int, dropout: float) -> nn.Sequential:

@@ -11,6 +11,8 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import ColorJitter
 
+from common.colour import draw_jitter, jitter, jitter_of
+
 _PAPER_CANVAS = 640  # the lengths below are for this side, and scale with another
 _LONG_SIDES, _SHORT_SIDES, _CROP_SIDES = range(448, 641, 32), (400, 500, 600), (384, 600)
 _CROP_TRIES = 20
@@ -38,6 +40,14 @@ def augment(
     picture: Image.Image, box: np.ndarray, canvas: int, settings: Augmentation, may_crop: bool
 ) -> tuple[Tensor, Tensor, np.ndarray, bool]:
     """Return what `centre` does, the box [4] as x1, y1, x2, y2 on the canvas, and whether it is mirrored."""
+    image, region, box, mirrored, colours = arrange(picture, box, canvas, settings, may_crop)
+    return recolour(image[None], region[None], colours[None])[0], region, box, mirrored
+
+
+def arrange(
+    picture: Image.Image, box: np.ndarray, canvas: int, settings: Augmentation, may_crop: bool
+) -> tuple[Tensor, Tensor, np.ndarray, bool, Tensor]:
+    """`augment` without its colour jitter, and with the draw [3, 3] that `recolour` needs for that."""
     window = np.array([0.0, 0.0, *picture.size])
     if may_crop and random.random() < settings.crop:
         window = _crop_window(window, box)
@@ -47,13 +57,26 @@ def augment(
     # One resampling stands for scaling, cropping and scaling again.
     picture = picture.resize(size, Image.Resampling.BILINEAR, tuple(window.tolist()))
     corners = (box.reshape(2, 2) - start).clip(0, extent) * (size / extent)
-    if random.random() < settings.jitter:
-        picture = _JITTER(picture)
+    colours = (draw_jitter(_JITTER) if random.random() < settings.jitter else jitter_of())[:3]
     if mirrored := random.random() < settings.flip:
         picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         corners[:, 0] = picture.width - corners[::-1, 0]
     left, top = (random.randint(0, canvas - side) if settings.shift else (canvas - side) // 2 for side in size)
-    return *_place(picture, canvas, top, left), (corners + np.array([left, top])).ravel(), mirrored
+    return *_place(picture, canvas, top, left), (corners + np.array([left, top])).ravel(), mirrored, colours
+
+
+def recolour(images: Tensor, regions: Tensor, colours: Tensor) -> Tensor:
+    """Jitter the pictures on uint8 canvases [B, 3, S, S], on whichever device they are."""
+    if colours.is_cpu and not colours.any():
+        return images
+    return jitter(images / 255, colours, on_picture(regions, *images.shape[-2:])).mul_(255).round_().byte()
+
+
+def on_picture(regions: Tensor, height: int, width: int) -> Tensor:
+    """[B, 4] as top, left, height, width -> [B, 1, H, W], true on the picture."""
+    top, left, rows, columns = regions.T[:, :, None, None, None]
+    y, x = torch.arange(height, device=regions.device)[:, None], torch.arange(width, device=regions.device)
+    return ((y >= top) & (y < top + rows)) & ((x >= left) & (x < left + columns))
 
 
 def _crop_window(whole: np.ndarray, box: np.ndarray) -> np.ndarray:

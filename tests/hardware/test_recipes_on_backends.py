@@ -29,6 +29,7 @@ def jobs_of(recipe):
         "accumulated": [train("--max_grad_norm", 0, "--gradient_accumulation_steps", 2, plain_sgd=True)],
         "unbroken": [train(*noisy, steps=12)],
         "resumed": [train(*noisy, steps=4), train(*noisy, steps=12)],
+        "recomputed": [train(*noisy, "--activation_checkpointing", "--max_steps", 3)],
         "bf16": [train(steps=1, precision="bf16")],
         "fp16": [train(steps=1, precision="fp16")],
     }
@@ -126,6 +127,14 @@ def test_a_stop_inside_a_later_epoch_changes_no_bit(cell):
     assert 1 < rows(root / "resumed")[4]["epoch"] < 2
     assert "resuming from" in (root / "resumed" / "log.txt").read_text()
     assert_identical(root / "resumed", root / "unbroken", extra_evaluations=[4])
+
+
+@on_cells(basic=False)
+def test_activation_checkpointing_changes_no_loss_or_gradient(cell):
+    _, _, root = cell
+    found, expected = (map(untimed, rows(root / job, "train")[:3]) for job in ("recomputed", "unbroken"))
+    assert list(found) == [pytest.approx(row, rel=1e-5) for row in expected]
+    assert "activation" in (root / "recomputed" / "log.txt").read_text()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

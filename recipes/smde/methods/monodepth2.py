@@ -19,7 +19,7 @@ from common.weights import load_strictly, rename
 from ..camera import NIANTIC_CAMERA
 from ..decoders import SkipDecoder
 from ..geometry import Warp, rigid_motion, sideways_motion
-from ..loss import ColourError, edge_smoothness, mask_statistics, weighted
+from ..loss import ColourError, differentiated, edge_smoothness, mask_statistics, weighted
 from ..model import DepthConfig, DepthModel, Needs
 from ..resnet import ResNetEncoder, trunk_of
 from ..stages import Batch, Group, Plan, Stage, Terms, show
@@ -151,7 +151,9 @@ class Monodepth2(DepthModel):
                 show(batch, "rgb", rebuilt=rebuilt[-1])
                 show(batch, "signed", difference=(rebuilt[-1][:1] - target[:1]).mean(1, keepdim=True))
                 show(batch, "error", error=error)
-            photometric.append(error.mean())
+            # A scale's warps keep more for the backward pass than the decoder does, so that part of it is done here.
+            geometry = (tensor for warp in warps for tensor in (warp.rays, warp.origin))
+            photometric.append(differentiated(error.mean(), [depth, *geometry]))
             smoothness.append(edge_smoothness(sigmoid, batch[f"image_{scale}"] if scale else target, not niantic))
         share = 1 / SCALES if niantic else 1
         terms["photometric"] = share * torch.stack(photometric).sum()

@@ -23,10 +23,10 @@ def read(root, training=False, **how):
     return read_splits(str(root), Reading(**how), root.parent / "scratch", training)
 
 
-def samples(root, needs, cache=None, **augmentation):
+def samples(root, needs, cache=None, on_device=True, **augmentation):
     frames = data.checked(read(root)["train"], needs.sources, False)
     config = DepthConfig("tiny", SIZE[1], SIZE[0], data.usual_camera(frames))
-    dataset = data.TrainingSet(frames, config, needs, Augmentation(**augmentation), cache)
+    dataset = data.TrainingSet(frames, config, needs, Augmentation(**augmentation), cache, on_device)
     random.seed(0)
     return to_floats(torch.utils.data.default_collate([dataset[index % len(dataset)] for index in range(16)]))
 
@@ -184,9 +184,18 @@ def test_methods_that_want_a_left_view_always_get_one(tmp_path):
     assert torch.equal(shift_rows(batch["other"], torch.tensor(-4.0))[..., 4:], batch["image"][..., 4:])
 
 
-def test_the_cache_changes_nothing(tmp_path):
+@pytest.mark.parametrize("colour", ["jitter", "gamma"])
+def test_recolouring_a_batch_is_recolouring_its_samples(colour, tmp_path):
+    root, needs = layouts.pairs(tmp_path), Needs(VIDEO, pyramid=1)
+    found, expected = (samples(root, needs, on_device=late, colour=colour) for late in (True, False))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.51 / 255)
+    assert 3 < (found["image"] != found["image_aug"]).flatten(1).any(1).sum() < 13
+
+
+@pytest.mark.parametrize("crop", [{}, {"crop_height": 24, "crop_width": 64}], ids=["whole", "zoomed"])
+def test_the_cache_changes_nothing(crop, tmp_path):
     root, needs = layouts.pairs(tmp_path / "data"), Needs(VIDEO, pyramid=2)
-    plain = samples(root, needs)
+    plain = samples(root, needs, **crop)
     for _ in range(2):
-        torch.testing.assert_close(samples(root, needs, tmp_path / "cache"), plain, rtol=0, atol=0)
+        torch.testing.assert_close(samples(root, needs, tmp_path / "cache", **crop), plain, rtol=0, atol=0)
     assert len(list(tmp_path.rglob("*.npy"))) == 6

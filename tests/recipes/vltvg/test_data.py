@@ -32,14 +32,14 @@ def test_words_of_position():
     assert not any(map(phrases.names_a_position, ["laptop", "stop sign", "bright toppings"]))
 
 
-def samples(phrase, tmp_path):
+def samples(phrase, tmp_path, on_device=False):
     """Yield augmented samples of a white box in the left half of a black picture."""
     picture, box = Image.new("RGB", (200, 150)), (10, 40, 70, 110)
     picture.paste("white", box)
     picture.save(tmp_path / "a.png")
     _, tokenizer = text.tiny_bert(["left right box"])
     model = SimpleNamespace(tokenizer=tokenizer, config=VltvgConfig(image_size=128))
-    dataset = data.TrainingSet([Query("a", tmp_path / "a.png", "", phrase, box)], model, Augmentation())
+    dataset = data.TrainingSet([Query("a", tmp_path / "a.png", "", phrase, box)], model, Augmentation(), on_device)
     random.seed(0)
     torch.manual_seed(0)
     for _ in range(60):
@@ -55,6 +55,12 @@ def test_the_box_follows_its_pixels_through_every_augmentation(tmp_path):
         torch.testing.assert_close(box_convert(sample["target"] * 128, "cxcywh", "xyxy"), drawn, rtol=0, atol=1)
         shapes.append(float(sample["region"][2] / sample["region"][3]))
     assert 15 < sum(abs(shape - 0.75) > 0.02 for shape in shapes) < 45  # about half were cropped
+
+
+def test_jittering_a_batch_is_jittering_its_samples(tmp_path):
+    early, late = (data.collate([sample for sample, _ in samples("box", tmp_path, flag)]) for flag in (False, True))
+    assert not torch.equal(late["inputs"]["images"], early["inputs"]["images"])
+    torch.testing.assert_close(data.augmented(late), early["inputs"], rtol=0, atol=0)
 
 
 def test_a_phrase_of_position_stays_true_and_is_never_cropped(tmp_path):

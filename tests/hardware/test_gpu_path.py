@@ -1,0 +1,96 @@
+"""What a GPU would be asked to do, as far as that shows without one. The last test needs one."""
+
+import argparse
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from benchmarks.speed import WORKLOADS
+from common import launch
+from common.run import Run
+from tests.support import jobs
+from tests.support.launching import complete, launcher, script_of
+from tests.support.outputs import read
+
+BARE = {"mixed_precision": None, "config_file": None, "cpu": False}
+
+
+@pytest.mark.parametrize(
+    ("variable", "arguments", "has_bf16", "expected"),
+    [
+        (None, None, True, "bf16"),
+        (None, None, False, "no"),
+        ("no", None, True, "no"),
+        ("no", BARE, True, "bf16"),  # `accelerate launch` sets the variable even if nobody chose
+        ("no", BARE | {"mixed_precision": "no"}, True, "no"),
+        ("fp16", BARE | {"config_file": "mine.yaml"}, True, "fp16"),
+    ],
+)
+def test_bf16_is_the_default_unless_the_launch_chooses(variable, arguments, has_bf16, expected, monkeypatch, tmp_path):
+    monkeypatch.setattr(launch.os, "environ", {"ACCELERATE_MIXED_PRECISION": variable} if variable else {})
+    monkeypatch.setattr(launch, "default_config_file", tmp_path / "absent")
+    monkeypatch.setattr(launch, "_launcher_arguments", lambda: arguments and argparse.Namespace(**arguments))
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: has_bf16):
+        assert launch.requested_precision() == expected
+
+
+def test_tf32_is_switched_for_products_and_convolutions():
+    code = (
+        "from common.launch import tune_gpu; from torch.backends import cuda, cudnn\n"
+        "for tf32 in (True, False): tune_gpu(tf32); assert cuda.matmul.allow_tf32 == cudnn.allow_tf32 == tf32"
+    )
+    complete(*launcher(None), "-c", code)  # these flags belong to the process
+
+
+class Reads(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU."""
+
+    NAMES = frozenset({"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__"})
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, function, types, arguments=(), settings=None):
+        if function.__name__ in self.NAMES:
+            self.counts[function.__name__] += 1
+        return function(*arguments, **settings or {})
+
+
+@pytest.mark.parametrize("flags", [(), ("--max_grad_norm", 1, "--gradient_accumulation_steps", 2)])
+def test_a_step_reads_from_the_device_once(flags, tmp_path):
+    reads, steps = Reads(), Run.steps
+
+    def watched(run, *arguments):
+        for step in steps(run, *arguments):
+            if step.number == 2:
+                reads.__enter__()
+            if step.number == 7:
+                reads.__exit__(None, None, None)
+            yield step
+
+    with mock.patch.object(Run, "steps", watched):
+        quiet = ("--sgd", "--eval_every", 0, "--save_every", 0, "--max_steps", 7)
+        jobs.run("tests.support.toy", "--data", "toy", *quiet, *flags, output=tmp_path)
+    assert reads.counts == {"tolist": 5}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in WORKLOADS])
+def test_the_papers_models_never_read_from_the_device(name, monkeypatch):
+    """Tensors on the meta device have no values to read, and take the branches that are meant for a GPU."""
+    monkeypatch.setattr(torch.optim, "AdamW", mock.MagicMock())
+    with mock.patch.object(torch, "autocast", mock.MagicMock()), Reads() as reads:
+        work = WORKLOADS[name](torch.device("meta"))
+        reads.counts.clear()
+        work()
+    assert not reads.counts
+
+
+@pytest.mark.gpu
+def test_plain_python_takes_the_gpu_path(tmp_path):
+    flags = ("--config", "smoke", "--compile", "--activation_checkpointing", "--profile", "--output_dir", tmp_path)
+    assert "precision: bf16" in complete(*launcher(None), script_of("recipes.object_counting"), *flags, gpu=True)
+    assert any(event.get("cat") == "kernel" for event in read(tmp_path, "profile/trace_0.json")["traceEvents"])
