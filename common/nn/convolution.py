@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from . import winograd
 
@@ -102,7 +103,7 @@ def weight_gradient(maps: Tensor, gradient: Tensor, weight: Tensor, stride: int,
     if _suits_winograd(gradient, weight, stride * dilation, 32):
         return winograd.weight_gradient(maps, gradient, padding)
     if outputs < 32:  # too little arithmetic for each unfolded value
-        return nn.grad.conv2d_weight(maps, weight.shape, gradient, stride, padding, dilation).contiguous()
+        return conv2d_weight(maps, weight.shape, gradient, stride, padding, dilation).contiguous()
     reach, gradient = dilation * (side - 1) + 1, gradient.permute(0, 2, 3, 1)
     pixels = (F.pad(maps, [padding] * 4) if padding else maps).permute(0, 2, 3, 1)
     patches = pixels.unfold(1, reach, stride).unfold(2, reach, stride)[..., ::dilation, ::dilation].movedim(3, -1)

@@ -89,6 +89,24 @@ def test_the_papers_models_never_read_from_the_device(name, monkeypatch):
     assert not reads.counts
 
 
+@pytest.mark.parametrize(
+    ("name", "pattern", "flags"),
+    [
+        ("object_counting", "*.jpg", ("--boxes", "2,2,12,12")),
+        ("visual_grounding", "*.jpg", ("--phrase", "red")),
+        ("depth_estimation", "*.png", ("--point_cloud",)),
+        ("action_recognition", "*_rgb.avi", ()),
+        ("narration_grounding", "*.mp4", ("--phrase", "red")),
+        ("image_classification", "*.png", ()),
+    ],
+)
+def test_prediction_works_in_bf16(name, pattern, flags, tmp_path):
+    jobs.run(f"recipes.{name}", "--config", "smoke", "--max_steps", 1, output=tmp_path, precision="bf16")
+    source = max(tmp_path.glob(f"demo_data*/**/{pattern}"))
+    jobs.run(f"recipes.{name}", "--mode", "predict", "--input", source, *flags, output=tmp_path, precision="bf16")
+    assert len(read(tmp_path, "predictions.jsonl")) == 1
+
+
 @pytest.mark.gpu
 def test_plain_python_takes_the_gpu_path(tmp_path):
     flags = ("--config", "smoke", "--compile", "--activation_checkpointing", "--profile", "--output_dir", tmp_path)
