@@ -112,7 +112,7 @@ def _matmul_rate() -> float:
         tune_gpu(tf32=True)
     side = 2048 if device.type == "cpu" else 8192
     square = torch.rand(side, side, device=device)
-    return 2 * side**3 / min(seconds_of(lambda: square @ square, device) for _ in range(20))
+    return 2 * side**3 / min(median_seconds(lambda: square @ square, device) for _ in range(4))
 
 
 @functools.cache

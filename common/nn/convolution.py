@@ -31,11 +31,12 @@ def plainly() -> Iterator[None]:
 
 
 def is_plain() -> bool:
-    return bool(_plain_requests)
+    """Compilers and exporters get the plain operations too. They fuse them, and fail on some of the shortcuts."""
+    return bool(_plain_requests) or torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def has_cpu_route(maps: Tensor) -> bool:
-    if torch.compiler.is_compiling() or is_plain() or not maps.is_cpu:
+    if is_plain() or not maps.is_cpu:
         return False
     return maps.dtype == torch.float32 and maps.stride(1) == 1 and not torch.is_autocast_enabled("cpu")
 
