@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import functools
 import math
 import os
@@ -17,7 +18,6 @@ from typing import Any
 import torch
 
 from common.files import write_json
-from common.launch import tune_gpu
 from common.timing import peak_memory_gb
 
 from . import actionmae, comma, loca, smde, vltvg
@@ -76,15 +76,22 @@ def median_seconds(work: Work, device: torch.device) -> float:
     return statistics.median([seconds_of(work, device) for _ in range(1 + _REPETITIONS)][1:])  # after a warm-up
 
 
+def _tuned_device() -> torch.device:
+    device = best_device()
+    if device.type == "cuda":
+        from common.launch import tune_gpu
+
+        tune_gpu(tf32=True)
+    return device
+
+
 def _cache_kernels_in(folder: str) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
 
 
 @functools.cache
 def _built(name: str, compiled: bool) -> Work:
-    if best_device().type == "cuda":
-        tune_gpu(tf32=True)
-    return WORKLOADS[name](best_device(), compiled=compiled)
+    return WORKLOADS[name](_tuned_device(), compiled=compiled)
 
 
 def _repeat(name: str, compiled: bool) -> tuple[float, float]:
@@ -107,9 +114,7 @@ def _yardstick_seconds() -> float:
 
 
 def _matmul_rate() -> float:
-    device = best_device()
-    if device.type == "cuda":
-        tune_gpu(tf32=True)
+    device = _tuned_device()
     side = 2048 if device.type == "cpu" else 8192
     square = torch.rand(side, side, device=device)
     return 2 * side**3 / min(median_seconds(lambda: square @ square, device) for _ in range(4))
@@ -118,6 +123,7 @@ def _matmul_rate() -> float:
 @functools.cache
 def _yardstick_process() -> ProcessPoolExecutor:
     """Not the parent, whose peak memory a new process would inherit."""
+    atexit.register(_yardstick_process.cache_clear)  # left to the interpreter's teardown, it prints a traceback
     return own_process()
 
 

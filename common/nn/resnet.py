@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from ..errors import UserError
 from ..weights import rename
 from .convolution import convolve, has_cpu_route, plainly
+from .pooling import pool_stem
 
 # Block, blocks per stage, width of the stem. `tiny` is for demos and tests, and has no pretrained weights.
 ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...], int]] = {
@@ -101,7 +101,7 @@ class FrozenNormResNet(nn.Module):
         return stages
 
     def _first_stage(self, images: Tensor) -> Tensor:
-        pooled = F.max_pool2d(self.conv1(images), 3, 2, 1).relu_()  # the two commute, and this way is cheaper
+        pooled = pool_stem(self.conv1(images)).relu_()  # the two commute, and this way is cheaper
         maps: Tensor = self.get_submodule("layer1")(pooled)
         return maps
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from common.nn.convolution import Conv, convolve
 from common.nn.dropout import Dropout
+from common.nn.pooling import pool_stem
 from common.nn.recompute import norm_layers as norm_layers  # programs import these two from here
 from common.nn.recompute import recomputed
 from common.nn.recompute import scratch_statistics as scratch_statistics
@@ -65,7 +66,7 @@ class Residual(nn.Module):
 
 class Stem(ConvNorm):
     def forward(self, maps: Tensor) -> Tensor:
-        return F.max_pool2d(super().forward(maps), 3, 2, 1).relu_()  # the two commute, and this way is cheaper
+        return pool_stem(super().forward(maps)).relu_()  # the two commute, and this way is cheaper
 
 
 class ResNet(nn.Module):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.nn.convolution import Conv
+from common.nn.pooling import pool_stem
 from common.nn.resnet import ARCHITECTURES
 
 
@@ -35,8 +36,10 @@ class ResNetEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3 * frames, H, W] -> five maps, at strides 2 to 32."""
-        features = [self.bn1(self.conv1(images)).relu_()]
-        values = F.max_pool2d(features[0], 3, 2, 1)
+        stem = self.bn1(self.conv1(images))
+        values = pool_stem(stem).relu_()  # the two commute, and so the pose network need not keep the first map
+        features = [F.relu(stem, inplace=not stem.requires_grad)]
+        del stem
         for stage in range(1, 5):
             values = self.get_submodule(f"layer{stage}")(values)
             features.append(values)
