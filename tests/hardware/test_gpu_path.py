@@ -104,7 +104,7 @@ def test_prediction_works_in_bf16(name, pattern, flags, tmp_path):
     jobs.run(f"recipes.{name}", "--config", "smoke", "--max_steps", 1, output=tmp_path, precision="bf16")
     source = max(tmp_path.glob(f"demo_data*/**/{pattern}"))
     jobs.run(f"recipes.{name}", "--mode", "predict", "--input", source, *flags, output=tmp_path, precision="bf16")
-    assert len(read(tmp_path, "predictions.jsonl")) == 1
+    assert source.stem.removesuffix("_rgb") in str(read(tmp_path, "predictions.jsonl")[0])
 
 
 @pytest.mark.gpu

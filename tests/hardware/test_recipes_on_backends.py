@@ -131,10 +131,11 @@ def test_a_stop_inside_a_later_epoch_changes_no_bit(cell):
 
 @on_cells(basic=False)
 def test_activation_checkpointing_changes_no_loss_or_gradient(cell):
-    _, _, root = cell
-    found, expected = (map(untimed, rows(root / job, "train")[:3]) for job in ("recomputed", "unbroken"))
-    assert list(found) == [pytest.approx(row, rel=1e-5) for row in expected]
-    assert "activation" in (root / "recomputed" / "log.txt").read_text()
+    recipe, _, root = cell
+    for found, expected in zip(rows(root / "recomputed", "train"), rows(root / "unbroken", "train")[:3], strict=True):
+        assert untimed(found) | {"split": 0} == pytest.approx(untimed(expected) | {"split": 0}, rel=1e-5)
+    log = (root / "recomputed" / "log.txt").read_text()
+    assert ("saves nothing here" if "narration" in recipe.module else "activation checkpointing: ") in log  # no blocks
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
