@@ -69,8 +69,11 @@ class _Convolve(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(maps, weight)
         ctx.settings = stride, dilation, reflect
+        direct = not _suits_winograd(maps, weight, stride * dilation, 128)
+        if direct and reflect and weight.shape[2] == 3 and stride == dilation == 1 and maps.numel() > _PATCH_ELEMENTS:
+            return _reflect_edges(maps, weight, bias)
         padded, padding = _pad(maps, weight, dilation, reflect)
-        if not _suits_winograd(maps, weight, stride * dilation, 128):
+        if direct:
             return F.conv2d(padded, weight, bias, stride, padding, dilation)
         result = winograd.convolve(padded, weight, padding)
         return result if bias is None else result.add_(bias[:, None, None])
@@ -113,6 +116,16 @@ def weight_gradient(maps: Tensor, gradient: Tensor, weight: Tensor, stride: int,
     for part in winograd.parts(count, rows, columns, max(1024, _PATCH_ELEMENTS // total.shape[1])):
         total.addmm_(gradient[part].flatten(0, 2).T, patches[part].reshape(-1, total.shape[1]))
     return total.view(outputs, -1, channels).mT.contiguous().view(weight.shape)
+
+
+def _reflect_edges(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A reflecting 3x3 convolution without a padded copy of the maps: pad with zeros, then redo the four edges."""
+    result = F.conv2d(maps, weight, bias, padding=1)
+    for axis in (2, 3):
+        for start, edge in ((0, 0), (-2, -1)):
+            strip = F.pad(maps.narrow(axis, start, 2), [1] * 4, mode="reflect")
+            result.select(axis, edge).copy_(F.conv2d(strip, weight, bias).select(axis, edge))
+    return result
 
 
 def _suits_winograd(maps: Tensor, weight: Tensor, step: int, least_channels: int) -> bool:

@@ -18,6 +18,7 @@ from common.nn.convolution import Conv, plainly
         ((2, 40, 10, 9), 33, {"kernel_size": 3, "stride": 2}, 0),
         ((2, 40, 10, 9), 33, {"kernel_size": 3, "dilation": 2}, 0),
         ((2, 8, 5, 4), 33, {"kernel_size": 3, "padding_mode": "reflect"}, 0),
+        ((2, 8, 2, 3), 1, {"kernel_size": 3, "padding_mode": "reflect"}, 0),
         ((2, 32, 16, 12), 33, {"kernel_size": 3}, 1),
         ((5, 130, 9, 14), 128, {"kernel_size": 3}, 3),
         ((1, 128, 29, 34), 129, {"kernel_size": 3, "padding_mode": "reflect"}, 3),
