@@ -99,7 +99,7 @@ class Backend:
     def step(self, optimizer: Any, norm: float) -> float:
         """Update unless the gradient is not finite, clear all gradients, and return the gradient's norm."""
         if math.isfinite(norm):
-            optimizer.step()
+            getattr(optimizer, "optimizer", optimizer).step()  # Accelerate's wrapper searches the disk at each step
         self.module.zero_grad()
         return norm
 
