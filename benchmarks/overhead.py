@@ -6,7 +6,9 @@ The three loops take one step each in turn, so that drift in the machine's speed
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
+import io
 import statistics
 import tempfile
 import time
@@ -90,7 +92,7 @@ def time_all(run: Run, model: Any, dataset: Any, steps: int) -> dict[str, list[f
 
 
 def measure(source: str, batch_size: int, steps: int) -> dict[str, list[float]]:
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         size = batch_size * (steps + _WARM_UP + 1) + 1  # one epoch
         settings: dict[str, Any] = {"batch_size": batch_size, "demo_size": size, "val_size": 1, "num_workers": 0}
         options = template.Options(data="demo", output_dir=scratch, model=source, **settings)
