@@ -101,12 +101,12 @@ class Footage:
 
 
 def _sequences(folder: Path) -> Iterator[tuple[Path, Path | None]]:
-    left, right = _child(folder, "left"), _child(folder, "right")
+    left, right, depth = (_child(folder, name) for name in ("left", "right", "depth"))
     if right and not left:
         raise UserError(f"{right}: there is no `left` beside it")
     yield from _pairs(left, right) if left else [(folder, None)]
     for path in files.visible(folder):
-        if path in (left, right, _child(folder, "depth")) or (path / ".lock").exists():  # a run's own output
+        if path in (left, right, depth) or (path / ".lock").exists():  # a run's own output
             continue
         if path.is_dir():
             yield from _sequences(path)
@@ -117,8 +117,9 @@ def _sequences(folder: Path) -> Iterator[tuple[Path, Path | None]]:
 def _pairs(left: Path, right: Path | None) -> Iterator[tuple[Path, Path | None]]:
     """Yield a left and right folder, and the videos and folders of the same name within them."""
     yield left, right
+    depth = _child(left, "depth") if left.is_dir() else None
     for path in _listing(left):
-        if is_video(path) or (path.is_dir() and path != _child(left, "depth")):
+        if is_video(path) or (path.is_dir() and path != depth):
             if right and not (right / path.name).exists():
                 raise UserError(f"{path}: its right view is missing ({right / path.name})")
             yield from _pairs(path, right and right / path.name)

@@ -1,10 +1,12 @@
 import dataclasses
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from common import files
 from common.errors import UserError
 from recipes.smde import data
 from recipes.smde.camera import Camera, read_camera
@@ -29,6 +31,17 @@ def samples(root, needs, cache=None, on_device=True, **augmentation):
     dataset = data.TrainingSet(frames, config, needs, Augmentation(**augmentation), cache, on_device)
     random.seed(0)
     return to_floats(torch.utils.data.default_collate([dataset[index % len(dataset)] for index in range(16)]))
+
+
+def test_a_longer_recording_lists_its_folder_no_more_often(tmp_path):
+    listings = []
+    for count in (3, 30):
+        for number in range(count):
+            save(layouts.texture(0), tmp_path / str(count) / f"{number}.png")
+        with mock.patch.object(files, "visible", wraps=files.visible) as visible:
+            assert len(read(tmp_path / str(count))["train"]) == count
+        listings.append(visible.call_count)
+    assert listings[0] == listings[1] > 0
 
 
 def test_kitti_lists_pick_camera_neighbours_and_truth(tmp_path):
