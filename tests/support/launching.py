@@ -105,9 +105,9 @@ def _alive(process):
         return False
 
 
-def complete(*command, status=0, **settings):
+def complete(*command, status=0, seconds=1800, **settings):
     with Launch(*command, **settings) as launch:
-        found = launch.finish()
+        found = launch.finish(seconds)
         assert found == status, f"status {found}:\n{launch.output[-8000:]}"
         return launch.output
 
@@ -115,7 +115,7 @@ def complete(*command, status=0, **settings):
 def launch_jobs(start, jobs, root, **settings):
     """Run `jobs.run_all` under the launcher command `start`."""
     (root / "jobs.json").write_text(json.dumps(jobs))
-    complete(*start, "-m", "tests.support.jobs", root / "jobs.json", **settings)
+    complete(*start, "-m", "tests.support.jobs", root / "jobs.json", seconds=1800 + 30 * len(jobs), **settings)
     return root
 
 
