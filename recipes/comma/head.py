@@ -7,12 +7,11 @@ so it can span processes and micro-batches on any backend.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 
 class DotProductHead(nn.Module):
@@ -76,19 +75,20 @@ class AttentionHead(nn.Module):
     def score(clips: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
         """Return [clips, sentences]. Pairs go in blocks, which a large batch computes again in the backward pass."""
         side = 16 if clips.device.type == "cpu" else 64
-        recompute = torch.is_grad_enabled() and len(clips) * len(sentences) > 4 * side**2
+        if torch.is_grad_enabled() and len(clips) * len(sentences) > 4 * side**2:
+            scores: Tensor = _Recomputed.apply(clips, sentences, mask, side)
+            return scores
         lengths, order = mask.sum(1).sort(stable=True)  # padding affects no score, so a block can drop its own
         longest = lengths.tolist() if mask.is_cpu else [mask.shape[1]] * len(mask)  # a GPU would have to wait
         groups = []
         for number, (codes, real) in enumerate(zip(sentences[order].split(side), mask[order].split(side), strict=True)):
             length = longest[number * side + len(codes) - 1]
             groups.append((*unpack(codes, length), real[:, :length]))
-        rows = []
-        for block in map(unpack, clips.split(side)):
-            pairs = [(*block, *group) for group in groups]
-            parts = [checkpoint(_score, *pair, use_reentrant=False) if recompute else _score(*pair) for pair in pairs]
-            rows.append(torch.cat(parts, 1))
-        return torch.cat(rows)[:, order.argsort()]
+        scores = clips.new_empty(len(clips), len(sentences))  # kept apart, small results would fragment the heap
+        for row, block in enumerate(map(unpack, clips.split(side))):
+            for column, group in enumerate(groups):
+                scores[row * side : (row + 1) * side, column * side : (column + 1) * side] = _score(*block, *group)
+        return scores[:, order.argsort()]
 
     @staticmethod
     def locate(clips: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
@@ -96,6 +96,34 @@ class AttentionHead(nn.Module):
         # Published numbers depend on unscaled logits here, and on no term for the residual.
         weights = _attend(*unpack(clips), *unpack(sentences), mask, scale=1.0)
         return (weights.last_words[..., None, :] @ weights.text[..., clips.shape[1] :])[..., 0, :]
+
+
+class _Recomputed(torch.autograd.Function):
+    """`AttentionHead.score` with one block's graph alive at a time.
+
+    `torch.utils.checkpoint` keeps every block's nodes, between which a CPU's heap fragments to many gigabytes.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, clips: Tensor, sentences: Tensor, mask: Tensor, side: int) -> Tensor:
+        ctx.save_for_backward(clips, sentences, mask)
+        ctx.side = side
+        return AttentionHead.score(clips, sentences, mask)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        clips, sentences, mask = (saved.detach() for saved in ctx.saved_tensors)
+        by_clips, by_sentences = torch.zeros_like(clips), torch.zeros_like(sentences)
+        for columns in mask.sum(1).argsort(stable=True).split(ctx.side):
+            for block, total, share in zip(
+                *(rows.split(ctx.side) for rows in (clips, by_clips, gradient)), strict=True
+            ):
+                pair = block.detach().requires_grad_(), sentences[columns].requires_grad_()
+                with torch.enable_grad():
+                    found = torch.autograd.grad(AttentionHead.score(*pair, mask[columns]), pair, share[:, columns])
+                total += found[0]
+                by_sentences[columns] += found[1]
+        return by_clips, by_sentences, None, None
 
 
 class FactoredAttention(nn.Module):
