@@ -25,7 +25,7 @@ def assert_compiled():
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
 def test_training_gives_the_same_numbers(recipe, tmp_path):
-    flags = (*recipe.flags, "--max_steps", 6, "--max_grad_norm", 0)
+    flags = (*recipe.flags, "--max_steps", 6, *recipe.sgd_flags)
     eager = jobs.run(recipe.module, *flags, output=tmp_path / "eager", plain_sgd=True)
     compiled = jobs.run(recipe.module, *flags, "--compile", output=tmp_path / "compiled", plain_sgd=True)
     assert_compiled()

@@ -23,12 +23,10 @@ def jobs_of(recipe):
         return call(recipe.module, *recipe.flags, "--max_steps", steps, *flags, **settings)
 
     noisy = (*recipe.noise, "--num_workers", 2, "--eval_every", 6)
-    # With seed 0, one pixel lies so near the threshold of SDFA-Net's hard mask that ZeRO-3's rounding flips it.
-    sgd = ("--max_grad_norm", 0, "--seed", int(recipe.name == "sdfa_net"))
     return {
         "plain": [train()],
-        "sgd": [train(*sgd, plain_sgd=True)],
-        "accumulated": [train(*sgd, "--gradient_accumulation_steps", 2, plain_sgd=True)],
+        "sgd": [train(*recipe.sgd_flags, plain_sgd=True)],
+        "accumulated": [train(*recipe.sgd_flags, "--gradient_accumulation_steps", 2, plain_sgd=True)],
         "unbroken": [train(*noisy, steps=12)],
         "resumed": [train(*noisy, steps=4), train(*noisy, steps=12)],
         "recomputed": [train(*noisy, "--activation_checkpointing", "--max_steps", 3)],
