@@ -1,6 +1,6 @@
 # accelerate launch recipes/visual_grounding.py
 # A small VLTVG learns from scratch to find one of three shapes by its colour, kind and position.
-# Expect an accuracy of about 0.94 on unseen scenes, and about a third with `--mode eval --shuffle_phrases`.
+# Expect an accuracy of about 0.95 on unseen scenes, and about a third with `--mode eval --shuffle_phrases`.
 data: demo
 detr: none
 backbone: tiny
