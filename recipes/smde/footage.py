@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -40,19 +41,21 @@ class Footage:
             if path and not path.exists():
                 raise UserError(f"{path}: no such file or folder")
         sequences = _pairs(source, right) if right or not source.is_dir() else _sequences(source)
-        frames = [frame for left, other in sequences for frame in self._sequence(left, other, root)]
+        depths_in = functools.cache(_depth_files)  # many videos may share a folder
+        frames = [frame for left, other in sequences for frame in self._sequence(left, other, root, depths_in)]
         if not frames:
             raise UserError(f"{source}: no pictures or videos in this folder")
         return frames
 
-    def _sequence(self, left: Path, right: Path | None, root: Path) -> Iterator[Frame]:
+    def _sequence(
+        self, left: Path, right: Path | None, root: Path, depths_in: Callable[[Path], dict[str, Path]]
+    ) -> Iterator[Frame]:
         pictures = self._pictures(left)
         if not pictures:
             return
         others = _partners(pictures, self._pictures(right), right) if right else [None] * len(pictures)
         home = left if left.is_dir() and left.name.lower() != "left" else left.parent
-        depths = {p.stem: p for p in _listing(_child(home, "depth")) if p.suffix.lower() in (".png", ".npy")}
-        camera, stride = self._camera(home, root, pictures), self.frame_stride
+        depths, camera, stride = depths_in(home), self._camera(home, root, pictures), self.frame_stride
         sequence = left.relative_to(root) if left != root else Path(left.name if left.is_file() else "")
         gaps = _gaps(pictures)
 
@@ -123,6 +126,10 @@ def _pairs(left: Path, right: Path | None) -> Iterator[tuple[Path, Path | None]]
             if right and not (right / path.name).exists():
                 raise UserError(f"{path}: its right view is missing ({right / path.name})")
             yield from _pairs(path, right and right / path.name)
+
+
+def _depth_files(home: Path) -> dict[str, Path]:
+    return {p.stem: p for p in _listing(_child(home, "depth")) if p.suffix.lower() in (".png", ".npy")}
 
 
 def _child(folder: Path, name: str) -> Path | None:

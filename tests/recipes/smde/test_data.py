@@ -33,6 +33,18 @@ def samples(root, needs, cache=None, on_device=True, **augmentation):
     return to_floats(torch.utils.data.default_collate([dataset[index % len(dataset)] for index in range(16)]))
 
 
+def test_more_videos_list_their_folder_no_more_often(tmp_path):
+    listings = []
+    for count in (2, 6):
+        root = tmp_path / str(count)
+        for number in range(count):
+            layouts.video(root / f"{number}.mp4", frames=3)
+        with mock.patch.object(files, "visible", wraps=files.visible) as visible:
+            assert len(read(root)["train"]) == 3 * count
+        listings.append(visible.call_args_list.count(mock.call(root)))
+    assert listings[0] == listings[1] > 0
+
+
 def test_a_longer_recording_lists_its_folder_no_more_often(tmp_path):
     listings = []
     for count in (3, 30):
