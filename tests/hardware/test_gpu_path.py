@@ -90,21 +90,22 @@ def test_the_papers_models_never_read_from_the_device(name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "pattern", "flags"),
+    ("name", "pattern", "flags", "count"),
     [
-        ("object_counting", "*.jpg", ("--boxes", "2,2,12,12")),
-        ("visual_grounding", "*.jpg", ("--phrase", "red")),
-        ("depth_estimation", "*.png", ("--point_cloud",)),
-        ("action_recognition", "*_rgb.avi", ()),
-        ("narration_grounding", "*.mp4", ("--phrase", "red")),
-        ("image_classification", "*.png", ()),
+        ("object_counting", "*.jpg", ("--boxes", "2,2,12,12"), 1),
+        ("visual_grounding", "*.jpg", ("--phrase", "red"), 1),
+        ("depth_estimation", "*.png", ("--point_cloud",), 1),
+        ("action_recognition", "*_rgb.avi", (), 1),
+        ("narration_grounding", "*.mp4", ("--phrase", "red"), 3),  # a row for each frame
+        ("image_classification", "*.png", (), 1),
     ],
 )
-def test_prediction_works_in_bf16(name, pattern, flags, tmp_path):
+def test_prediction_works_in_bf16(name, pattern, flags, count, tmp_path):
     jobs.run(f"recipes.{name}", "--config", "smoke", "--max_steps", 1, output=tmp_path, precision="bf16")
     source = max(tmp_path.glob(f"demo_data*/**/{pattern}"))
     jobs.run(f"recipes.{name}", "--mode", "predict", "--input", source, *flags, output=tmp_path, precision="bf16")
-    assert source.stem.removesuffix("_rgb") in str(read(tmp_path, "predictions.jsonl")[0])
+    rows = read(tmp_path, "predictions.jsonl")
+    assert len(rows) == count and all(source.stem.removesuffix("_rgb") in str(row) for row in rows)
 
 
 @pytest.mark.gpu

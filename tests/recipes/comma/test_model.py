@@ -1,11 +1,14 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from common.nn.recompute import recompute_blocks
 from recipes.comma.head import AttentionHead
 from recipes.comma.metrics import ranks
-from recipes.comma.s3d import Stem, Unit, max_pool
+from recipes.comma.s3d import S3d, Stem, Unit, max_pool
 
 
 def plain_score(head, regions, words):
@@ -64,6 +67,18 @@ def test_units_train_as_3d_convolutions_with_batch_norm(kind):
         )
         expected = expected[:, 1:, 1:, 1:] if kind == "space-to-depth stem" else expected
         torch.testing.assert_close(unit.train(training)(x), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_activation_checkpointing_changes_no_gradient_or_statistic_of_s3d():
+    torch.manual_seed(0)
+    plain, video = S3d(space_to_depth=True), torch.rand(2, 8, 64, 64, 3)
+    recomputing = copy.deepcopy(plain)
+    assert recompute_blocks(recomputing)
+    for model in (plain, recomputing):
+        model(video).square().mean().backward()
+    found, expected = ([parameter.grad for parameter in model.parameters()] for model in (recomputing, plain))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    torch.testing.assert_close(recomputing.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [((1, 3, 3), (1, 2, 2)), ((3,) * 3, (1,) * 3), ((2,) * 3, (2,) * 3)])
