@@ -17,10 +17,14 @@ class Recipe:
 
     @property
     def sgd_flags(self):
-        """Under seed 0 a pixel lies on the threshold of SDFA-Net's hard mask, where any other rounding flips it."""
-        return "--max_grad_norm", 0, "--seed", int(self.name == "sdfa_net")
+        return "--max_grad_norm", 0, "--seed", _SGD_SEEDS.get(self.name, 0)
 
 
+# Under seed 0 these have a value on a threshold, where any other rounding flips it and the gradient jumps.
+_SGD_SEEDS = {
+    "sdfa_net": 1,  # a pixel of the hard mask
+    "comma": 3,  # a ReLU's input, 5e-9 from zero at step 5
+}
 _DEPTH = "recipes.depth_estimation"
 RECIPES = [
     Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
