@@ -16,6 +16,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from .errors import UserError
+from .forking import worker_context
 from .signals import STOP_SIGNALS
 
 Collate = Callable[[list[Any]], Any]
@@ -89,6 +90,7 @@ def load(
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
+        multiprocessing_context=worker_context() if workers else None,
         pin_memory=device.type == "cuda",
         worker_init_fn=_start_worker,
         generator=torch.Generator(),  # or starting the loader would draw from the stream that dropout uses

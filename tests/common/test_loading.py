@@ -1,9 +1,14 @@
+import multiprocessing
+import os
 import random
+import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
+from common import forking
 from common.errors import UserError
 from common.loading import Request, evaluation_requests, load, training_requests
 
@@ -58,3 +63,41 @@ def test_draws_follow_the_sample_and_epoch_and_leave_other_streams_alone():
 def test_an_error_in_a_worker_arrives_as_it_was_written():
     with pytest.raises(UserError, match=r"^nine is bad$"):
         draws([Request(0, [9])], workers=1)
+
+
+@pytest.fixture
+def jam_forks(monkeypatch):
+    """Return a function that leaves the next children inside `fork`, as an inherited lock does, and lists them."""
+    if multiprocessing.get_start_method() != "fork":
+        pytest.skip("workers are not forked here")
+    fork, jammed = os.fork, []
+
+    def jam(count, seconds):
+        def jamming():
+            child = fork()
+            if len(jammed) < count:
+                if child == 0:
+                    time.sleep(60)
+                    os._exit(1)
+                jammed.append(child)
+            return child
+
+        monkeypatch.setattr(os, "fork", jamming)
+        monkeypatch.setattr(forking, "_PATIENCE_SECONDS", seconds)
+        return jammed
+
+    return jam
+
+
+def test_a_worker_that_never_starts_is_replaced_and_no_batch_is_lost(jam_forks):
+    requests = [Request(0, [index]) for index in range(8)]
+    jammed = jam_forks(1, seconds=1)
+    assert torch.equal(draws(iter(requests), workers=2), draws(requests))
+    assert len(jammed) == 1 and not psutil.pid_exists(jammed[0])
+
+
+def test_workers_that_keep_failing_to_start_end_the_run(jam_forks):
+    jammed = jam_forks(99, seconds=0.01)
+    with pytest.raises(RuntimeError, match="failed to start 5 times"):
+        draws([Request(0, [0])], workers=1)
+    assert len(jammed) == 5 and not any(map(psutil.pid_exists, jammed))
