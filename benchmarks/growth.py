@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from common.monitor import read_metrics
-from common.timing import peak_memory_gb
+from common.reporting.timing import peak_memory_gb
 
 from .comma import comma_head
 from .speed import seconds_of

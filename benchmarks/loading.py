@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from common.loading import Collate, Request, Samples, load
+from common.engine.loading import Collate, Request, Samples, load
 
 Loader = tuple[Samples, Collate | None]
 _NTU_FRAMES = 84  # about the mean length of a clip

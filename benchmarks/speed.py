@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from common.files import write_json
-from common.timing import peak_memory_gb
+from common.reporting.timing import peak_memory_gb
 
 from . import actionmae, comma, loca, smde, vltvg
 from .workload import Work, best_device, own_process
@@ -79,7 +79,7 @@ def median_seconds(work: Work, device: torch.device) -> float:
 def _tuned_device() -> torch.device:
     device = best_device()
     if device.type == "cuda":
-        from common.launch import tune_gpu
+        from common.engine.launch import tune_gpu
 
         tune_gpu(tf32=True)
     return device

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from common.timing import peak_memory_gb
+from common.reporting.timing import peak_memory_gb
 
 from .workload import own_process
 

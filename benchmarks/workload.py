@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from common.compiling import compile_parts
+from common.engine.compiling import compile_parts
 
 Work = Callable[[], object]
 Model = TypeVar("Model", bound=nn.Module)

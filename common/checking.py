@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
+from .engine.loading import SAMPLE, Samples, reseed
 from .errors import UserError
-from .loading import SAMPLE, Samples, reseed
 from .results import Picture
 from .run import Run
 

@@ -18,10 +18,10 @@ from accelerate.tracking import filter_trackers
 from tqdm import tqdm
 
 from . import files
-from .backend import Backend
+from .engine.backend import Backend
+from .engine.progress import Progress
 from .errors import UserError
-from .progress import Progress
-from .timing import Stopwatch, peak_memory_gb
+from .reporting.timing import Stopwatch, peak_memory_gb
 
 log = logging.getLogger(__name__)
 

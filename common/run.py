@@ -18,26 +18,26 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import files
-from .backend import choose_backend
-from .checkpoints import Checkpoints
+from .engine.backend import choose_backend
+from .engine.checkpoints import Checkpoints
+from .engine.folder import OutputFolder
+from .engine.launch import cores_per_process, make_accelerator
+from .engine.loading import Collate, Samples, evaluation_requests, load, training_requests
+from .engine.progress import Progress
+from .engine.signals import StopRequest
+from .engine.updates import NonFinite, Schedule, Updater
 from .errors import UserError
-from .folder import OutputFolder
-from .launch import cores_per_process, make_accelerator
-from .loading import Collate, Samples, evaluation_requests, load, training_requests
 from .monitor import Monitor, describe
 from .nn.sync_batchnorm import synchronise_batchnorm
 from .options import RunOptions
 from .pretrained import export, push_folder
-from .profiling import Profiler
-from .progress import Progress
-from .report import contact_sheet, write_report
+from .reporting.profiling import Profiler
+from .reporting.report import contact_sheet, write_report
+from .reporting.timing import peak_memory_gb
 from .results import Evaluation, Picture, save_picture
 from .samples import collecting_problems
-from .signals import StopRequest
 from .step import Step
 from .tables import mapping_columns
-from .timing import peak_memory_gb
-from .updates import NonFinite, Schedule, Updater
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import Backend
-from .loading import DROPOUT, SHARED, reseed
+from .engine.backend import Backend
+from .engine.loading import DROPOUT, SHARED, reseed
 
 
 @dataclass

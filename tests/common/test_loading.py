@@ -8,9 +8,9 @@ import psutil
 import pytest
 import torch
 
-from common import forking
+from common.engine import forking
+from common.engine.loading import Request, evaluation_requests, load, training_requests
 from common.errors import UserError
-from common.loading import Request, evaluation_requests, load, training_requests
 
 CPU = torch.device("cpu")
 

@@ -2,7 +2,7 @@ import re
 
 from PIL import Image
 
-from common.report import write_report
+from common.reporting.report import write_report
 from common.results import Evaluation, Picture, save_picture
 
 

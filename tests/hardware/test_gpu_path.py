@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.speed import WORKLOADS
-from common import launch
+from common.engine import launch
 from common.run import Run
 from tests.support import jobs
 from tests.support.launching import complete, launcher, script_of
@@ -39,7 +39,7 @@ def test_bf16_is_the_default_unless_the_launch_chooses(variable, arguments, has_
 
 def test_tf32_is_switched_for_products_and_convolutions():
     code = (
-        "from common.launch import tune_gpu; from torch.backends import cuda, cudnn\n"
+        "from common.engine.launch import tune_gpu; from torch.backends import cuda, cudnn\n"
         "for tf32 in (True, False): tune_gpu(tf32); assert cuda.matmul.allow_tf32 == cudnn.allow_tf32 == tf32"
     )
     complete(*launcher(None), "-c", code)  # these flags belong to the process

@@ -13,10 +13,10 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
-from . import files
+from .. import files
+from ..errors import UserError
+from ..pretrained import Pretrained
 from .backend import Backend
-from .errors import UserError
-from .pretrained import Pretrained
 from .progress import Progress
 
 log = logging.getLogger(__name__)

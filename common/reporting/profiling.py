@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from . import files
+from .. import files
 
 log = logging.getLogger(__name__)
 

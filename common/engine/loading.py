@@ -15,7 +15,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from .errors import UserError
+from ..errors import UserError
 from .forking import worker_context
 from .signals import STOP_SIGNALS
 

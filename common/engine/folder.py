@@ -15,10 +15,10 @@ import yaml
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, gather_object
 
-from . import files
-from .errors import UserError
+from .. import files
+from ..errors import UserError
+from ..options import RunOptions
 from .loading import Samples
-from .options import RunOptions
 
 log = logging.getLogger(__name__)
 

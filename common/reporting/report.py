@@ -13,9 +13,9 @@ from typing import Any
 import jinja2
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from . import files
-from .monitor import read_metrics
-from .results import Evaluation, Picture
+from .. import files
+from ..monitor import read_metrics
+from ..results import Evaluation, Picture
 
 _WIDTH, _HEIGHT, _MOST_POINTS = 400, 180, 600
 

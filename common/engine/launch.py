@@ -14,8 +14,8 @@ from accelerate.commands.config.config_args import default_config_file, load_con
 from accelerate.commands.launch import launch_command_parser
 from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs
 
-from .errors import UserError
-from .options import RunOptions
+from ..errors import UserError
+from ..options import RunOptions
 
 
 def requested_precision() -> str:

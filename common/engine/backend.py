@@ -17,11 +17,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..errors import UserError
+from ..nn.recompute import recompute_blocks
+from ..options import RunOptions
 from .compiling import compile_parts
-from .errors import UserError
 from .launch import requested_precision
-from .nn.recompute import recompute_blocks
-from .options import RunOptions
 
 log = logging.getLogger(__name__)
 

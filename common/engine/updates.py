@@ -13,8 +13,8 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..errors import UserError
 from .backend import Backend
-from .errors import UserError
 from .progress import Progress
 
 # Updates done so far -> the factor on the optimizer's rates, for all groups or by group name.

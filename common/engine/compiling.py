@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from .errors import UserError
+from ..errors import UserError
 
 
 def compile_parts(model: nn.Module, device: torch.device) -> int:

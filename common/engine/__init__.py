@@ -1,0 +1,1 @@
+"""Internal: launching, backends, updates, loading, checkpoints and the output folder."""

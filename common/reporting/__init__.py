@@ -1,0 +1,1 @@
+"""Internal: streamed predictions, results on disk, the report, timing and profiling."""
