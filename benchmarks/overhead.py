@@ -99,10 +99,10 @@ def measure(source: str, batch_size: int, steps: int) -> dict[str, list[float]]:
         with Run(options) as run:
             table = ImageTable(run, options, ["label"], template.generate)
             labels = table.distinct("label")
-            model, processor = template.load_model(options, labels)
+            model, processor = template.load_model(run, options, labels)
 
             def sample(image: Any, label: str) -> dict[str, Any]:
-                pixels = processor(template.AUGMENT(image), return_tensors="pt").pixel_values[0]
+                pixels = processor(template.JITTER(image), return_tensors="pt").pixel_values[0]
                 return {"pixels": pixels, "label": labels.index(label)}
 
             return time_all(run, model, table.dataset(sample, "train"), steps)

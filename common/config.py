@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TypeVar
 import yaml
 from transformers import HfArgumentParser
 
+from .engine.record import default_of, has_saved, read_record, stored_options
 from .errors import UserError, first_line
 from .files import read_text
 from .options import RunOptions
@@ -36,21 +37,44 @@ def parse_options(kind: type[Options], presets: Presets, argv: Sequence[str] | N
     if "epochs" in flags:
         values.pop("max_steps", None)  # or the file's length would silently outrank the flag
     values |= flags
-    options = kind(**values)
+    if values.get("output_dir") is None:
+        mode = values.get("mode", "train")
+        name = Path(values.get("config") or values.get("data") or "").stem if mode == "train" else mode
+        output_dir = str(Path("runs", Path(sys.argv[0]).stem, name or "train"))
+    else:
+        output_dir = values["output_dir"]
+
+    # Defaults change between releases, and must not change a run that has begun.
+    stored = _stored(kind, values, Path(output_dir).expanduser())
+    kept = {name: value for name, value in stored.items() if values.get(name) is None}
+    options = kind(**values | kept)
+    options.output_dir = output_dir
     options.given = set(values)
+    options.kept = {name: value for name, value in kept.items() if value != default_of(kind, name)}
     if options.mode != "predict" and options.data is None:
         raise UserError(f"--mode {options.mode} needs --data")
     if options.mode == "predict" and options.input is None:
         raise UserError("--mode predict needs --input")
-    if options.output_dir is None:
-        name = Path(options.config or options.data or "").stem if options.mode == "train" else options.mode
-        options.output_dir = str(Path("runs", Path(sys.argv[0]).stem, name or "train"))
     if options.mode in ("eval", "predict") and options.weights is None:
-        best = Path(options.output_dir, "best")
+        best = Path(output_dir, "best").expanduser()
         if not best.is_dir():
             raise UserError(f"--mode {options.mode} needs --weights")
         options.weights = str(best)
     return options
+
+
+def _stored(kind: type[RunOptions], values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the options of the run that this launch resumes, or whose config.yaml it repeats."""
+    if values.get("mode", "train") != "train":
+        return {}
+    config = Path(values.get("config") or "").expanduser()
+    if not has_saved(folder):
+        if config.name != "config.yaml":
+            return {}
+        record = read_record(config.parent)
+        return dict(kind.IN_FORMAT_1) if record and record["format_version"] == 1 else {}
+    record = read_record(folder)
+    return stored_options(record, kind) if record else {}
 
 
 class _Parser(HfArgumentParser):
@@ -131,6 +155,8 @@ def _read_config(path: Path | Mapping[str, Any], parser: _Parser, children: tupl
         raise UserError(f"{path}, line {line}: not valid YAML ({error.problem})") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path}: not valid YAML ({first_line(error)})") from None
+    except RecursionError:
+        raise UserError(f"{path}: nested too deeply; expected lines of the form `option: value`") from None
     if not isinstance(document, yaml.MappingNode):
         raise UserError(f"{path}: expected lines of the form `option: value`")
     values: dict[str, Any] = {}

@@ -16,6 +16,7 @@ import psutil
 import torch
 
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe.*peer|remote process exited")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(Exception):
@@ -27,6 +28,13 @@ def first_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def printable(message: str) -> str:
+    """Return a message that may quote users' text, with no control codes and of a length that a console can show."""
+    if len(message) > 2000:
+        message = f"{message[:1200]} ... {message[-600:]}"
+    return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], message)
 
 
 def script(main: Callable[[], None]) -> Callable[[], None]:
@@ -64,7 +72,7 @@ def _complain(message: str) -> NoReturn:
     if int(os.environ.get("LOCAL_RANK", 0)) > 0:
         # Usually the first process has met the same error: it speaks, and the launcher ends this one mid-sleep.
         time.sleep(10)
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {printable(message)}", file=sys.stderr)
     _leave(1)
 
 

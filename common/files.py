@@ -9,17 +9,20 @@ import re
 import shutil
 import stat
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
+from .engine.ledger import written_in
 from .errors import UserError, first_line
 
 PARTIAL = ".partial"
 MOST_BYTES = 2_000_000_000  # of a file that is read whole; COCO's largest has a quarter of that
+
+_guards: list[Callable[[Path, bool], bool]] = []
 
 
 def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
@@ -70,17 +73,56 @@ def spelled(path: Path) -> Path:
 
 
 def visible(folder: Path) -> list[Path]:
-    """Return a folder's entries in order, without `.DS_Store`, `._*` and the like."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    """Return a folder's entries in order, without `.DS_Store` and the like, a run's output, or links that loop."""
+    with os.scandir(folder) as listing:
+        entries = {entry.name: entry for entry in listing}
+    names = sorted(entries.keys() - written_in(folder, entries))
+    return [
+        folder / name
+        for name in names
+        if not name.startswith((".", "__MACOSX")) and not (entries[name].is_symlink() and _loops(folder / name))
+    ]
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """Yield every visible file below a folder, in order."""
-    for path in visible(folder):
-        yield from walk(path) if path.is_dir() else [path]
+    """Yield every visible file below a folder, in order. A folder that links also lead to is entered once."""
+    root, entered = folder.resolve(), set()
+
+    def below(parent: Path) -> Iterator[Path]:
+        for path in visible(parent):
+            if not path.is_dir():
+                yield path
+                continue
+            real = path.resolve()
+            inside = real.relative_to(root).parts if real.is_relative_to(root) else None
+            has_own_name = path.is_symlink() and inside and not any(part.startswith(".") for part in inside)
+            if real not in entered and not has_own_name:
+                entered.add(real)
+                yield from below(path)
+
+    return below(folder)
+
+
+def _loops(link: Path) -> bool:
+    """Return whether a link leads to a folder that the way to it has passed through, or to one above."""
+    way = Path(os.path.abspath(link)).parents  # noqa: PTH100 (links must stay as they are)
+    return link.is_dir() and any(parent.resolve().is_relative_to(link.resolve()) for parent in way)
+
+
+@contextmanager
+def guarded(may_replace: Callable[[Path, bool], bool]) -> Iterator[None]:
+    """Have `atomic` and `remove` ask `may_replace(path, writing)` first, meanwhile."""
+    _guards.append(may_replace)
+    try:
+        yield
+    finally:
+        _guards.pop()
 
 
 def remove(path: Path) -> None:
+    """Delete a file or folder, unless it is in a run's output folder and no launch wrote it."""
+    if not all(may_replace(path, False) for may_replace in _guards):
+        return
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -124,6 +166,8 @@ def publish(path: Path) -> None:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft path for a file or folder; it becomes `path` only if the block completes."""
     with writing(path):
+        for may_replace in _guards:
+            may_replace(path, True)
         path.parent.mkdir(parents=True, exist_ok=True)
         remove(partial(path))
         yield partial(path)
@@ -139,9 +183,14 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
-def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
-    """Write JSON Lines."""
-    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> int:
+    """Write JSON Lines, and return how many."""
+    count = 0
+    with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        for row in rows:
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+            count += 1
+    return count
 
 
 def _flush(path: Path) -> None:

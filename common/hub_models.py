@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from PIL import Image
 
 from .errors import UserError, first_line
 
@@ -26,6 +27,19 @@ def opening(source: str, what: str) -> Iterator[str]:
         raise UserError(f"{source}: not {what} in a folder or on the Hub ({first_line(error)})") from None
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def uncropped(processor: Any) -> Any:
+    """Return an image processor like `processor` that resizes the whole image, where that one crops it."""
+    if hasattr(processor, "data_config"):  # timm's
+        (_, height, width), mean, std = (processor.data_config[key] for key in ("input_size", "mean", "std"))
+        return transformers.ViTImageProcessor(size={"height": height, "width": width}, image_mean=mean, image_std=std)
+    height, width = processor(Image.new("RGB", (64, 64)), return_tensors="pt").pixel_values.shape[-2:]
+    if getattr(processor, "crop_pct", None):  # ConvNeXt's and ResNet's crop whatever they are told
+        statistics = {"image_mean": processor.image_mean, "image_std": processor.image_std}
+        return transformers.ViTImageProcessor(size={"height": height, "width": width}, **statistics)
+    uncropping = {"do_center_crop": False, "size": {"height": height, "width": width}}
+    return type(processor).from_dict(processor.to_dict() | uncropping)
 
 
 def open_whole(kind: Any, name: str, new_head: bool = False, **config: Any) -> Any:

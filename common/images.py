@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import threading
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +18,8 @@ from .errors import UserError, first_line
 IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 MOST_PIXELS = 175_000_000  # just below where Pillow itself refuses
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Checks decode in several threads, which take turns at images of more pixels than this.
+_LARGE, _turn = 20_000_000, threading.Lock()
 
 
 class ImageSource(Protocol):
@@ -38,19 +42,27 @@ def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image
         image: Image.Image = Image.open(io.BytesIO(read_source(source) if content is None else content))
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with _turn if image.width * image.height > _LARGE else nullcontext():
+            return _decoded(image)
     except UnidentifiedImageError:
         raise UserError(f"{source}: not an image") from None
     except Image.DecompressionBombError:
         raise UserError(f"{source}: the image is past the limit of {MOST_PIXELS / 1e6:g} megapixels") from None
     except (OSError, SyntaxError, ValueError) as error:
         raise UserError(f"{source}: the image is damaged or cut short ({first_line(error)})") from None
+
+
+def _decoded(image: Image.Image) -> Image.Image:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(np.nan_to_num(np.asarray(image, dtype=np.float32)))
+        image = _to_8_bits(np.nan_to_num(np.array(image, dtype=np.float32), copy=False))
     elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        white = Image.new("RGB", image.size, "white")
+        white.paste(image, mask=image)
+        return white
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def as_image(picture: str | Path | Image.Image) -> Image.Image:
@@ -68,4 +80,6 @@ def _to_8_bits(values: np.ndarray) -> Image.Image:
     # Pillow would clip at 255. Cameras store 10, 12 or 14 bits in 16, so take the least range that holds the picture.
     peak = float(values.max())
     white = next((level for level in (1, 255, 1023, 4095, 16383, 65535) if peak <= level), peak)
-    return Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
+    np.maximum(values, 0, out=values)
+    values *= 255 / white
+    return Image.fromarray(np.rint(values, out=values).astype(np.uint8))

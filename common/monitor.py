@@ -6,8 +6,10 @@ import json
 import logging
 import platform
 import sys
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from logging.handlers import MemoryHandler
 from pathlib import Path
@@ -19,9 +21,11 @@ from tqdm import tqdm
 
 from . import files
 from .engine.backend import Backend
+from .engine.ledger import Ledger
 from .engine.progress import Progress
-from .errors import UserError
+from .errors import UserError, printable
 from .reporting.timing import Stopwatch, peak_memory_gb
+from .reporting.warnings import Warnings
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,8 @@ class Monitor:
         self.accelerator, self.options = backend.accelerator, backend.options
         self.stopwatch = Stopwatch(self.accelerator.device)
         self.rates: dict[str, float] = {}
+        self.warnings = Warnings()
+        self._ledger, self._thread_hook = Ledger(folder), threading.excepthook
         self._bar = tqdm(disable=True)
         self._timed_steps = 0
         self._epoch_start = time.monotonic()
@@ -54,7 +60,7 @@ class Monitor:
         self._file = MemoryHandler(capacity=1, target=None)
         self._handlers: list[logging.Handler] = [logging.NullHandler()]
         if self.accelerator.is_main_process:
-            self._handlers = [_Console(), self._file]
+            self._handlers = [_Console(), self._file, self.warnings]
         copied = [path.parent.name for path in Path(sys.argv[0]).parent.glob("*/__init__.py")]  # a script's own folder
         self._loggers = [logging.getLogger(name) for name in {"common", "recipes", "__main__", *copied}]
         for logger in self._loggers:
@@ -66,8 +72,7 @@ class Monitor:
 
     def open_log(self) -> None:
         if self.accelerator.is_main_process and self._file.target is None:
-            file = logging.FileHandler(self.folder / "log.txt", encoding="utf-8", errors="backslashreplace")
-            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            file = _LogFile(self._ledger.claim("log.txt"), encoding="utf-8")
             self._file.setTarget(file)
             self._file.flush()
             self._handlers.append(file)
@@ -75,6 +80,7 @@ class Monitor:
     def start(self, progress: Progress, total_steps: int, steps_per_epoch: int) -> None:
         """Begin or resume training, dropping the rows of steps that will be done again."""
         self.total_steps, self.steps_per_epoch = total_steps, steps_per_epoch
+        self.warnings.continue_in(progress)
         self.open_log()
         if self.accelerator.is_main_process:
             kept = [
@@ -88,6 +94,9 @@ class Monitor:
         self.accelerator.log_with = self._trackers
         settings = {k: v if isinstance(v, int | float) else str(v) for k, v in self.options.as_dict().items()}
         name = "tensorboard" if self.options.log_with == ["tensorboard"] else Path(sys.argv[0]).stem
+        if self.accelerator.is_main_process and self._trackers:
+            self._ledger.claim(name)
+            threading.excepthook = self._thread_failed
         self.accelerator.init_trackers(name, settings, {"tensorboard": {"purge_step": progress.step + 1}})
         hidden = None if self.accelerator.is_main_process else True  # None: hidden unless there is a terminal
         self._bar = tqdm(total=total_steps, initial=progress.step, unit="step", disable=hidden, dynamic_ncols=True)
@@ -113,6 +122,19 @@ class Monitor:
                 log.info(f"epoch {epoch} done in {seconds:.0f} s  {describe(_means(progress.since_epoch))}")
             progress.since_epoch, self._epoch_start = {}, time.monotonic()
 
+    def watch(self, rounds: int, total: int, done: int) -> Iterator[int]:
+        """Count down the rounds of an evaluation or prediction of `total` samples, showing how far it has come."""
+        shown = self.accelerator.is_main_process and self.options.mode != "train"
+        logged = time.monotonic()
+        with tqdm(total=total, initial=done, unit="sample", disable=None if shown else True, leave=False) as bar:
+            for number in range(rounds):
+                yield rounds - number
+                reached = done + (total - done) * (number + 1) // rounds
+                bar.update(reached - bar.n)
+                if shown and (number == 0 or time.monotonic() > logged + 10):  # for logs, which have no bar
+                    log.info(f"{reached}/{total} samples")
+                    logged = time.monotonic()
+
     def write_row(self, step: int, split: str, values: Mapping[str, float]) -> None:
         if self.accelerator.is_main_process:
             row = {"step": step, "split": split, "epoch": step / self.steps_per_epoch, **values}
@@ -124,11 +146,17 @@ class Monitor:
 
     def close(self) -> None:
         self._bar.close()
+        threading.excepthook = self._thread_hook
         for logger in self._loggers:
             logger.handlers = [handler for handler in logger.handlers if handler not in self._handlers]
             logger.propagate = True
         for handler in self._handlers:
             handler.close()
+
+    def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
+        # TensorBoard's writer hands a full disk on to its next caller, which reports it in one line.
+        if not (isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard")):
+            self._thread_hook(failure)
 
     def _log_training(self, progress: Progress) -> None:
         seconds = {f"{phase}_seconds": s / self._timed_steps for phase, s in self.stopwatch.collect().items()}
@@ -178,6 +206,8 @@ class Monitor:
             f"{torch.get_num_threads()} thread(s) and {options.num_workers} loader worker(s) per process"
         )
         log.info(f"config: {options.config or 'the defaults'} | output: {self.folder}")
+        if options.kept:
+            log.info("as when this run began: " + " ".join(f"--{name} {value}" for name, value in options.kept.items()))
         if options.config == "demo" and options.data == "demo":
             log.info("This is the demo, on generated data. Pass --data or --config for your own run; see --help.")
 
@@ -186,10 +216,22 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         try:
-            tqdm.write(prefix + record.getMessage(), file=sys.stdout)
+            tqdm.write(prefix + printable(record.getMessage()), file=sys.stdout)
             sys.stdout.flush()
         except (OSError, UnicodeError):  # a closed terminal or pipe must not cost the run
             return
+
+
+class _LogFile(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{logging.Formatter().formatTime(record)} {record.levelname} {printable(record.getMessage())}"
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the next save."""
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 def _means(sums: Mapping[str, list[float]]) -> dict[str, float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -60,16 +61,25 @@ class RunOptions:
     tf32: bool = option(True, "on a GPU, let fp32 products and convolutions round their inputs to TF32")
     profile: bool = option(False, "write a PyTorch profiler trace of three steps or batches to profile/")
 
+    # Results and resuming
+    save_pictures: bool = option(True, "in eval and predict, write pictures for viewing to pictures/")
+    push_public: bool = option(False, "let --push_to_hub upload to a public repository")
+    allow_edits: bool = option(False, "resume although the script or its folder has been edited")
+
     # Options that may change when a run resumes. A change to any other one is refused.
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"mode", "config", "input", "output_dir", "epochs", "max_steps", "patience"}
         | {"gradient_accumulation_steps", "eval_batch_size", "num_workers"}
         | {"log_every", "eval_every", "eval_first", "save_every", "keep_checkpoints", "log_with", "push_to_hub"}
-        | {"compile", "activation_checkpointing", "tf32", "profile"}
+        | {"compile", "activation_checkpointing", "tf32", "profile", "save_pictures", "push_public", "allow_edits"}
     )
+    # The migration of runs of format 1: the values that they behaved by, where they stored none.
+    IN_FORMAT_1: ClassVar[Mapping[str, Any]] = {}
 
     def __post_init__(self) -> None:
         self.given: set[str] = set()  # the options that a flag or a config file has set
+        self.kept: dict[str, Any] = {}  # those that have the resumed run's value in place of today's default
+        self.resume_from: str | None = None  # a folder of the resumed run to build the model from, like an export
         for name, value in self.as_dict().items():
             if isinstance(value, int | float) and not 0 <= value < math.inf:
                 raise UserError(f"--{name} must be finite and not negative, but is {value}")

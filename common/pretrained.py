@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import html
 import json
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +16,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from . import files
-from .errors import UserError, first_line
+from .errors import UserError, first_line, printable
+from .provenance import SAMPLES_FILE, Provenance
 from .weights import fetch_folder, load_strictly, read_tensors
 
 FORMAT_VERSION = 1
@@ -25,6 +29,11 @@ class Pretrained(nn.Module):
     model_type: ClassVar[str]
     config_class: ClassVar[type[Any]]
     config: Any
+
+    @functools.cached_property
+    def provenance(self) -> Provenance:
+        """What it was made from. `Run.prepare` takes over its `facts`."""
+        return Provenance()
 
     def preprocessing(self) -> dict[str, Any]:
         """Describe what must be done to an input, for readers of config.json."""
@@ -44,7 +53,7 @@ class Pretrained(nn.Module):
         (folder / "config.json").write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     def save_pretrained(self, folder: str | Path) -> None:
-        export(self, self.state_dict(), Path(folder), {})
+        export(self, self.state_dict(), Path(folder), self.provenance)
 
     def push_to_hub(self, repository: str, private: bool = True) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -66,11 +75,17 @@ class Pretrained(nn.Module):
         except (KeyError, TypeError, UserError) as error:
             raise UserError(f"{path}: {error}") from None
         load_strictly(model, read_tensors(folder / "model.safetensors"), folder / "model.safetensors")
+        model.provenance = Provenance.read(folder)
         return model.eval()
 
 
 def export(
-    model: nn.Module, weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str, Any], beside: Sequence[Any] = ()
+    model: nn.Module,
+    weights: Mapping[str, Tensor],
+    folder: Path,
+    provenance: Provenance,
+    facts: Mapping[str, Any] | None = None,
+    beside: Sequence[Any] = (),
 ) -> None:
     """Write `weights` with the model's config and card. The folder opens at every moment, also after a kill.
 
@@ -79,19 +94,41 @@ def export(
     with files.atomic(folder) as draft:
         draft.mkdir()
         tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
-        native = not isinstance(model, Pretrained) and hasattr(model, "save_pretrained")
-        card = f"---\nlibrary_name: {'transformers' if native else 'accelerate-vision-recipes'}\n---\n\n"
-        if native:
+        if _is_native(model):
             cast(Any, model).save_pretrained(draft, state_dict=tensors)
         else:
             save_file(tensors, draft / "model.safetensors")
-        for companion in beside:
-            companion.save_pretrained(draft)
+        describe_model(model, provenance, beside, draft)
+
+        card = f"---\nlibrary_name: {'transformers' if _is_native(model) else 'accelerate-vision-recipes'}\n---\n\n"
         if isinstance(model, Pretrained):
-            model.save_config(draft)
             card += model.card() + "\n"
-        card += "".join(f"- {name}: {value}\n" for name, value in facts.items() if value is not None)
-        (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
+        listed = {"training data": provenance.data, **provenance.facts, **(facts or {})}
+        card += "".join(f"- {name.capitalize()}: {as_text(value)}\n" for name, value in listed.items() if value)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+    if provenance.samples is None:
+        files.remove(folder / SAMPLES_FILE)  # of the model that was here before
+
+
+def describe_model(model: nn.Module, provenance: Provenance, beside: Sequence[Any], folder: Path) -> None:
+    """Write all of an export but the weights and the card."""
+    for companion in beside:
+        companion.save_pretrained(folder)
+    if isinstance(model, Pretrained):
+        model.save_config(folder)
+    elif _is_native(model) and not (folder / "config.json").exists():
+        cast(Any, model).config.save_pretrained(folder)
+    provenance.write(folder)
+
+
+def _is_native(model: nn.Module) -> bool:
+    return not isinstance(model, Pretrained) and hasattr(model, "save_pretrained")
+
+
+def as_text(value: object) -> str:
+    """Return a user's name or label so that Markdown shows it as it is, and makes no tag, link or image of it."""
+    text = html.escape(printable(str(value)), quote=False)
+    return re.sub(r"[\\`*\[\]|~$]|\b_|_\b|:(?=//)", lambda mark: f"\\{mark[0]}", text)
 
 
 def push_folder(folder: Path | None, repository: str, private: bool = True) -> None:
@@ -100,7 +137,13 @@ def push_folder(folder: Path | None, repository: str, private: bool = True) -> N
 
     try:
         name = HfApi().create_repo(repository, private=private, exist_ok=True).repo_id
-        if folder is not None:
-            HfApi().upload_folder(repo_id=name, folder_path=folder)
+        exposed = private and not HfApi().repo_info(name).private
+        if folder is not None and not exposed:
+            HfApi().upload_folder(repo_id=name, folder_path=folder, ignore_patterns=[SAMPLES_FILE])
     except Exception as error:  # its HTTP client's errors have no common base
         raise UserError(f"{repository}: the Hub refused it ({first_line(error)}). `hf auth login` signs in") from None
+    if exposed:
+        raise UserError(
+            f"{name} is a public repository, so nothing was uploaded. "
+            "Name another, or ask for it with --push_public (in Python, private=False)"
+        )

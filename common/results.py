@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import re
 from dataclasses import dataclass, field
@@ -11,6 +12,10 @@ from typing import Any
 from PIL import Image
 
 from . import files
+from .images import ImageSource
+
+_LONGEST = 2048  # pixels of a picture's side
+_BLOCK = 4096  # the bytes that the smallest file takes on a disk
 
 
 @dataclass
@@ -62,10 +67,35 @@ class Evaluation:
         return won
 
 
-def save_picture(folder: Path, number: int, name: str, image: Image.Image) -> str:
-    """Write a picture under `folder/pictures` and return its path from `folder`. `number` keeps names apart."""
-    stem = re.sub(r"[^\w.-]+", "_", Path(name).stem)[:60]
-    relative = f"pictures/{number:05d}_{stem}.png"
+def save_picture(
+    folder: Path, number: int, name: str, image: Image.Image, budget: ImageSource | int | None = None
+) -> str:
+    """Write a JPEG under `folder/pictures` and return its path from `folder`. `number` keeps names apart.
+
+    `budget` is the input that it shows, or a number of bytes: the picture is shrunk until it is no larger than that.
+    """
+    if budget is not None and not isinstance(budget, int):
+        budget = budget.stat().st_size if isinstance(budget, Path) else len(budget.read_bytes())
+    most = math.inf if budget is None else max(budget, _BLOCK)
+    image = for_viewing(image).convert("RGB")
+    while True:
+        image.save(encoded := io.BytesIO(), "JPEG", quality=85, optimize=True)
+        if encoded.tell() <= most:
+            break
+        image = _shrunk(image, 0.9 * math.sqrt(most / encoded.tell()))
+
+    # File systems limit a name's bytes, not its letters.
+    stem = re.sub(r"[^\w.-]+", "_", Path(name).stem)[:60].encode()[:120].decode(errors="ignore")
+    relative = f"pictures/{number:05d}_{stem}.jpg"
     with files.atomic(folder / relative) as draft:
-        image.save(draft, "PNG", compress_level=1)
+        draft.write_bytes(encoded.getvalue())
     return relative
+
+
+def for_viewing(image: Image.Image) -> Image.Image:
+    """Return an image at its own size, or shrunk to the largest that pictures are drawn at."""
+    return _shrunk(image, _LONGEST / max(image.size)) if max(image.size) > _LONGEST else image
+
+
+def _shrunk(image: Image.Image, factor: float) -> Image.Image:
+    return image.resize((max(1, int(image.width * factor)), max(1, int(image.height * factor))), reducing_gap=2)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -20,24 +20,27 @@ from torch.optim import Optimizer
 from . import files
 from .engine.backend import choose_backend
 from .engine.checkpoints import Checkpoints
-from .engine.folder import OutputFolder
+from .engine.folder import TRAINING, OutputFolder
 from .engine.launch import cores_per_process, make_accelerator
 from .engine.loading import Collate, Samples, evaluation_requests, load, training_requests
-from .engine.progress import Progress
 from .engine.signals import StopRequest
 from .engine.updates import NonFinite, Schedule, Updater
 from .errors import UserError
+from .images import ImageSource
+from .inspecting import remembering
 from .monitor import Monitor, describe
 from .nn.sync_batchnorm import synchronise_batchnorm
 from .options import RunOptions
-from .pretrained import export, push_folder
+from .pretrained import Pretrained, describe_model, export, push_folder
+from .provenance import Provenance, data_name
+from .reporting.outcome import Outcome, fingerprint_of
+from .reporting.predictions import UNFINISHED, Predictions
 from .reporting.profiling import Profiler
-from .reporting.report import contact_sheet, write_report
 from .reporting.timing import peak_memory_gb
 from .results import Evaluation, Picture, save_picture
-from .samples import collecting_problems
+from .samples import collecting_problems, digest
 from .step import Step
-from .tables import mapping_columns
+from .tables import mapping_columns, without_splits
 
 log = logging.getLogger(__name__)
 
@@ -60,31 +63,42 @@ class Run:
         self.is_main: bool = self.accelerator.is_main_process
         self.backend = choose_backend(self.accelerator, options)
         self._resolve_hardware_options()
-        self.progress = Progress()
-        self.title = Path(sys.argv[0]).stem.replace("_", " ").capitalize()
+        self.draws = options.mode != "train" and options.save_pictures  # whether samples get files in pictures/
         self._folder = OutputFolder(options, self.accelerator)
         self.output_dir = self._folder.path
         self._monitor = Monitor(self.output_dir, self.backend)
+        self.progress = self._monitor.warnings.progress
         self._checkpoints = Checkpoints(self.output_dir / "checkpoints", self.backend)
         traces = self.output_dir / "profile" if options.profile else None
         self._profiler = Profiler(traces, self.accelerator.process_index, self.device)
         self._stop = StopRequest()
         self._stop_signal = 0  # as agreed between the processes
         self._step: Step | None = None
-        self._eval_every = self._total = 0
+        self._eval_every = self._total = self._passes = 0
         self._step_terms: dict[str, float] = {}
         self._loaders, self._reading = ExitStack(), ExitStack()
         set_seed(options.seed)  # the same everywhere, or FSDP would join shards of different models
 
     def __enter__(self) -> Run:
-        self._reading.enter_context(mapping_columns(self.options.columns))
+        try:
+            self._reading.enter_context(files.guarded(self._folder.may_replace))
+            self._reading.enter_context(remembering(self.output_dir / ".inspected", self.accelerator))
+            self._reading.enter_context(mapping_columns(self.options.columns))
+            if self.options.mode == "predict":
+                self._reading.enter_context(without_splits())
+            self._find_start()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
         if self.options.mode == "check":
             self.problems = self._reading.enter_context(collecting_problems())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if isinstance(error, _Stopped):
+            if isinstance(error, _Stopped) and self.options.mode != "train":
+                log.info("stopped, with the rows so far saved; the same command goes on from there")
+            elif isinstance(error, _Stopped):
                 if self.progress.step:
                     self._save()
                 log.info(f"stopped at step {self.progress.step} and saved; the same command resumes")
@@ -113,10 +127,21 @@ class Run:
         self.accelerator.wait_for_everyone()
         return path
 
+    def folder(self, name: str) -> Path:
+        """Return a path in the output folder for files that outlast a result, such as a cache. It may not exist yet."""
+        return self._folder.ledger.claim(name)
+
+    def count(self, what: str, number: int) -> None:
+        """Add to a count that the results show and checkpoints keep, as in `count("samples were replaced", 2)`."""
+        if number:
+            self.progress.counts[what] = self.progress.counts.get(what, 0) + number
+
     # Training
 
     def prepare(self, model: nn.Module, *optimizers: Optimizer) -> Any:
         """Return `model, *optimizers` ready for this hardware; without optimizers, the model alone, for evaluation."""
+        if isinstance(model, Pretrained):
+            self.provenance.facts = model.provenance.facts | self.provenance.facts
         if not optimizers:
             return self.backend.place(model)
         if self.options.sync_batchnorm:
@@ -133,12 +158,17 @@ class Run:
             raise UserError(f"--batch_size {self.options.batch_size} exceeds the {len(train_set)} training sample(s)")
         return per_epoch, self.options.max_steps or self.options.epochs * per_epoch
 
-    def steps(self, train_set: Samples, collate: Collate | None = None) -> Iterator[Step]:
-        """Yield the steps that remain. This resumes, logs, saves, stops on a signal, and exports `final/`."""
+    def steps(
+        self, train_set: Samples, collate: Collate | None = None, validation: Samples | None = None
+    ) -> Iterator[Step]:
+        """Yield the steps that remain. This resumes, logs, saves, stops on a signal, and exports `final/`.
+
+        A resume is refused if `train_set` or `validation` has changed: best scores compare only on the same samples.
+        """
         options = self.options
         per_epoch, total = self.length(train_set)
         self._push(None)  # a missing sign-in should not wait for the run's end
-        if not self._resume(train_set, total):
+        if not self._resume(train_set, validation, total):
             self._push(self.output_dir / "best")
             return
         progress, stopwatch = self.progress, self._monitor.stopwatch
@@ -217,29 +247,34 @@ class Run:
         with self.backend.plain_model() as model, torch.no_grad(), self.backend.autocast():
             yield model
 
+    def predictions(self, samples: Samples, collate: Collate | None = None, about: str = "") -> Predictions:
+        """Return the writer for one pass over a dataset. Outside training, it goes on where the same command stopped.
+
+        `about` is whatever else the rows depend on, besides the options, the files that they name and the samples.
+        """
+        journal = None
+        if self.options.mode != "train":
+            about += fingerprint_of(samples) or ""  # on every process, as they share the reading
+            subject = broadcast_object_list([self._outcome.subject(samples, about) if self.is_main else None])[0]
+            self._begin_result(subject)
+            self._passes += 1
+            journal = self.folder(UNFINISHED) / digest([subject, str(self._passes)])
+            self._stop.listen()
+        return Predictions(samples, collate, self._batches, journal, self.options.skip_bad_samples)
+
     def batches(self, samples: Samples, collate: Collate | None = None) -> Iterator[Any]:
         """Yield this process's share of a dataset, in order. Iterate to the end, then `gather`."""
-        size, processes = self.options.eval_batch_size or self._micro_batch, self.accelerator.num_processes
-        requests = evaluation_requests(len(samples), size, self.accelerator.process_index, processes)
-        with self._load(samples, requests, collate) as batches:
-            for remaining in range(math.ceil(math.ceil(len(samples) / size) / processes), 0, -1):
-                if self.options.mode != "train":
-                    self._profiler.next_round(remaining)
-                if self._step is not None:  # an evaluation can outlast the notice that a scheduler gives
-                    self._stop_signal = self._stop_signal or max(gather_object([int(self._stop.received())]))
-                    if self._stop_signal:
-                        raise _Stopped
-                yield from (batch for _, batch in islice(batches, 1))
         if self.options.mode != "train":
-            self._profiler.finish()
+            self._begin_result(None)
+        return self._batches(samples, collate, range(len(samples)))
 
     def gather(self, rows: Sequence[Row]) -> list[Row]:
         """Return the rows of all processes, in the dataset's order. A sample may have any number of them."""
         return list(gather_object(list(rows)))
 
-    def save_picture(self, number: int, name: str, image: Image.Image) -> str:
-        """Write the picture of sample `number`, and return its path from the output folder."""
-        return save_picture(self.output_dir, number, name, image)
+    def save_picture(self, number: int, name: str, image: Image.Image, budget: ImageSource | int | None = None) -> str:
+        """Write the picture of sample `number`, no larger than the file `budget`. Return its path from the folder."""
+        return save_picture(self.output_dir, number, name, image, budget)
 
     def report(self, result: Evaluation) -> None:
         """Write results.json and report.html. In training, also keep the best model and count for early stopping."""
@@ -257,40 +292,72 @@ class Run:
         self._monitor.write_row(progress.step, "eval", result.losses | result.metrics | self._rates())
         for name in won:
             self._export(name, result.summary())
-        self._write_results(result, result.pictures)
+        if self.is_main:
+            self._outcome.write_results(result, result.pictures, step=progress.step)
         progress.evaluated = True
 
     def write_predictions(
-        self, rows: list[dict[str, Any]], pictures: Sequence[Picture] = (), result: Evaluation | None = None
+        self, rows: Iterable[dict[str, Any]], pictures: Sequence[Picture] = (), result: Evaluation | None = None
     ) -> None:
         """Finish `--mode predict` or `--mode eval`: write predictions.jsonl, and a report that shows `pictures`."""
-        if not self.is_main:
-            return
-        self._monitor.open_log()
-        beside_training = self._folder.holds_training()
-        if not beside_training:
-            self._folder.write_config()
-        files.write_rows(self.output_dir / "predictions.jsonl", rows)
-        log.info(f"predictions: {self.output_dir / 'predictions.jsonl'}")
-        if result is not None or not beside_training:
-            self._write_results(result, pictures)
-            if result is not None:
-                log.info(result.summary())
-            log.info(f"report: {self.output_dir / 'report.html'}")
+        self.accelerator.wait_for_everyone()  # the others may still be reading the unfinished rows
+        if self.is_main:
+            self._outcome.write_predictions(rows, pictures, result)
 
     def write_check(self, problems: Sequence[str], pictures: Sequence[Picture]) -> None:
         """Finish `--mode check`: write problems.txt, contact_sheet.png, and a report unless a run's is there."""
         if self.is_main:
-            files.write_text(self.output_dir / "problems.txt", "".join(f"{problem}\n" for problem in problems))
-            if pictures:
-                with files.atomic(self.output_dir / "contact_sheet.png") as draft:
-                    contact_sheet(pictures).save(draft, "PNG")
-                log.info(f"contact sheet: {self.output_dir / 'contact_sheet.png'}")
-            if not self._folder.holds_training():
-                self._monitor.open_log()
-                self._write_results(None, pictures)
+            self._outcome.write_check(problems, pictures)
 
     # Internals
+
+    def _find_start(self) -> None:
+        """Find the run that this launch resumes, if any, and what the model that it starts from remembers."""
+        options, self._state = self.options, None
+        if options.mode == "train" and self._folder.holds_training():
+            self._state = self._checkpoints.newest()
+            newest = [self._checkpoints.path(self._state["progress"]["step"])] if self._state else []
+            # A run that was killed before its first checkpoint starts again, from its first weights.
+            exports = ["final", "best"] if newest else ["final"]
+            candidates = [*newest, *(self.output_dir / name for name in exports)]
+            whole = [path for path in candidates if (path / "config.json").is_file()]
+            options.resume_from = str(whole[0]) if whole else None
+
+        source = options.resume_from or options.weights
+        self.provenance = Provenance.read(source) if source else Provenance()
+        if options.mode == "train":
+            self.provenance.data = data_name(options.data)
+            self.provenance.val_size = getattr(options, "val_size", None)
+            if options.weights:
+                self.provenance.facts["started from"] = data_name(options.weights)
+        self._outcome = Outcome(options, self._folder, self._monitor, self.provenance)
+
+    def _begin_result(self, subject: str | None) -> None:
+        self._folder.make_room(subject)
+        self._monitor.open_log()
+        if self.draws:
+            self.accelerator.wait_for_everyone()
+            self.folder("pictures")
+        self.accelerator.wait_for_everyone()
+
+    def _batches(self, samples: Samples, collate: Collate | None, indices: Sequence[int]) -> Iterator[Any]:
+        size, processes = self.options.eval_batch_size or self._micro_batch, self.accelerator.num_processes
+        requests = evaluation_requests(indices, size, self.accelerator.process_index, processes)
+        rounds, done = math.ceil(math.ceil(len(indices) / size) / processes), len(samples) - len(indices)
+        if done:
+            log.info(f"going on after the {done} of {len(samples)} samples that are done")
+
+        with self._load(samples, requests, collate) as batches:
+            for remaining in self._monitor.watch(rounds, len(samples), done):
+                if self.options.mode != "train":
+                    self._profiler.next_round(remaining)
+                if self._step is not None or self._passes:  # an evaluation can outlast a scheduler's notice
+                    self._stop_signal = self._stop_signal or max(gather_object([int(self._stop.received())]))
+                    if self._stop_signal:
+                        raise _Stopped
+                yield from (batch for _, batch in islice(batches, 1))
+        if self.options.mode != "train":
+            self._profiler.finish()
 
     def _resolve_hardware_options(self) -> None:
         options, processes = self.options, self.accelerator.num_processes
@@ -322,18 +389,23 @@ class Run:
         self._step = Step(number, epoch, self._evaluation_due(number), batches, labels, self.backend)
         return self._step
 
-    def _resume(self, train_set: Samples, total: int) -> bool:
+    def _resume(self, train_set: Samples, validation: Samples | None, total: int) -> bool:
         """Pick up the folder's run. Return False if it is finished, in which case nothing has been touched."""
-        finished = self._folder.claim(train_set)
+        datasets = [train_set] if validation is None else [train_set, validation]
+        finished = self._folder.claim(len(train_set), fingerprint_of(*datasets))
         if finished and (finished["step"] >= total or self._out_of_patience(finished["evaluations_without_gain"])):
             log.info(f"this run finished at step {finished['step']}; raise its length, or use a new --output_dir")
             self._log_outcome()
             return False
-        self.progress = self._checkpoints.newest() or Progress()
+        self.progress = self._checkpoints.position(self._state)
         if finished and not self.progress.step:
             raise UserError(f"{self._checkpoints.folder} is empty, so the finished run there cannot be extended")
         if self.progress.step > total:
             raise UserError(f"{self.output_dir} is at step {self.progress.step}, past the {total} steps asked for")
+        if hasattr(train_set, "contents"):
+            self.provenance.add_samples(train_set.contents)
+        self._folder.make_room(TRAINING)
+        self.accelerator.wait_for_everyone()
         self._checkpoints.restore(self.progress)
         if self.progress.step:
             log.info(f"resuming from {self._checkpoints.path(self.progress.step)}")
@@ -366,17 +438,19 @@ class Run:
         return weights
 
     def _save(self) -> None:
-        self._checkpoints.save(self.progress, self._finite_weights())
+        describe = partial(describe_model, self.backend.unsharded, self.provenance, self.exported_with)
+        self.folder("checkpoints")
+        self._checkpoints.save(self.progress, self._finite_weights(), describe)
 
     def _export(self, name: str, score: str | None) -> None:
         weights = self._finite_weights()
         if self.is_main:
-            facts = {"Step": self.progress.step, "Training data": Path(self.options.data or "").name, "Score": score}
-            export(self.backend.unsharded, weights, self.output_dir / name, facts, self.exported_with)
+            model, facts = self.backend.unsharded, {"step": str(self.progress.step), "score": score}
+            export(model, weights, self.output_dir / name, self.provenance, facts, self.exported_with)
 
     def _push(self, folder: Path | None) -> None:
         if self.options.push_to_hub and self.is_main:
-            push_folder(folder, self.options.push_to_hub)
+            push_folder(folder, self.options.push_to_hub, private=not self.options.push_public)
             if folder is not None:
                 log.info(f"{folder} is on the Hub as {self.options.push_to_hub}")
 
@@ -388,38 +462,23 @@ class Run:
             error.args = (f"{error}; earlier checkpoints are intact",)
         self.accelerator.wait_for_everyone()
 
-    def _write_results(self, result: Evaluation | None, pictures: Sequence[Picture]) -> None:
-        if self.is_main:
-            if result is not None:
-                position = {"step": self.progress.step} if self._step else {"weights": self.options.weights}
-                files.write_json(self.output_dir / "results.json", result.as_json() | position)
-            write_report(self.output_dir, self.title, self.options.as_dict(), result, pictures)
-
     def _finish(self, total: int) -> None:
         progress = self.progress
         if progress.step < total:
             log.info(f"stopping early: {progress.evaluations_without_gain} evaluation(s) in a row without gain")
         if progress.skipped_steps:
-            log.warning(f"{progress.skipped_steps} update(s) were skipped after an fp16 overflow")
+            log.info(f"{progress.skipped_steps} update(s) were skipped after an fp16 overflow")
         self._save()
-        self._export("final", self._last_score())
+        self._export("final", self._outcome.own_score() if self.is_main else None)
         self._folder.record({"step": progress.step, "evaluations_without_gain": progress.evaluations_without_gain})
         for name, entry in progress.best.items():
             log.info(f"{self.output_dir / name}: {entry['score']:.4g} at step {entry['step']}")
         self._log_outcome()
         self._step = None
 
-    def _last_score(self) -> str | None:
-        path = self.output_dir / "results.json"
-        if not (self.is_main and path.is_file()):
-            return None
-        stored = files.read_json(path)
-        return Evaluation(**{key: stored[key] for key in stored.keys() - {"step", "weights"}}).summary()
-
     def _log_outcome(self) -> None:
-        if score := self._last_score():
-            log.info(score)
-            log.info(f"report: {self.output_dir / 'report.html'}")
+        if self.is_main:
+            self._outcome.log_own_score()
 
 
 def _is_due(step: int, every: int) -> bool:

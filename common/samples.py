@@ -37,34 +37,48 @@ def refuse(problem: UserError) -> None:
     _collectors[-1].append(str(problem))
 
 
-def check_all(items: Sequence[Item], check: Callable[[Item], Checked], skip_bad: bool) -> list[Checked]:
-    """Return `check(item)` for every item. One that raises `UserError` stops the run, or is left out and counted."""
+def attempt_all(items: Sequence[Item], work: Callable[[Item], Checked]) -> list[Checked | UserError]:
+    """Return `work(item)` for every item, or the `UserError` that it raised, using several threads."""
 
     def attempt(item: Item) -> Checked | UserError:
         try:
-            return check(item)
+            return work(item)
         except UserError as error:
-            return error.with_traceback(None)
+            return UserError(str(error))  # without the frames, and the images, that the first one holds
 
     # Decoders release the interpreter's lock. A task for each of a million rows would take gigabytes.
     size = len(items) // 512 + 1
     with ThreadPoolExecutor(8) as pool:
         parts = pool.map(lambda first: list(map(attempt, items[first : first + size])), range(0, len(items), size))
-        results = [result for part in parts for result in part]
-    problems = [result for result in results if isinstance(result, UserError)]
+        return [result for part in parts for result in part]
+
+
+def check_all(items: Sequence[Item], check: Callable[[Item], Checked], skip_bad: bool) -> list[Checked]:
+    """Return `check(item)` for every item. One that raises `UserError` stops the run, or is left out and counted."""
+    return usable(attempt_all(items, check), skip_bad)
+
+
+def usable(results: Sequence[Checked | UserError], skip_bad: bool) -> list[Checked]:
+    """Return the results that are not errors, which stop the run or are counted."""
+    settle_problems([result for result in results if isinstance(result, UserError)], len(results), skip_bad)
+    return [result for result in results if not isinstance(result, UserError)]
+
+
+def settle_problems(problems: Sequence[UserError], total: int, skip_bad: bool) -> None:
+    """Stop at the problems that some of `total` samples have, or else name and count them."""
+    if not problems:
+        return
     if _collectors:
         _collectors[-1] += map(str, problems)
-        if items and len(problems) == len(items):
+        if len(problems) == total:
             raise problems[0]
-        problems = []
-    if problems and (not skip_bad or len(problems) == len(items)):
-        way_out = "" if len(problems) == len(items) else "; --skip_bad_samples leaves those out"
-        raise UserError(f"{problems[0]} ({len(problems)} of {len(items)} samples cannot be used{way_out})")
+        return
+    if not skip_bad or len(problems) == total:
+        way_out = "" if len(problems) == total else "; --skip_bad_samples leaves those out"
+        raise UserError(f"{problems[0]} ({len(problems)} of {total} samples cannot be used{way_out})")
     for problem in problems:
         log.warning(f"skipped {problem}")
-    if problems:
-        log.warning(f"skipped {len(problems)} of {len(items)} samples")
-    return [result for result in results if not isinstance(result, UserError)]
+    log.warning(f"skipped {len(problems)} of {total} samples")
 
 
 def require_split(splits: Collection[str], name: str, source: object, hint: str = "") -> None:

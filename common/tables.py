@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,17 +17,14 @@ from .delimited import to_number as to_number
 from .errors import UserError, first_line
 from .images import ImageSource, is_image
 from .samples import refuse
+from .split_names import split_column, split_named, splits_of_cells, splits_of_paths
 from .weights import looks_like_hub_id
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".parquet"})
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
+_LABELS = ("label", "class", "category", "action")  # a class may be named train
 
 _their_names: dict[str, str] = {}  # a column's name in the recipe -> its name in the user's table
+_unsplit: list[bool] = []
 
 
 @contextmanager
@@ -43,9 +41,14 @@ def mapping_columns(pairs: Sequence[str]) -> Iterator[None]:
         _their_names.clear()
 
 
-def split_named(name: str, more_splits: Sequence[str] = ()) -> str | None:
-    """Return "train", "val", "test" or one of `more_splits`, for any usual spelling of them."""
-    return (_SPLITS | {split.lower(): split for split in more_splits}).get(name.strip().lower())
+@contextmanager
+def without_splits() -> Iterator[None]:
+    """Read no splits meanwhile: inputs to predict on have none, whatever their folders and columns are named."""
+    _unsplit.append(True)
+    try:
+        yield
+    finally:
+        _unsplit.pop()
 
 
 def is_table(source: str) -> bool:
@@ -90,6 +93,9 @@ def read_table(
     """
     path, known = Path(source).expanduser(), [image_column, *image_aliases]
     folder = path if path.is_dir() else path.parent
+    if path.is_dir() and not is_table(source):
+        yield from _folder_rows(path)
+        return
     for where, split, values, table, part, index in _records(source, known, more_splits):
         column = next(name for name in known if name in values)
         cell = values.pop(column)
@@ -125,7 +131,7 @@ def _records(source: str, known: Sequence[str], more_splits: Sequence[str]) -> I
 
     splits = f"{', '.join(['train', 'val', *more_splits])} or test"
     parts = _open(source, [*known, *_their_names.values()])
-    if unknown := [part for part in parts if part and not split_named(part, more_splits)]:
+    if not _unsplit and (unknown := [part for part in parts if part and not split_named(part, more_splits)]):
         raise UserError(f"{source}: split `{unknown[0]}` is not {splits}")
     for part, (table, lines) in parts.items():
         table = _renamed(table, source).with_format("arrow")
@@ -133,15 +139,46 @@ def _records(source: str, known: Sequence[str], more_splits: Sequence[str]) -> I
             listed = ", ".join(table.column_names)
             raise UserError(f"{source}: no `{known[0]}` column among {listed}; {_hint(known[0])}")
         classes = {name: kind.names for name, kind in table.features.items() if isinstance(kind, datasets.ClassLabel)}
+        marks = [""] * len(table) if _unsplit else _split_marks(table, part, classes, known, source, more_splits)
+        unmarked_is_unclear = "train" in {split_named(mark, more_splits) for mark in set(marks)}
         for index, values in enumerate(row for batch in table.iter(256) for row in batch.to_pylist()):
             where = f"{source}, " + (f"line {lines[index]}" if lines else f"{part} row {index + 1}".strip())
             for name, labels in classes.items():
                 values[name] = None if values[name] in (None, -1) else labels[values[name]]
-            split = str(values.pop("split", None) or part)
-            if split and not split_named(split, more_splits):
-                refuse(UserError(f"{where}: split `{split}` is not {splits}"))
+            values.pop("split", None)
+            if marks[index] and not split_named(marks[index], more_splits):
+                refuse(UserError(f"{where}: split `{marks[index]}` is not {splits}"))
+            elif not marks[index] and unmarked_is_unclear:
+                refuse(UserError(f"{where}: the split is empty, while other rows say train; write {splits}"))
             else:
-                yield _Record(where, split_named(split, more_splits), values, table, part, index)
+                yield _Record(where, split_named(marks[index], more_splits), values, table, part, index)
+
+
+def _split_marks(
+    table: Any, part: str, classes: dict[str, list[str]], known: Sequence[str], source: str, more_splits: Sequence[str]
+) -> list[str]:
+    """Return what names each row's split, or "": a column, the table's part, or else a folder in the row's path."""
+    import pyarrow
+
+    columns = {}
+    for name, kind in zip(table.column_names, table.data.schema.types, strict=True):
+        if not pyarrow.types.is_nested(kind) and not pyarrow.types.is_binary(kind):
+            cells = table.select_columns(name)[:].column(0).to_pylist()
+            columns[name] = [None if c in (None, -1) else classes[name][c] for c in cells] if name in classes else cells
+
+    column = "split" if "split" in columns else None
+    if column is None and not part:  # the parts of a Hub dataset outrank what its columns recall
+        others = {name: cells for name, cells in columns.items() if name not in (*known, *_LABELS)}
+        column = split_column(others, source, more_splits)
+    if column is not None:
+        return [str(cell or part) for cell in columns[column]]
+
+    named = part or any(split_named(word, more_splits) for word in re.findall("[A-Za-z]+", Path(source).stem))
+    paths = [columns[name] for name in known if name in columns]
+    if named or not paths:
+        return [part] * len(table)
+    files_named = [next(filter(None, cells), None) for cells in zip(*paths, strict=True)]
+    return [split or "" for split in splits_of_cells(files_named, source)]
 
 
 def _hint(name: str) -> str:
@@ -177,8 +214,7 @@ def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]
         if suffix == ".parquet":
             loaded = datasets.Dataset.from_parquet(str(path))
         elif path.is_dir():
-            saved = is_table(source)
-            loaded = datasets.load_from_disk(str(path)) if saved else datasets.Dataset.from_dict(_list_pictures(path))
+            loaded = datasets.load_from_disk(str(path))
         elif is_table(source):
             loaded = datasets.load_dataset(source)
         else:
@@ -193,17 +229,18 @@ def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]
     return {part: (table, []) for part, table in loaded.items()}
 
 
-def _list_pictures(root: Path) -> Columns:
+def _folder_rows(root: Path) -> Iterator[Row]:
     """The layout of `datasets`' imagefolder, without its habit of taking splits from the files' names."""
-    columns: Columns = {"image": [], "label": [], "split": []}
-    for name in (path.relative_to(root) for path in files.walk(root) if is_image(path)):
-        folders = list(name.parts[:-1])
-        columns["split"].append(folders.pop(0) if folders and split_named(folders[0]) else None)
-        columns["label"].append(folders[0] if folders else None)
-        columns["image"].append(name.as_posix())
-    if not columns["image"]:
+    names = [path.relative_to(root).as_posix() for path in files.walk(root) if is_image(path)]
+    if not names:
         raise UserError(f"{root}: no images in this folder")
-    return columns
+    splits = [None] * len(names) if _unsplit else splits_of_paths(names, root)
+    for number, (name, split) in enumerate(zip(names, splits, strict=True), 1):
+        folders = name.split("/")[:-1]
+        if split:  # the class is below the split's folder, or else just above it
+            place = next(place for place, folder in enumerate(folders) if split_named(folder))
+            folders = folders[place + 1 :] or folders[:place][::-1]
+        yield Row(f"{root}, row {number}", split, {"label": _plain(folders[0]) if folders else None}, root / name, name)
 
 
 def _read_json_columns(path: Path) -> tuple[Columns, list[int]]:
@@ -220,6 +257,8 @@ def _read_json_columns(path: Path) -> tuple[Columns, list[int]]:
                     rows.append(json.loads(line))
                 except json.JSONDecodeError as error:
                     raise UserError(f"{path}, line {number}: not one JSON object per line ({error.msg})") from None
+                except RecursionError:
+                    raise UserError(f"{path}, line {number}: nested too deeply") from None
                 lines.append(number)
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{path}: expected JSON objects, one for each row")

@@ -17,6 +17,13 @@ from torch import Tensor, nn
 
 from .errors import UserError, first_line
 
+# As their publishers state them.
+_LICENCES = {
+    "(?i)swav": "CC BY-NC 4.0: no commercial use",
+    r"^timm/resnet\d+\.a1_in1k$|^facebook/detr-resnet-\d+$|^google(-bert)?/bert[-_]": "Apache-2.0",
+    r"^timm/\w+\.tv_in1k$": "BSD-3-Clause",
+}
+
 
 def looks_like_hub_id(name: str) -> bool:
     """Return whether `name` can be `owner/repository`, rather than a local path with a typing error."""
@@ -33,6 +40,18 @@ def looks_like_hub_id(name: str) -> bool:
         ".jsonl",
         ".parquet",
     )
+
+
+def describe_source(source: str | Path) -> str:
+    """Return the name and licence of pretrained weights, for an export's provenance. It holds no path or password."""
+    address = urlparse(str(source))
+    name = Path(address.path).name
+    if address.scheme in ("http", "https"):
+        name = f"{name} from {address.hostname}"
+    elif not Path(source).expanduser().exists() and looks_like_hub_id(str(source)):
+        name = str(source)
+    licence = next((licence for pattern, licence in _LICENCES.items() if re.search(pattern, name)), None)
+    return f"{name} ({licence or 'see its own licence'})"
 
 
 def is_foreign_file(path: Path) -> bool:
@@ -52,8 +71,8 @@ def fetch_folder(source: str, *more_files: str) -> Path:
     if not looks_like_hub_id(source):
         raise UserError(f"{source}: no such {'folder' if path.exists() else 'file or folder'}")
     for name in ("config.json", *more_files):
-        _download(source, name)
-    return _download(source, "model.safetensors").parent
+        download(source, name)
+    return download(source, "model.safetensors").parent
 
 
 def fetch_file(source: str) -> Path:
@@ -141,7 +160,7 @@ def rename(tensors: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> di
     return renamed
 
 
-def _download(repository: str, name: str) -> Path:
+def download(repository: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:

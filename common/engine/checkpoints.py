@@ -7,6 +7,7 @@ import json
 import logging
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,12 @@ from torch import Tensor
 
 from .. import files
 from ..errors import UserError
-from ..pretrained import Pretrained
 from .backend import Backend
 from .progress import Progress
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE = "state.json"
 
 
@@ -37,8 +37,8 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step_{step}"
 
-    def save(self, progress: Progress, weights: dict[str, Tensor]) -> None:
-        """Write a checkpoint. Every process must call this."""
+    def save(self, progress: Progress, weights: dict[str, Tensor], describe: Callable[[Path], None]) -> None:
+        """Write a checkpoint, to which `describe` adds what makes it open as a model. Every process must call this."""
         path, main = self.path(progress.step), self.accelerator.is_main_process
         if progress.step == self._saved_step:  # the tensors are there already, and only an evaluation is new
             if main:
@@ -54,8 +54,7 @@ class Checkpoints:
         self.accelerator.wait_for_everyone()
         with files.writing(path):
             if main:
-                if isinstance(self.backend.module, Pretrained):
-                    self.backend.module.save_config(draft)  # so that --weights opens a checkpoint too
+                describe(draft)
                 written = {file.relative_to(draft).as_posix(): _checksum(file) for file in files.walk(draft)}
                 (draft / STATE).write_text(json.dumps(self._state(progress, written), indent=2))
                 files.publish(path)
@@ -63,12 +62,18 @@ class Checkpoints:
         self._saved_step = progress.step
         self.accelerator.wait_for_everyone()
 
-    def newest(self) -> Progress | None:
-        """Return the position of the newest intact checkpoint, without changing anything."""
+    def newest(self) -> dict[str, Any] | None:
+        """Return the state of the newest intact checkpoint, without changing anything."""
         found = self._newest_intact() if self.accelerator.is_main_process else None
-        state = broadcast_object_list([found])[0]
+        state: dict[str, Any] | None = broadcast_object_list([found])[0]
+        return state
+
+    def position(self, state: dict[str, Any] | None) -> Progress:
+        """Return where a run goes on from the result of `newest`."""
         if state is None:
-            return None
+            if self.steps():
+                raise UserError(f"{self.folder}: every checkpoint is damaged. Use a new --output_dir to start again")
+            return Progress()
         progress = Progress(**state["progress"])
         if state["layout"] != self.backend.layout:
             raise UserError(
@@ -116,8 +121,6 @@ class Checkpoints:
                 return state
             except (OSError, ValueError, KeyError, TypeError) as error:
                 log.warning(f"{self.path(step)} is damaged ({error}); trying the checkpoint before it")
-        if self.steps():
-            raise UserError(f"{self.folder}: every checkpoint is damaged. Remove this folder to start the run again")
         return None
 
     def _prune(self, progress: Progress) -> None:

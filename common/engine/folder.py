@@ -1,8 +1,7 @@
-"""The output folder: one launch at a time, and one run for good."""
+"""The output folder: one launch at a time, one run for good, and no result lost to a later one."""
 
 from __future__ import annotations
 
-import dataclasses
 import fcntl
 import logging
 import os
@@ -18,26 +17,37 @@ from accelerate.utils import broadcast_object_list, gather_object
 from .. import files
 from ..errors import UserError
 from ..options import RunOptions
-from .loading import Samples
+from . import record
+from .ledger import CHECK, LAUNCH, RESULT, RUN, SCORE, Ledger, matches
+from .sources import describe_code, edited_files
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 # Processes whose launcher was killed take a moment to save and leave, so a busy folder is given this long.
 LOCK_PATIENCE_SECONDS = 10
+TRAINING = "training"  # what the result at the documented paths is of, while it is a run's own
+_WRITES = {"train": (*RUN, *SCORE, *LAUNCH), "check": (*CHECK, "report.html", "log.txt")}
+_OTHERWISE = ("predictions.jsonl", "unfinished", *SCORE, *LAUNCH)
 
 
 class OutputFolder:
     def __init__(self, options: RunOptions, accelerator: Accelerator) -> None:
         self.options, self.accelerator = options, accelerator
         self.path = Path(options.output_dir or ".").expanduser()
-        self._record = self.path / "run.json"
+        self.ledger = Ledger(self.path)
+        self._absolute = self.path.absolute()
         self._identity: dict[str, Any] = {}
         self._lock: int | None = None
+        self._has_room = False
         if accelerator.is_main_process:
             self._take_lock()
+            try:
+                self._require_usable()
+            except UserError:
+                self.close()
+                raise
         accelerator.wait_for_everyone()
-        if options.mode == "train" and int(os.environ.get("LOCAL_WORLD_SIZE", 0)) < accelerator.num_processes > 1:
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 0)) < accelerator.num_processes > 1:
             self._check_shared()
 
     def close(self) -> None:
@@ -45,49 +55,123 @@ class OutputFolder:
             os.close(self._lock)
             self._lock = None
 
-    def holds_training(self) -> bool:
-        """A launch that failed before it saved anything leaves the folder free for any other run."""
-        saved = any(self.path.glob("checkpoints/step_*")) or any((self.path / n).is_dir() for n in ("best", "final"))
-        return saved and self._record.is_file()
+    # The run
 
-    def claim(self, train_set: Samples) -> dict[str, Any] | None:
+    def holds_training(self) -> bool:
+        return record.has_saved(self.path) and record.read_record(self.path) is not None
+
+    def claim(self, samples: int, fingerprint: str | None) -> dict[str, Any] | None:
         """Refuse a folder that holds another run. Return how this run ended, if it has."""
-        options = {k: v for k, v in self.options.as_dict().items() if k not in self.options.FREE_ON_RESUME}
-        content = getattr(train_set, "fingerprint", None)
-        self._identity = {"options": options, "samples": len(train_set), "fingerprint": content}
-        found = files.read_json(self._record) if self.accelerator.is_main_process and self.holds_training() else None
-        record = broadcast_object_list([found])[0]
-        if record is None:
+        self._identity = record.identity(self.options, samples, fingerprint, describe_code(self.options))
+        found = record.read_record(self.path) if self.accelerator.is_main_process and self.holds_training() else None
+        stored = broadcast_object_list([found])[0]
+        if stored is None:
             return None
-        if record["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{self._record} has format {record['format_version']}, from a newer release")
-        # An option that is newer than the record had its default then.
-        before = {field.name: _default(field) for field in dataclasses.fields(self.options)} | record["options"]
-        same_data = (record["samples"], record["fingerprint"]) == (len(train_set), content)
-        moved = {"data"} if same_data and content is not None else set()
-        changes = [
-            f"--{name} was {before[name]} and is now {value}"
-            for name, value in options.items()
-            if before[name] != value and name not in moved
-        ]
-        if not changes and not same_data:
-            changes = [f"the content of --data {self.options.data} has changed"]
-        if changes:
+
+        if changes := record.changes(stored, self._identity, self.options):
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or use a new --output_dir"
             )
-        finished: dict[str, Any] | None = record["finished"]
+        if edited := ", ".join(edited_files(stored.get("code", {}), self._identity["code"])):
+            if not self.options.allow_edits:
+                raise UserError(
+                    f"{self.path} holds a run from before an edit to {edited}. "
+                    "Use a new --output_dir, or give --allow_edits to go on regardless"
+                )
+            log.warning(f"this run went on after an edit to {edited}")
+        finished: dict[str, Any] | None = stored["finished"]
         return finished
 
     def record(self, finished: dict[str, Any] | None) -> None:
         if self.accelerator.is_main_process:
-            files.write_json(self._record, {"format_version": FORMAT_VERSION, **self._identity, "finished": finished})
+            files.write_json(self.path / "run.json", {**self._identity, "finished": finished})
 
     def write_config(self) -> None:
-        if self.accelerator.is_main_process:
+        path = self.path / "config.yaml"
+        in_use = Path(self.options.config or "").expanduser().resolve() == path.resolve()  # and perhaps edited
+        if self.accelerator.is_main_process and not (in_use and path.exists()):
             # The file must stand alone, so it does not point at the one that it was resolved from.
             values = {name: value for name, value in self.options.as_dict().items() if name != "config"}
-            files.write_text(self.path / "config.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+            files.write_text(path, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    def own_score(self) -> Path | None:
+        """Return the folder with the run's own results.json and report, which an evaluation may have moved."""
+        for folder in (self.path, *sorted(self.path.glob(f"earlier/*_{TRAINING}"), reverse=True)):
+            if (folder / "results.json").is_file() and "step" in files.read_json(folder / "results.json"):
+                return folder
+        return None
+
+    # Results
+
+    def may_replace(self, path: Path, writing: bool) -> bool:
+        """The guard of `files`: return whether `path` is ours, and claim it if it is about to be written."""
+        parts = path.absolute().parts
+        if parts[: len(self._absolute.parts)] != self._absolute.parts or parts == self._absolute.parts:
+            return True
+        name = parts[len(self._absolute.parts)]
+        if name.startswith("."):
+            return True
+        if not writing:
+            return self.ledger.owns(name)
+        if matches(name, RESULT):
+            self.make_room(None)
+        self.ledger.claim(name)
+        return True
+
+    def make_room(self, subject: str | None) -> None:
+        """Move the result that is here to earlier/, unless it is of the same `subject`. Only the first call acts."""
+        if self._has_room or not self.accelerator.is_main_process:
+            return
+        self._has_room = True
+        training, note = self.holds_training(), self.path / ".result"
+        present = "" if (self.path / "predictions.jsonl").exists() else TRAINING  # format 1 left no note
+        if note.is_file():
+            present = note.read_text()
+        if subject == present and (training or subject != TRAINING):
+            return
+
+        patterns = [*RESULT, *CHECK]
+        if not training:
+            patterns += [*LAUNCH, "last_good", "metrics.jsonl", "tensorboard"]  # of a launch that saved nothing
+        has_own_score = training and self.own_score() == self.path
+        if not has_own_score:
+            patterns += SCORE
+        names = {name for name in self.ledger.names() if matches(name, patterns)}
+
+        note.write_text("")  # a kill while moving leaves nothing that could pass for the old result
+        self._move_aside(names, "result")
+        if has_own_score and self.options.mode == "eval":
+            self._move_aside(self.ledger.names() & set(SCORE), TRAINING)
+        note.write_text(subject or "")
+
+    def _move_aside(self, names: set[str], kind: str) -> None:
+        draft = self.path / "earlier" / f".{kind}"  # what a kill leaves here joins the rest next time
+        if not names and not draft.exists():
+            return
+        for flag in ("input", "data", "weights"):
+            given = Path(getattr(self.options, flag) or "").expanduser().resolve()
+            if used := [name for name in names if given.is_relative_to((self.path / name).resolve())]:
+                raise UserError(f"--{flag} is in {self.path / used[0]}, an earlier result. Use another --output_dir")
+
+        earlier = self.ledger.claim("earlier")
+        draft.mkdir(parents=True, exist_ok=True)
+        for name in sorted(names):
+            (self.path / name).rename(draft / name)
+            self.ledger.release(name)
+        numbers = [int(path.name[:4]) for path in earlier.glob("[0-9][0-9][0-9][0-9]_*")]
+        target = draft.rename(earlier / f"{max(numbers, default=0) + 1:04d}_{kind}")
+        log.info(f"the earlier result is now in {target}")
+
+    # Starting
+
+    def _require_usable(self) -> None:
+        self.ledger.adopt()
+        self.ledger.require_free(_WRITES.get(self.options.mode, _OTHERWISE))
+        if self.options.mode == "train" and record.has_saved(self.path) and not self.holds_training():
+            raise UserError(
+                f"{self.path} holds models or checkpoints, but not their run.json, and training would overwrite them. "
+                "Copy the run's whole folder, or use a new --output_dir"
+            )
 
     def _take_lock(self) -> None:
         try:
@@ -124,7 +208,3 @@ class OutputFolder:
             probe.unlink()
         if not all(seen):
             raise UserError(f"--output_dir {self.path} must be on a file system that every machine shares")
-
-
-def _default(field: dataclasses.Field[Any]) -> Any:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()

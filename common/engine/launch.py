@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -12,10 +13,13 @@ import torch
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.commands.config.config_args import default_config_file, load_config_from_file
 from accelerate.commands.launch import launch_command_parser
-from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs
+from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs
 
 from ..errors import UserError
 from ..options import RunOptions
+
+# One process may unpack videos or fill a cache for hours while the others wait. One that fails ends the launch anyway.
+_PATIENCE = timedelta(hours=24)
 
 
 def requested_precision() -> str:
@@ -30,7 +34,7 @@ def requested_precision() -> str:
 
 def make_accelerator(options: RunOptions) -> Accelerator:
     """Return a checked `Accelerator`. Without a GPU, configs for DDP, DeepSpeed and FSDP run for real over gloo."""
-    launcher = _launcher_arguments()
+    launcher = launcher_arguments()
     deepspeed, fsdp = _is_set("ACCELERATE_USE_DEEPSPEED"), _is_set("ACCELERATE_USE_FSDP")
     _refuse_unsupported(deepspeed, fsdp)
     if "LOCAL_RANK" in os.environ and not torch.accelerator.is_available():
@@ -51,6 +55,7 @@ def make_accelerator(options: RunOptions) -> Accelerator:
             # step, which would make a resumed run add gradients in another order.
             DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
             GradScalerKwargs(enabled=False),  # updates.py scales fp16 losses, alike on every backend
+            InitProcessGroupKwargs(backend=None, timeout=_PATIENCE),
         ],
     )
     _check_processes(accelerator, launcher, deepspeed or fsdp)
@@ -81,7 +86,7 @@ def _has_bf16_gpu() -> bool:
 
 
 def _precision_was_chosen() -> bool:
-    launcher = _launcher_arguments()
+    launcher = launcher_arguments()
     if launcher is None:
         return "ACCELERATE_MIXED_PRECISION" in os.environ
     return launcher.mixed_precision is not None or _has_config(launcher)  # it sets the variable in any case
@@ -108,9 +113,9 @@ def _refuse_unsupported(deepspeed: bool, fsdp: bool) -> None:
 
 def _connect_cpu_processes(deepspeed: bool, fsdp: bool) -> None:
     # Left alone, Accelerate would run unconnected copies that all believe they are the only one.
-    state = PartialState(cpu=True)
+    state = PartialState(cpu=True, timeout=_PATIENCE)
     if (deepspeed or fsdp) and not torch.distributed.is_initialized():
-        torch.distributed.init_process_group("gloo")
+        torch.distributed.init_process_group("gloo", timeout=_PATIENCE)
     if fsdp:
         state.distributed_type = DistributedType.MULTI_GPU  # the only type that Accelerate promotes to FSDP
     if deepspeed:
@@ -130,7 +135,7 @@ def _check_processes(accelerator: Accelerator, launcher: argparse.Namespace | No
         raise UserError("the launch asks for DeepSpeed or FSDP, but Accelerate did not start it on this device")
 
 
-def _launcher_arguments() -> argparse.Namespace | None:
+def launcher_arguments() -> argparse.Namespace | None:
     """Return what `accelerate launch` was told, if it started us. It passes on only part of that."""
     try:
         words = psutil.Process(os.getppid()).cmdline()

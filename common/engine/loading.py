@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import random
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -27,8 +27,9 @@ ORDER, SAMPLE, DROPOUT, SHARED = range(4)
 class Samples(Protocol):
     """Any map-style dataset. It may draw from `torch`, `random` or `numpy.random`, which are seeded for each sample.
 
-    Two attributes are used if present: `names` (one per sample, for messages) and `fingerprint` (a digest of the
-    content, with which a run can tell changed data from moved data).
+    Three attributes are used if present: `names` (one per sample, for messages), `fingerprint` (a digest of files and
+    labels, with which a run can tell changed data from moved data) and `contents` (its files' digests from
+    `Splitter.all_contents`, which an export remembers).
     """
 
     def __len__(self) -> int: ...
@@ -69,10 +70,10 @@ def training_requests(
             yield Request(epoch, indices.tolist())
 
 
-def evaluation_requests(size: int, batch_size: int, process: int, processes: int) -> list[Request]:
+def evaluation_requests(indices: Sequence[int], batch_size: int, process: int, processes: int) -> list[Request]:
     """Return this process's run of consecutive batches. Nothing is padded, so each sample is seen exactly once."""
-    starts = np.array_split(np.arange(0, size, batch_size), processes)[process].tolist()
-    return [Request(0, list(range(start, min(start + batch_size, size)))) for start in starts]
+    starts = np.array_split(np.arange(0, len(indices), batch_size), processes)[process].tolist()
+    return [Request(0, list(indices[start : start + batch_size])) for start in starts]
 
 
 def load(

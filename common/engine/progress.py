@@ -14,6 +14,8 @@ class Progress:
     loss_scale: float = 2.0**16  # fp16 only, like the next two
     steps_at_scale: int = 0
     skipped_steps: int = 0
+    warnings: list[str] = field(default_factory=list)  # of all launches so far
+    counts: dict[str, int] = field(default_factory=dict)  # what `Run.count` has added up
     # Term -> [sum, count], so that a mean in the log is the same whether or not a stop fell inside it.
     since_log: dict[str, list[float]] = field(default_factory=dict)
     since_epoch: dict[str, list[float]] = field(default_factory=dict)

@@ -7,18 +7,22 @@ import signal
 from types import FrameType
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+from .launch import launcher_arguments
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 class StopRequest:
     def __init__(self) -> None:
         self._signal = 0
         self._previous: dict[int, Any] = {}
-        launched = "LOCAL_RANK" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
+        launched = "LOCAL_RANK" in os.environ or launcher_arguments() is not None
         self._launcher = os.getppid() if launched else None
 
     def listen(self) -> None:
-        self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        heeded = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+        self._previous = self._previous or {number: signal.signal(number, self._note) for number in heeded}
 
     def release(self) -> None:
         for number, handler in self._previous.items():

@@ -5,8 +5,10 @@ from __future__ import annotations
 import base64
 import io
 import math
+import os
+import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import jinja2
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from .. import files
+from ..errors import printable
 from ..monitor import read_metrics
 from ..results import Evaluation, Picture
 
@@ -21,7 +24,13 @@ _WIDTH, _HEIGHT, _MOST_POINTS = 400, 180, 600
 
 
 def write_report(
-    folder: Path, title: str, options: Mapping[str, Any], result: Evaluation | None, pictures: Sequence[Picture]
+    folder: Path,
+    title: str,
+    options: Mapping[str, Any],
+    result: Evaluation | None,
+    pictures: Sequence[Picture],
+    model: Mapping[str, str] | None = None,
+    warnings: Sequence[str] = (),
 ) -> Path:
     rows = read_metrics(folder)
     charts = [_chart(rows, "train", "loss"), _chart(rows, "train", "lr")]
@@ -32,9 +41,16 @@ def write_report(
     for picture in pictures:
         entry = {"name": picture.name, "caption": picture.caption, "source": _embed(picture.image)}
         sections.setdefault(picture.section, []).append(entry)
-    template = jinja2.Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True)
-    page = template.render(
-        title=title, result=result, charts=[chart for chart in charts if chart], sections=sections, options=options
+    environment = jinja2.Environment(autoescape=True)
+    environment.filters["unplaced"] = _unplacing(options)
+    page = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).render(
+        title=title,
+        result=result,
+        charts=[chart for chart in charts if chart],
+        sections=sections,
+        options=options,
+        model=model or {},
+        warnings=warnings,
     )
     files.write_text(folder / "report.html", page)
     return folder / "report.html"
@@ -56,6 +72,24 @@ def contact_sheet(pictures: Sequence[Picture]) -> Image.Image:
         ImageDraw.Draw(cell).text((0, height + 2), "\n".join(lines).encode(errors="replace").decode(), "black", font)
         sheet.paste(cell, (4 + (width + 8) * (number % columns), 4 + (height + 56) * (number // columns)))
     return sheet
+
+
+def _unplacing(options: Mapping[str, Any]) -> Callable[[Any], str]:
+    """Return a function that cuts the absolute paths in a text to their last names: people pass reports on."""
+    words = [word for value in options.values() for word in (value if isinstance(value, list) else [value])]
+    given = [os.path.expanduser(word) for word in words if isinstance(word, str) and len(word) < 4096]  # noqa: PTH111
+    # The folders that we know of may have spaces, which end any other path.
+    paths = [path for path in (*map(Path, given), Path.cwd()) if path.is_absolute()]
+    known = {str(folder) for path in paths for folder in (path, *path.parents)}
+    folders = "|".join(re.escape(folder) for folder in sorted(known - {"/"}, key=len, reverse=True))
+    pattern = re.compile(rf"(?<![\w:/.])(?:(?:{folders or '~'}|~|[A-Za-z]:)(?=/))?(?:/[^\s/]+)*/(?=[^\s/])")
+
+    def unplaced(value: Any) -> str:
+        if isinstance(value, str) and value in words and value.startswith(("/", "~")):
+            return Path(value).name
+        return pattern.sub("", printable(str(value)))
+
+    return unplaced
 
 
 def _chart(rows: list[dict[str, Any]], split: str, name: str, baseline: float | None = None) -> dict[str, Any] | None:

@@ -36,7 +36,9 @@ def test_each_epoch_and_seed_has_its_own_order():
 @pytest.mark.parametrize("size", [1, 3, 11])
 @pytest.mark.parametrize("processes", [1, 2, 5])
 def test_evaluation_sees_each_sample_once_and_in_order(size, processes):
-    requests = [request for rank in range(processes) for request in evaluation_requests(size, 4, rank, processes)]
+    requests = [
+        request for rank in range(processes) for request in evaluation_requests(range(size), 4, rank, processes)
+    ]
     assert [index for request in requests for index in request.indices] == list(range(size))
 
 

@@ -18,4 +18,4 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
 
 
 def test_a_name_cannot_place_a_picture_elsewhere(tmp_path):
-    assert save_picture(tmp_path, 7, "../../a b.jpg", Image.new("RGB", (1, 1))) == "pictures/00007_a_b.png"
+    assert save_picture(tmp_path, 7, "../../a b.jpg", Image.new("RGB", (1, 1))) == "pictures/00007_a_b.jpg"

@@ -101,15 +101,17 @@ def test_json_cells_of_mixed_types_are_judged_with_their_row(tmp_path):
 
 
 def test_a_folder_is_the_table_of_its_pictures(tmp_path):
-    for name in ("Train/cat/test_1.JPG", "Train/cat/._x.jpg", "Train/cat/.DS_Store", "valid/dog é/more/b.png", "c.png"):
+    for name in ("Train/cat/test_1.JPG", "Train/cat/._x.jpg", "Train/cat/.DS_Store", "valid/dog é/more/b.png"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     found = [(row.name, row.split, row.values["label"]) for row in read_table(str(tmp_path))]
     assert found == [
         ("Train/cat/test_1.JPG", "train", "cat"),
-        ("c.png", None, None),
         ("valid/dog é/more/b.png", "val", "dog é"),
     ]
+    (tmp_path / "c.png").touch()
+    with pytest.raises(UserError, match=r"c\.png is beside the training split"):
+        list(read_table(str(tmp_path)))
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):

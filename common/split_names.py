@@ -1,0 +1,81 @@
+"""Finding the split that a user has marked: in a folder's name at any depth, or in any column of a table."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+from .errors import UserError
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# What people put beside a split's name. `test_tube` and `train_station` are classes.
+_FILLER = r"(?:[\W_\d]|(?:sub)?sets?|data|splits?|images?|imgs?|pictures|photos|videos|clips|frames|samples|files)*"
+_MARKED = re.compile(f"{_FILLER}({'|'.join(_SPLITS)}){_FILLER}")
+
+
+def split_named(name: str, more_splits: Sequence[str] = ()) -> str | None:
+    """Return "train", "val", "test" or one of `more_splits`, for any usual spelling, such as `Test_set`."""
+    word = name.strip().lower()
+    return next((split for split in more_splits if split.lower() == word), None) or _usual_split(word)
+
+
+@functools.lru_cache(maxsize=4096)
+def _usual_split(word: str) -> str | None:
+    match = _MARKED.fullmatch(word) if len(word) <= 32 else None
+    return _SPLITS[match[1]] if match else None
+
+
+def splits_of_paths(names: Sequence[str], source: object) -> list[str | None]:
+    """Return the split that the first such folder of each path names. The paths start from `source` and use `/`.
+
+    A sample outside the split folders is an error if a `train` folder shows that training samples are marked.
+    """
+    splits = [next(filter(None, map(split_named, name.split("/")[:-1])), None) for name in names]
+    if "train" in splits and None in splits:
+        raise unclear_split(source, names[splits.index(None)])
+    return splits
+
+
+def unclear_split(source: object, stray: str) -> UserError:
+    return UserError(
+        f"{source}: {stray} is beside the training split, and no split's name marks it, so it is unclear whether to "
+        "train on it. Put it in train, val or test, or move it out of the data"
+    )
+
+
+def splits_of_cells(cells: Sequence[Any], source: object) -> list[str | None]:
+    """Return the splits that folders mark in a table's column of paths, if they hold any rows out."""
+    paths = [str(cell).replace("\\", "/").split("/") for cell in cells if cell]
+    # Folders that all rows share, such as COCO's val2017/, divide nothing.
+    levels = zip(*(path[:-1] for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    marked = splits_of_paths(["/".join(path[shared:]) for path in paths], source)
+    if not {"val", "test"} & set(marked):
+        return [None] * len(cells)
+    remaining = iter(marked)
+    return [next(remaining) if cell else "train" for cell in cells]
+
+
+def split_column(columns: Mapping[str, Sequence[Any]], source: object, more_splits: Sequence[str] = ()) -> str | None:
+    """Return the name of the column that holds splits, in a table that has none named `split`."""
+    found = {}
+    for name, cells in columns.items():
+        filled = [cell for cell in cells if cell not in (None, "")]
+        if re.fullmatch(r"is_?(train|val|test)\w*|train|test", name) and len(set(map(str, filled))) == 2:
+            raise UserError(
+                f"{source}: the column `{name}` marks a split; replace it by `split`, of train, val or test"
+            )
+        splits = [split_named(cell, more_splits) if isinstance(cell, str) else None for cell in filled]
+        mostly_splits = 2 * splits.count(None) < len(splits)
+        if mostly_splits and set(splits) != {"train"}:
+            found[name] = [isinstance(cell, str) and split_named(cell, more_splits) for cell in cells]
+    if any(splits != next(iter(found.values())) for splits in found.values()):
+        raise UserError(f"{source}: {' and '.join(found)} all hold splits; choose one with --columns split=COLUMN")
+    return next(iter(found), None)
