@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import ARCHITECTURES, architecture_of, convert_resnet
 from common.options import RunOptions
-from common.weights import fetch_file, is_foreign_file, load_strictly, read_tensors, rename
+from common.weights import describe_source, fetch_file, is_foreign_file, load_strictly, read_tensors, rename
 
 from .model import Loca, LocaConfig
 
@@ -49,19 +50,20 @@ _AUTHORS_NAMES: dict[str, str | None] = {
 def build_model(options: RunOptions, backbone: str, pretrained_backbone: bool) -> Loca:
     """Return the model that the options describe, and write back to them what `--weights` decides."""
     asked = {f.name: getattr(options, f.name) for f in dataclasses.fields(LocaConfig) if f.name != "architecture"}
-    if options.weights is None:
+    source = options.resume_from or options.weights
+    if source is None:
         return _from_backbone(backbone, pretrained_backbone, asked)
-    path = Path(options.weights).expanduser()
+    path = Path(source).expanduser()
     if is_foreign_file(path):
         model = from_authors(read_tensors(path, "model"), path, **asked)
     else:
         # No weight depends on these, so they may differ from those that the model was trained with.
         free = {name: asked[name] for name in {"image_size", "dropout", "num_exemplars"} & options.given}
-        model = Loca.from_pretrained(options.weights, **free)
+        model = Loca.from_pretrained(source, **free)
     for name, value in asked.items():
         found = getattr(model.config, name)
         if found != value and name in options.given:
-            raise UserError(f"{options.weights} has {name} {found}, but the options ask for {value}")
+            raise UserError(f"{source} has {name} {found}, but the options ask for {value}")
         setattr(options, name, found)
     return model
 
@@ -94,18 +96,22 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: 
 
 def _from_backbone(backbone: str, pretrained: bool, settings: dict[str, Any]) -> Loca:
     if backbone == "tiny" or not pretrained:
-        architecture = "resnet50" if backbone == "swav" else backbone
+        named = re.search(r"resnet\d+", "resnet50" if backbone == "swav" else backbone)
+        architecture = named[0] if named else backbone
         log.info(f"backbone: {architecture} with random weights")
         return Loca(LocaConfig(architecture, **settings))
     LocaConfig(**settings)  # a bad option should not wait for a download
     source = f"timm/{backbone}.tv_in1k" if backbone in ARCHITECTURES else SWAV if backbone == "swav" else backbone
-    if "swav" in source.lower():
-        log.info("SwAV's weights are CC BY-NC 4.0: no commercial use, also of a model trained from them")
     try:
-        tensors = convert_resnet(read_tensors(fetch_file(source), "state_dict", "model"))
+        stored = read_tensors(fetch_file(source), "state_dict", "model")
+        tensors = convert_resnet(stored)
     except UserError as error:
         raise UserError(f"--backbone {error}. Give a local file, or a Hub id such as timm/resnet50.a1_in1k") from None
     model = Loca(LocaConfig(architecture_of(tensors, source), **settings))
     load_strictly(model.backbone, tensors, source)
-    log.info(f"backbone: {model.config.architecture} from {source}")
+    described = describe_source(source)
+    if "prototypes.weight" in stored and "swav" not in described.lower():  # SwAV's file under another name
+        described = f"{Path(source).name}, which is {describe_source('SwAV')}"
+    model.provenance.facts["backbone"] = described
+    log.info(f"backbone: {model.config.architecture} from {described}")
     return model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,26 +18,31 @@ from torch import Tensor
 from common import files
 from common.errors import UserError
 from common.images import is_image, open_image
-from common.samples import check_all, digest, hold_out
-from common.tables import is_table, read_table
+from common.samples import digest, usable
+from common.splits import Splitter
+from common.tables import Row, is_table, read_table
 
 from . import transforms
-from .model import Exemplars, Loca, LocaConfig
+from .model import Exemplars, Loca, LocaConfig, require_few_exemplars
 from .readers import read_dataset, row_boxes
-from .scene import Scene, check
+from .scene import Scene, check_each
 
 log = logging.getLogger(__name__)
+
+
+def splitter_for(scenes: Sequence[Scene]) -> Splitter[Scene]:
+    return Splitter(lambda scene: scene.name, lambda scene: [scene.image], benchmark=is_official(scenes))
+
+
+def is_official(scenes: Sequence[Scene]) -> bool:
+    return any(scene.official for scene in scenes)
 
 
 def read_splits(source: str, category: str | None, val_size: float, training: bool) -> dict[str, list[Scene]]:
     """Return unchecked scenes by split. Without a validation split, one is held out of the training images."""
     splits = read_dataset(source, category)
-    if "val" not in splits and len({scene.name for scene in splits.get("train", [])}) > (0 if training else 1):
-        try:
-            splits["train"], splits["val"] = hold_out(splits["train"], val_size, lambda scene: scene.name)
-        except UserError:
-            if training or "test" not in splits:
-                raise
+    if training or len({scene.name for scene in splits.get("train", [])}) > max(1, val_size):
+        splits = splitter_for(next(iter(splits.values()))).for_training(splits, val_size, source)
     log.info(f"data: {', '.join(f'{len(scenes)} {split}' for split, scenes in splits.items())} from {source}")
     return splits
 
@@ -44,28 +50,32 @@ def read_splits(source: str, category: str | None, val_size: float, training: bo
 def checked(scenes: Sequence[Scene], object_size: float | None, skip_bad: bool) -> list[Scene]:
     """Check labelled scenes. Those that have only dots get exemplars of `object_size` around their middle dots."""
 
-    def check_labelled(scene: Scene) -> Scene:
-        scene = check(scene)
-        if len(scene.boxes) or not len(scene.points):
+    def with_boxes(scene: Scene | UserError) -> Scene | UserError:
+        if isinstance(scene, UserError) or len(scene.boxes) or not len(scene.points):
             return scene
+        assert scene.size is not None
         if object_size is None:
-            raise UserError(f"{scene.where}: there are points but no boxes; give the objects' size with --object_size")
-        central = np.argsort(np.square(scene.points - np.divide(scene.size or 0, 2)).sum(1), kind="stable")[:16]
+            return UserError(f"{scene.where}: there are points but no boxes; give the objects' size with --object_size")
+        if object_size > max(scene.size):
+            return UserError(f"{scene.where}: --object_size {object_size:g} is larger than its image, {scene.size}")
+        central = np.argsort(np.square(scene.points - np.divide(scene.size, 2)).sum(1), kind="stable")[:16]
         points = scene.points[central]
         return dataclasses.replace(scene, boxes=np.hstack([points - object_size / 2, points + object_size / 2]))
 
-    return check_all(scenes, check_labelled, skip_bad)
+    return usable(list(map(with_boxes, check_each(scenes))), skip_bad)
 
 
 def read_inputs(source: str) -> list[Scene]:
     """Return the unlabelled scenes of a picture, a folder, or a table that may give each picture's exemplars."""
     path = Path(source).expanduser()
     if is_table(source):
-        scenes: dict[str, Scene] = {}
+        grouped: dict[str, list[Row]] = defaultdict(list)
         for row in read_table(source):
-            scene = scenes.get(row.name) or Scene(row.name, row.image, row.where)
-            scenes[row.name] = dataclasses.replace(scene, boxes=np.concatenate([scene.boxes, row_boxes(row)]))
-        return list(scenes.values())
+            grouped[row.name].append(row)
+        return [
+            Scene(name, rows[0].image, rows[0].where, boxes=np.concatenate([*map(row_boxes, rows)]))
+            for name, rows in grouped.items()
+        ]
     if not path.is_dir():
         return [Scene(path.name, path, str(path))]
     pictures = [
@@ -97,7 +107,7 @@ def describe(model: Loca, scenes: Sequence[Scene], device: torch.device) -> Exem
 
 @dataclass
 class CountingDataset:
-    """Checked scenes as samples. `augmentation` holds the probabilities of tiling and of colour jitter.
+    """Checked scenes as samples. `augmentation` holds the probabilities of tiling, colour jitter and mirroring.
 
     With `on_device`, a sample's picture is uint8 and its augmentation is only drawn: `augmented` finishes the batch.
     """
@@ -105,7 +115,7 @@ class CountingDataset:
     scenes: list[Scene]
     config: LocaConfig
     num_exemplars: int | None  # the most boxes that the model is shown: 0 for none, None for all
-    augmentation: tuple[float, float] | None = None
+    augmentation: tuple[float, ...] | None = None
     lenders: Sequence[Scene] = ()  # checked scenes with boxes, for those that have none of their own
     labelled: bool = True
     on_device: bool = False
@@ -115,10 +125,15 @@ class CountingDataset:
         self.fingerprint = digest(scene.checksum for scene in self.scenes)
         self._lenders: dict[str, list[Scene]] = defaultdict(list)
         for scene in [*self.scenes, *self.lenders]:
+            require_few_exemplars(len(scene.boxes[: self.num_exemplars]), scene.where)
             if len(scene.boxes):
                 self._lenders[scene.category].append(scene)
         if self.num_exemplars != 0 and not self._lenders:
             raise UserError(f"{self.scenes[0].where}: no image of this split has a box, and a few-shot model needs one")
+
+    @functools.cached_property
+    def contents(self) -> list[str]:
+        return splitter_for(self.scenes).all_contents(self.scenes)
 
     def __len__(self) -> int:
         return len(self.scenes)

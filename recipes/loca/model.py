@@ -27,6 +27,8 @@ from common.pretrained import Pretrained
 
 from . import transforms
 
+MOST_EXEMPLARS = 1000  # of one image: each takes a convolution, and attention grows with their square
+
 
 @dataclass(frozen=True)
 class LocaConfig:
@@ -58,6 +60,11 @@ class LocaConfig:
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise UserError(broken[0])
+
+
+def require_few_exemplars(count: int, where: str) -> None:
+    if count > MOST_EXEMPLARS:
+        raise UserError(f"{where}: {count:,} exemplar boxes are past the limit of {MOST_EXEMPLARS}; a few are enough")
 
 
 def _divides(part: int, whole: int) -> bool:
@@ -136,6 +143,7 @@ class Loca(Pretrained):
         corners = np.reshape(np.asarray(boxes, float), (-1, 4))
         if bool(len(corners)) == self.config.zero_shot:
             raise UserError(f"this model {'is zero-shot and takes no' if len(corners) else 'needs example'} boxes")
+        require_few_exemplars(len(corners), "boxes")
         image, scaled = transforms.resize(as_image(picture), corners, self.config.image_size)
         device = self.head.output.weight.device
         density = self(transforms.normalise(image)[None].to(device), scaled[None].to(device))[0, 0]
@@ -206,7 +214,7 @@ class Loca(Pretrained):
             "The model of arXiv 2211.08217. It predicts a density map whose sum is the count.\n\n"
             f"```\npython recipes/object_counting.py --mode predict --weights THIS_FOLDER --input IMAGE{boxes}\n```\n\n"
             "In Python, `recipes.loca.model.Loca.from_pretrained` opens this folder. The terms of the backbone and "
-            "data that it was trained from apply; SwAV's weights are CC BY-NC 4.0.\n"
+            "data that it was trained from apply.\n"
         )
 
 

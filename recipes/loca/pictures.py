@@ -10,13 +10,16 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from common.images import open_image, unnormalised
+from common.results import for_viewing
 
 from .scene import Scene
 
 
 def overlay(scene: Scene, density: Tensor, exemplars: int | None) -> Image.Image:
-    """Return the picture at its own size, with density [H, W] as a heat map and its first `exemplars` boxes."""
-    return _paint(open_image(scene.image), density, scene.boxes[:exemplars].tolist())
+    """Return the picture for viewing, with density [H, W] as a heat map and its first `exemplars` boxes."""
+    picture = open_image(scene.image)
+    width, picture = picture.width, for_viewing(picture)
+    return _paint(picture, density, (scene.boxes[:exemplars] * picture.width / width).tolist())
 
 
 def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:

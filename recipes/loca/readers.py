@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import logging
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -18,8 +20,11 @@ from scipy import ndimage
 from common import files
 from common.errors import UserError
 from common.images import ImageSource, is_image, open_image
-from common.tables import Row, is_table, read_table, split_named, to_number
+from common.inspecting import inspect_all, passed
+from common.split_names import split_named, splits_of_paths, unclear_split
+from common.tables import Row, is_table, read_table, to_number
 
+from .model import require_few_exemplars
 from .scene import Scene, centres, to_array
 
 log = logging.getLogger(__name__)
@@ -43,16 +48,20 @@ class _Boxed:
     boxes: dict[str, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
     size: tuple[int, int] | None = None
     problem: str | None = None
+    official: bool = False
 
 
 Splits = dict[str, list[Any]]  # "train", "val" or "test" -> its `Scene`s or `_Boxed`s
 
 
-def read_dataset(source: str, category: str | None = None) -> dict[str, list[Scene]]:
-    """Return the scenes of each split that the data has. Data without splits is all "train"."""
+def read_dataset(source: str, category: str | None = None, trained_on: str | None = None) -> dict[str, list[Scene]]:
+    """Return the scenes of each split that the data has. Data without splits is all "train".
+
+    Without a `category`, the class is the one that the model was `trained_on`, or the only one that there is.
+    """
     path = Path(source).expanduser()
     if path.is_file() and path.suffix.lower() == ".json" and _is_coco(path):
-        splits: Splits = {"train": _read_coco(path, path.parent)}
+        splits = _by_folders(_read_coco(path, path.parent), path)
     elif is_table(source):
         splits = _read_rows(read_table(source))
     elif path.is_dir():
@@ -61,15 +70,17 @@ def read_dataset(source: str, category: str | None = None) -> dict[str, list[Sce
         raise UserError(f"{source}: {'not a table or a COCO file' if path.exists() else 'no such file or folder'}")
     if not any(splits.values()):
         raise UserError(f"{source}: no dataset found; docs/object_counting.md shows the layouts that are read")
-    return _choose_category({split: items for split, items in splits.items() if items}, category, source)
+    return _choose_category({split: items for split, items in splits.items() if items}, category, trained_on, source)
 
 
 def parse_boxes(words: list[str]) -> np.ndarray:
     """Return [K, 4] from `--boxes`: numbers in fours, however they are separated, or a text file of them."""
     where, text = "--boxes", " ".join(words)
-    if len(words) == 1 and Path(words[0]).is_file():
+    if len(words) == 1 and os.path.isfile(words[0]):  # noqa: PTH113 (Path's own fails on a long list of numbers)
         where, text = words[0], files.read_text(Path(words[0]))
-    numbers = [to_number(word, where) for word in re.findall(r"[^\s,;\[\]()]+", text)]
+    found = re.findall(r"[^\s,;\[\]()]+", text)
+    require_few_exemplars(len(found) // 4, where)
+    numbers = [to_number(word, where) for word in found]
     if not numbers or len(numbers) % 4:
         raise UserError(f"{where}: expected x1,y1,x2,y2 for each box, but found {len(numbers)} number(s)")
     return to_array(np.reshape(numbers, (-1, 4)), 4, where, "boxes")
@@ -80,22 +91,39 @@ def _read_folder(root: Path) -> Splits:
         root = inner if (inner / "ImageSets").is_dir() else root
     if any((root / name).exists() for name in (FSC147_LABELS, FSC147_SPLITS, FSC147_IMAGES)):
         return _read_fsc147(root)
-    folders = {path.name.lower(): path for path in files.visible(root) if path.is_dir()}
+    entries = files.visible(root)
+    folders = {path.name.lower(): path for path in entries if path.is_dir()}
     images, labels = (
         next((folders[n] for n in names if n in folders), None) for names in (_IMAGE_FOLDERS, _LABEL_FOLDERS)
     )
-    if coco := _read_coco_folder(root, labels):
-        return coco
-    if images and labels:
-        return _read_paired(images, labels, folders.get("imagesets"))
-    splits: Splits = defaultdict(list)
-    for name, folder in folders.items():
-        if split := split_named(name):
-            splits[split] += [item for items in _read_folder(folder).values() for item in items]
-    if not splits and any(path.suffix.lower() == ".xml" for path in files.visible(root)):
+
+    coco = _read_coco_folder(root, labels)
+    splits: Splits = defaultdict(list, coco)
+    if not coco and images and labels:
+        splits |= _read_paired(images, labels, folders.get("imagesets"))
+    elif not coco and any(path.suffix.lower() == ".xml" for path in entries):
         return _read_paired(root, root, None)
-    if not splits and images:
+
+    # Split folders hold datasets of their own, unless a COCO file out here describes them.
+    has_own, marked = bool(splits), set()
+    for name, folder in folders.items():
+        if (split := split_named(name)) and split not in coco and (inside := _read_folder(folder)):
+            splits[split] += [item for items in inside.values() for item in items]
+            marked.add(split)
+    if "train" in marked:
+        others = (folder for name, folder in folders.items() if not split_named(name) and folder != labels)
+        if stray := next((folder for folder in others if any(map(is_image, files.walk(folder)))), None):
+            raise unclear_split(root, f"{stray.name}/")
+    if not (has_own or marked) and images:
         raise UserError(f"{root}: there are images, but no `annotations` folder or COCO file beside them")
+    return splits
+
+
+def _by_folders(items: list[Any], source: Path) -> Splits:
+    """Divide images by the split folders in their names, such as images/test/."""
+    splits: Splits = defaultdict(list)
+    for item, split in zip(items, splits_of_paths([item.name for item in items], source), strict=True):
+        splits[split or "train"].append(item)
     return splits
 
 
@@ -124,7 +152,10 @@ def _read_fsc147(root: Path) -> Splits:
             needs = "needs `points`, and four [x, y] corners for each of `box_examples_coordinates`"
             return Scene(name, image, where, problem=f"{where}: {needs if name in records else 'is missing'}")
 
-    return {split: [scene(str(name)) for name in lists.get(split, [])] for split in ("train", "val", "test")}
+    return {
+        split: [dataclasses.replace(scene(str(name)), official=True) for name in lists.get(split, [])]
+        for split in ("train", "val", "test")
+    }
 
 
 def _read_paired(images: Path, labels: Path, image_sets: Path | None) -> Splits:
@@ -134,17 +165,22 @@ def _read_paired(images: Path, labels: Path, image_sets: Path | None) -> Splits:
     found = [p for p in files.walk(labels) if p.suffix.lower() in readers or (is_image(p) and labels != images)]
     label_files = {_key(path, labels): path for path in sorted(found, key=lambda p: p.suffix.lower() == ".xml")}
 
+    drawn = [path for path in label_files.values() if is_image(path)]
+    dots = dict(zip(drawn, inspect_all(drawn, _read_dots, "dots 1", lambda path: [path]), strict=True))
+
     def item(key: str, listed_in: str) -> Scene | _Boxed:
         picture, label = pictures.get(key), label_files.get(key)
         name = picture.relative_to(images).as_posix() if picture else key
-        boxed = _Boxed(name, picture or images / key, str(label or listed_in))
+        is_carpk = bool(listed_in and label and label.suffix == ".txt")
+        boxed = _Boxed(name, picture or images / key, str(label or listed_in), official=is_carpk)
         try:
             if picture is None:
                 raise UserError(f"{boxed.where}: its image is missing: there is no {key}.* in {images}")
             if label is None:
                 raise UserError(f"{picture}: its annotation is missing: there is no {key}.* in {labels}")
             if is_image(label):
-                return _read_dots(name, picture, label)
+                points, (width, height) = passed(dots[label])
+                return Scene(name, picture, str(label), np.reshape(points, (-1, 2)), size=(width, height))
             readers[label.suffix.lower()](boxed, label)
         except UserError as error:
             boxed.problem = str(error)
@@ -154,7 +190,7 @@ def _read_paired(images: Path, labels: Path, image_sets: Path | None) -> Splits:
     if not lists:
         # Tools leave notes such as classes.txt among the labels; those name no picture.
         orphans = [key for key, path in label_files.items() if path.suffix.lower() != ".txt"]
-        return {"train": [item(key, "") for key in sorted({*pictures, *orphans})]}
+        return _by_folders([item(key, "") for key in sorted({*pictures, *orphans})], images)
     splits: Splits = {}
     for split, path in lists.items():
         lines = [(number, line.strip()) for number, line in enumerate(files.read_text(path).split("\n"), 1)]
@@ -168,7 +204,7 @@ def _key(path: Path, folder: Path) -> str:
 
 def _split_lists(image_sets: Path) -> dict[str, Path]:
     folder = image_sets / "Main" if (image_sets / "Main").is_dir() else image_sets
-    lists = {split: path for path in files.visible(folder) if (split := split_named(path.stem))}
+    lists = {split: path for path in reversed(files.visible(folder)) if (split := split_named(path.stem))}
     if "train" not in lists and (folder / "trainval.txt").is_file():
         lists = {"train": folder / "trainval.txt"} | {split: path for split, path in lists.items() if split == "test"}
     return lists
@@ -204,7 +240,8 @@ def _read_carpk(boxed: _Boxed, path: Path) -> None:
             boxed.boxes[""].append(box)
 
 
-def _read_dots(name: str, picture: Path, label: Path) -> Scene:
+def _read_dots(label: Path) -> tuple[list[list[float]], tuple[int, int]]:
+    """Return the points as x, y, and the size of their image."""
     dots = open_image(label)
     brightness = np.asarray(dots).max(-1)
     # JPEG leaves faint noise around a dot, while a lossless mask may mark dots with 1.
@@ -216,7 +253,7 @@ def _read_dots(name: str, picture: Path, label: Path) -> Scene:
         rows_columns = np.array(ndimage.center_of_mass(marked, blobs, range(1, count + 1)))
     else:  # a pixel each, even where two touch
         rows_columns = np.argwhere(marked)
-    return Scene(name, picture, str(label), rows_columns[:, ::-1] + 0.5, size=dots.size)
+    return (rows_columns[:, ::-1] + 0.5).tolist(), dots.size
 
 
 def _is_coco(path: Path) -> bool:
@@ -232,10 +269,19 @@ def _read_coco_folder(root: Path, labels: Path | None) -> Splits:
     candidates = [path for path in candidates if path.name.startswith("instances")] or candidates
     sources: dict[str, Path] = {}
     for path in filter(_is_coco, candidates):
-        split = next(filter(None, map(split_named, re.findall("[A-Za-z]+", path.stem))), "train")
+        split = next(filter(None, map(split_named, re.findall("[A-Za-z]+", path.stem))), "")
         if sources.setdefault(split, path) != path:
-            raise UserError(f"{sources[split]} and {path} could both be the {split} split; give one as --data")
-    return {split: _read_coco(path, root) for split, path in sources.items()}
+            raise UserError(
+                f"{sources[split]} and {path} could both be the {split or 'train'} split; give one as --data"
+            )
+    splits: Splits = defaultdict(list)
+    if unnamed := sources.pop("", None):
+        if "train" in sources:
+            raise unclear_split(root, unnamed.name)
+        splits |= _by_folders(_read_coco(unnamed, root), unnamed)
+    for split, path in sources.items():
+        splits[split] += _read_coco(path, root)
+    return splits
 
 
 def _read_coco(path: Path, root: Path) -> list[_Boxed]:
@@ -305,21 +351,25 @@ def _shapes(row: Row, column: str, coordinates: tuple[str, ...]) -> np.ndarray:
     elif isinstance(listed, str):
         try:
             listed = json.loads(listed)
-        except ValueError:
+        except (ValueError, RecursionError):
             listed = "not a list"
     return to_array(listed, len(coordinates), row.where, f"`{column}`")
 
 
-def _choose_category(splits: Splits, category: str | None, source: str) -> dict[str, list[Scene]]:
+def _choose_category(
+    splits: Splits, category: str | None, trained_on: str | None, source: str
+) -> dict[str, list[Scene]]:
     """Turn boxed pictures into scenes that count one class, all classes together, or each class in turn."""
     totals: Counter[str] = Counter()
     for item in (item for items in splits.values() for item in items if isinstance(item, _Boxed)):
         totals.update({label: len(boxes) for label, boxes in item.boxes.items()})
     listing = ", ".join(f"{label or 'unnamed'} {count}" for label, count in totals.most_common(20)) or "none"
-    if category is None:
-        category = totals.most_common(1)[0][0] if totals else "all"
-        if len(totals) > 1:
-            log.warning(f"counting only {category}, the most frequent of the classes ({listing}); see --category")
+    if category is None and trained_on and trained_on in (*totals, "all", "each"):
+        category = trained_on
+    elif category is None and len(totals) > 1:
+        raise UserError(f"{source} has several classes ({listing}); choose with --category NAME, all or each")
+    elif category is None or (category == "commonest" and category not in totals):
+        category = totals.most_common(1)[0][0] if totals else ""
     elif category not in (*totals, "all", "each"):
         raise UserError(f"{source}: no class is named {category}; its classes are {listing}")
 
@@ -334,6 +384,8 @@ def _choose_category(splits: Splits, category: str | None, source: str) -> dict[
                 boxes, problem = to_array(chosen, 4, where, "boxes"), item.problem
             except UserError as error:
                 boxes, problem = np.zeros((0, 4)), str(error)
-            yield Scene(item.name, item.image, where, centres(boxes), boxes, label, item.size, problem)
+            yield Scene(
+                item.name, item.image, where, centres(boxes), boxes, label, item.size, problem, official=item.official
+            )
 
     return {split: [scene for item in items for scene in scenes(item)] for split, items in splits.items()}

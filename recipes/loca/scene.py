@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from common.errors import UserError
 from common.images import ImageSource, open_image, read_source
+from common.inspecting import inspect_all
 from common.samples import digest
 
 # Hand-drawn boxes often run a little past the border. Further out, the coordinates are of another picture.
@@ -27,6 +29,7 @@ class Scene:
     size: tuple[int, int] | None = None  # width, height: as the labels state it, and once checked, as it is
     problem: str | None = None  # met while reading; it matters only if this scene is used
     checksum: str = ""  # of the picture and the labels, once checked
+    official: bool = False  # from a benchmark's own split
 
 
 def to_array(values: Any, columns: int, where: str, what: str) -> np.ndarray:
@@ -37,13 +40,30 @@ def to_array(values: Any, columns: int, where: str, what: str) -> np.ndarray:
             return np.zeros((0, columns))
         if array.shape[1:] == (columns,) and np.isfinite(array).all():
             return array
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise UserError(f"{where}: {what} must be a list of {'[x, y]' if columns == 2 else '[x1, y1, x2, y2]'} numbers")
 
 
 def centres(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, :2] + boxes[:, 2:]) / 2
+
+
+def check_each(scenes: Sequence[Scene]) -> list[Scene | UserError]:
+    """Return each scene checked, or its problem. A scene that passed in an earlier launch is not decoded again."""
+
+    def inspect(scene: Scene) -> tuple[Any, str]:
+        checked = check(scene)
+        return checked.size, checked.checksum
+
+    def about(scene: Scene) -> list[Any]:
+        labels = f"{scene.name} {scene.size} {scene.problem} {len(scene.points)}"
+        return [scene.image, labels, scene.points.tobytes(), scene.boxes.tobytes()]
+
+    return [
+        found if isinstance(found, UserError) else dataclasses.replace(scene, size=tuple(found[0]), checksum=found[1])
+        for scene, found in zip(scenes, inspect_all(scenes, inspect, "scene 1", about), strict=True)
+    ]
 
 
 def check(scene: Scene) -> Scene:

@@ -21,7 +21,10 @@ _JITTER = ColorJitter(brightness=0.4, contrast=0.4, saturation=0.4, hue=0.1)
 def resize(image: Image.Image, boxes: np.ndarray, size: int) -> tuple[Tensor, Tensor]:
     """Return the picture as [3, size, size] in 0..1, and its boxes [K, 4] in those pixels."""
     scale = np.array([size / image.width, size / image.height] * 2)
-    return _stretch(v2.functional.pil_to_tensor(image) / 255, size), torch.from_numpy(boxes * scale).float()
+    # A huge image goes channel by channel, as its floats would take gigabytes.
+    parts = map(image.getchannel, range(3)) if image.width * image.height > 20_000_000 else [image]
+    stretched = torch.cat([_stretch(v2.functional.pil_to_tensor(part).float().div_(255), size) for part in parts])
+    return stretched, torch.from_numpy(boxes * scale).float()
 
 
 def normalise(image: Tensor) -> Tensor:
@@ -65,12 +68,12 @@ class Layout:
         return _stretch(mosaic(copies), size), shrunk * (cropped.sum() / shrunk.sum().clamp(min=1e-20))
 
 
-def draw(tiling: float, jitter: float) -> tuple[Layout, Tensor]:
+def draw(tiling: float, jitter: float, flip: float = 0.5) -> tuple[Layout, Tensor]:
     """Return a layout, which is a mosaic with probability `tiling`, and the colour jitter of each of its pictures."""
     if torch.rand(()) < tiling:
-        layout = Layout((torch.rand(4) < 0.5).tolist(), tuple((1 + torch.rand(2)).tolist()))
+        layout = Layout((torch.rand(4) < flip).tolist(), tuple((1 + torch.rand(2)).tolist()))
     else:
-        layout = Layout([bool(torch.rand(()) < 0.5)])
+        layout = Layout([bool(torch.rand(()) < flip)])
     draws = [colour.draw_jitter(_JITTER) if torch.rand(()) < jitter else colour.jitter_of() for _ in layout.flipped]
     return layout, torch.stack(draws)
 
@@ -85,10 +88,10 @@ def augment_batch(images: Tensor, densities: Tensor, layouts: list[Layout], colo
 
 
 def augment(
-    image: Tensor, density: Tensor, boxes: Tensor, tiling: float, jitter: float
+    image: Tensor, density: Tensor, boxes: Tensor, tiling: float, jitter: float, flip: float = 0.5
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Jitter and mirror one sample, as a mosaic with probability `tiling`. Shapes stay as they are."""
-    layout, colours = draw(tiling, jitter)
+    layout, colours = draw(tiling, jitter, flip)
     images, densities = augment_batch(image[None], density[None], [layout], colours)
     return images[0], densities[0], layout.move(boxes, image.shape[-1])
 

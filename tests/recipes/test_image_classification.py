@@ -48,7 +48,7 @@ def test_folders_and_tables_give_the_same_scores(trained, tmp_path):
         run("--mode", "eval", "--weights", output / "final", "--data", *data, output=tmp_path / "eval")
         probabilities = [row["probability"] for row in read(tmp_path / "eval", "predictions.jsonl")]
         found.append((read(tmp_path / "eval", "results.json")["metrics"], probabilities))
-    assert found[0] == found[1] == found[2] and len(found[0][1]) == 37
+    assert found[0] == found[1] == found[2] and len(found[0][1]) == 11
 
 
 def test_check_lists_every_problem_and_draws_the_rest(trained, tmp_path):
@@ -93,7 +93,9 @@ def test_the_best_model_goes_to_the_hub(trained, tmp_path):
         api().create_repo.side_effect, api().create_repo.return_value.repo_id = None, "me/pets"
         run(*flags, output=tmp_path)
     api().create_repo.assert_called_with("pets", private=True, exist_ok=True)
-    api().upload_folder.assert_called_once_with(repo_id="me/pets", folder_path=Path(tmp_path, "best"))
+    api().upload_folder.assert_called_once_with(
+        repo_id="me/pets", folder_path=Path(tmp_path, "best"), ignore_patterns=["training_samples.npy"]
+    )
 
 
 @pytest.mark.slow

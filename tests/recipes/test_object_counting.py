@@ -22,6 +22,7 @@ from .loca import layouts
 
 MODULE = "recipes.object_counting"
 TINY = ("--config", "smoke", "--batch_size", 2, "--max_steps", 2, "--val_size", 1, "--log_with", "none")
+TINY += ("--category", "commonest")
 
 
 def run(*flags, output):

@@ -112,7 +112,8 @@ def row_per_picture(root):
 
 def split_folders(root):
     voc(root / "Training")
-    voc(root / "Testing")
+    for path in (voc(root / "Testing") / "JPEGImages").glob("[a-z]*"):
+        Image.open(path).rotate(180).save(path)
     return root
 
 

@@ -12,7 +12,7 @@ from recipes.loca.readers import parse_boxes, read_dataset
 from . import layouts
 
 
-def scenes_of(source, category=None, object_size=11, skip_bad=False):
+def scenes_of(source, category="commonest", object_size=11, skip_bad=False):
     return data.checked(read_dataset(str(source), category)["train"], object_size, skip_bad)
 
 
