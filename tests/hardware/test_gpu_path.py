@@ -32,7 +32,7 @@ BARE = {"mixed_precision": None, "config_file": None, "cpu": False}
 def test_bf16_is_the_default_unless_the_launch_chooses(variable, arguments, has_bf16, expected, monkeypatch, tmp_path):
     monkeypatch.setattr(launch.os, "environ", {"ACCELERATE_MIXED_PRECISION": variable} if variable else {})
     monkeypatch.setattr(launch, "default_config_file", tmp_path / "absent")
-    monkeypatch.setattr(launch, "_launcher_arguments", lambda: arguments and argparse.Namespace(**arguments))
+    monkeypatch.setattr(launch, "launcher_arguments", lambda: arguments and argparse.Namespace(**arguments))
     with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: has_bf16):
         assert launch.requested_precision() == expected
 
