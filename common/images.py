@@ -36,6 +36,10 @@ def read_source(source: ImageSource) -> bytes:
     return files.read_bytes(source) if isinstance(source, Path) else source.read_bytes()
 
 
+def size_on_disk(source: ImageSource) -> int:
+    return source.stat().st_size if isinstance(source, Path) else len(source.read_bytes())
+
+
 def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image:
     """Return the picture upright and in 8-bit RGB. Pass `content` if the source has been read already."""
     try:

@@ -12,7 +12,7 @@ from typing import Any
 from PIL import Image
 
 from . import files
-from .images import ImageSource
+from .images import ImageSource, size_on_disk
 
 _LONGEST = 2048  # pixels of a picture's side
 _BLOCK = 4096  # the bytes that the smallest file takes on a disk
@@ -75,7 +75,7 @@ def save_picture(
     `budget` is the input that it shows, or a number of bytes: the picture is shrunk until it is no larger than that.
     """
     if budget is not None and not isinstance(budget, int):
-        budget = budget.stat().st_size if isinstance(budget, Path) else len(budget.read_bytes())
+        budget = size_on_disk(budget)
     most = math.inf if budget is None else max(budget, _BLOCK)
     image = for_viewing(image).convert("RGB")
     while True:
@@ -92,9 +92,9 @@ def save_picture(
     return relative
 
 
-def for_viewing(image: Image.Image) -> Image.Image:
+def for_viewing(image: Image.Image, longest: int = _LONGEST) -> Image.Image:
     """Return an image at its own size, or shrunk to the largest that pictures are drawn at."""
-    return _shrunk(image, _LONGEST / max(image.size)) if max(image.size) > _LONGEST else image
+    return _shrunk(image, longest / max(image.size)) if max(image.size) > longest else image
 
 
 def _shrunk(image: Image.Image, factor: float) -> Image.Image:

@@ -125,9 +125,8 @@ class Splitter(Generic[Item]):
         `splits` are as the data gives them, with nothing held out.
         """
         self.require_apart(splits, source)
-        split = asked or next((name for name in ("test", "val") if name in splits), None)
-        if split is None and "train" not in splits:
-            split = next(iter(splits))
+        held_out = [name for name in ("test", "val", *splits) if name in splits and not name.startswith("train")]
+        split = asked or next(iter(held_out), None) or (None if "train" in splits else next(iter(splits)))
         training = list(splits.get("train", []))
 
         if "train" in splits and "val" not in splits and split in (None, "train", "val"):

@@ -1,7 +1,7 @@
 """Find the box that a phrase names, with VLTVG. docs/visual_grounding.md is the manual.
 
 accelerate launch recipes/visual_grounding.py                                   # the demo
-accelerate launch recipes/visual_grounding.py --config refcoco --data DATA/     # the paper's run
+accelerate launch recipes/visual_grounding.py --config refcoco --data DATA/ --detr detr-r50-unc.pth  # the paper's run
 python recipes/visual_grounding.py --mode predict --weights RUN/best --input photo.jpg --phrase "the dog on the left"
 """
 
@@ -22,16 +22,17 @@ from common.monitor import describe
 from common.options import RunOptions, option
 from common.results import Evaluation, Picture
 from common.run import Run
+from common.splits import fitted
 from recipes.vltvg import data, demo
 from recipes.vltvg.boxes import overlap, to_canvas
-from recipes.vltvg.checkpoint import build_model
+from recipes.vltvg.checkpoint import STOCK_DETR, build_model
 from recipes.vltvg.groups import PRETRAINED, idle_modules, parameter_groups
 from recipes.vltvg.inference import answer
 from recipes.vltvg.loss import grounding_loss
 from recipes.vltvg.phrases import mirror
 from recipes.vltvg.pictures import draw_sample, explain
-from recipes.vltvg.query import Query, checked
-from recipes.vltvg.readers import Layout, Splits, read_dataset, read_inputs
+from recipes.vltvg.query import Query, checked, sound
+from recipes.vltvg.readers import COCO_BENCHMARKS, Layout, Splits, read_dataset, read_inputs
 from recipes.vltvg.transforms import Augmentation
 
 log = logging.getLogger(__name__)
@@ -93,9 +94,9 @@ class Options(RunOptions):
     l1_weight: float = option(5.0, "of the box's L1 distance")
     giou_weight: float = option(2.0, "of 1 - GIoU")
     aux_loss: bool = option(True, "train every stage's box; false trains the last alone")
-    crop: float = option(0.5, "probability of a crop, for phrases that name no position")
+    crop: float | None = option(None, "probability of a crop (default: 0.5 on a benchmark, 0 on your own data)")
     jitter: float = option(0.8, "probability of colour jitter")
-    flip: float = option(0.5, "probability of mirroring; it exchanges left and right in English only")
+    flip: float | None = option(None, "likewise of mirroring, which exchanges the English words left and right")
     scale: bool = option(True, "shrink the picture to between 70 and 100 percent of the canvas")
     shift: bool = option(True, "place it anywhere on the canvas")
 
@@ -104,7 +105,7 @@ class Options(RunOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("val_size", "lr", "lr_drop", "demo_train", "demo_held_out")
-        if name := next((name for name in ("crop", "jitter", "flip") if getattr(self, name) > 1), None):
+        if name := next((name for name in ("crop", "jitter", "flip") if (getattr(self, name) or 0) > 1), None):
             raise UserError(f"--{name} is a probability, and cannot exceed 1")
         if self.shuffle_phrases and self.mode != "eval":
             raise UserError("--shuffle_phrases is for --mode eval")
@@ -113,12 +114,14 @@ class Options(RunOptions):
 def train(run: Run, options: Options, queries: list[Query], val_queries: list[Query]) -> None:
     vocabulary = (phrase for query in queries for phrase in (query.phrase, mirror(query.phrase)))
     model = build_model(options, options.detr, options.text_encoder, vocabulary)
-    augmentation = Augmentation(options.crop, options.jitter, options.flip, options.scale, options.shift)
-    train_set = data.TrainingSet(queries, model, augmentation, on_device=True)
+    train_set = data.TrainingSet(queries, model, augmentation(options, queries), on_device=True)
+    if options.val_split != options.train_split or options.val_split == "val":
+        val_queries = data.Pictures(queries).unseen(val_queries, options.val_split, run.provenance, queries)
+    run.provenance.baseline = data.mean_box(queries)  # the export remembers it, for data without a training split
     val_set = data.PictureSet(val_queries, model)
     steps_per_epoch, _ = run.length(train_set)
 
-    if options.detr == "none" and options.weights is None:
+    if options.detr == "none" and not (options.weights or options.resume_from):
         model.backbone.calibrate(data.calibration_pixels(queries, model))
     if options.detr != "none" and options.backbone != "tiny":  # as in DETR, pretrained early layers stay as they are
         for name in ("conv1", "layer1"):
@@ -150,49 +153,59 @@ def train(run: Run, options: Options, queries: list[Query], val_queries: list[Qu
         log.info(f"rehearsing a step as it will be after epoch {options.freeze_epochs}, to see that it fits in memory")
         for batch in run.rehearsal(train_set, data.collate):
             run.backward(loss_of(batch, frozenset()))
-    for step in run.steps(train_set, data.collate):
+    for step in run.steps(train_set, data.collate, val_set):
         for batch in step:
             run.backward(loss_of(batch, idle if step.epoch < options.freeze_epochs else frozenset()))
         run.update(optimizer, schedule)
         if step.should_evaluate:
-            run.report(score(run, options, val_set, options.val_split))
+            run.report(score(run, options, val_set, options.val_split, run.provenance.baseline))
 
 
-def score(run: Run, options: Options, dataset: data.PictureSet, split: str) -> Evaluation:
+def score(run: Run, options: Options, dataset: data.PictureSet, split: str, mean_box: list[float] | None) -> Evaluation:
+    """Score a split. `mean_box` is that of this data's training split, if it has one."""
     from recipes.vltvg.metrics import box_accuracy  # `evaluate` takes seconds to import
 
-    queries, found, model_seconds = dataset.queries, [], 0.0
-    truths = torch.tensor([query.box for query in queries], dtype=torch.float64)
-    sizes = torch.tensor([query.size for query in queries])
+    out, answered, model_seconds = run.predictions(dataset, data.collate), 0, 0.0
     with run.evaluating() as model:
         start = time.perf_counter()
-        for batch in run.batches(dataset, data.collate):
+        for _, batch in out.batches():
             loaded = time.perf_counter()
-            for one in answer(model, batch, queries):
-                found.append((one.number, one.region.tolist(), one.canvas_box.tolist(), one.boxes[-1].tolist()))
+            for one in answer(model, batch, dataset.queries):
+                on_canvas = {"region": one.region.tolist(), "canvas_box": one.canvas_box.tolist()}
+                out.add(dataset.group_of[one.number], {"query": one.number, "box": one.boxes[-1].tolist()} | on_canvas)
+                answered += 1
             model_seconds += time.perf_counter() - loaded
-        _, regions, fractions, corners = zip(*sorted(run.gather(found)), strict=True)
         seconds = time.perf_counter() - start
 
-        boxes = torch.tensor(corners, dtype=torch.float64)
+        found = sorted(out.rows(), key=lambda row: row["query"])
+        queries = [dataset.queries[row["query"]] for row in found]
+        truths = torch.tensor([query.box for query in queries], dtype=torch.float64)
+        boxes = torch.tensor([row["box"] for row in found], dtype=torch.float64)
         ious, _ = overlap(boxes, truths)
         rows = [
             {"image": query.name, "phrase": query.phrase, "box": box, "true_box": query.box, "iou": iou}
-            for query, box, iou in zip(queries, corners, ious.tolist(), strict=True)
+            for query, box, iou in zip(queries, boxes.tolist(), ious.tolist(), strict=True)
         ]
+
         spread = range(0, len(rows), max(1, len(rows) // 6))[:6]
         pictures = []
         for section, indices in {"Samples": spread, "Worst": ious.argsort(stable=True)[:6].tolist()}.items():
             for index in indices if run.is_main else []:
-                (one,) = answer(model, data.collate([dataset.sample([index])]), queries, attention=True)
+                sample = dataset.sample([found[index]["query"]])
+                (one,) = answer(model, data.collate([sample]), dataset.queries, attention=True)
                 query, image = queries[index], explain(queries[index], one, dataset.canvas)
                 pictures.append(Picture(section, query.name, f"{query.phrase}: IoU {ious[index]:.2f}", image))
-                if options.mode == "eval":
-                    rows[index]["picture"] = run.save_picture(index, query.name, image)
+                if run.draws:
+                    rows[index]["picture"] = run.save_picture(index, query.name, image, dataset.budget(one.number))
 
-    target = to_canvas(truths, sizes, torch.tensor(regions), dataset.canvas)
-    losses = grounding_loss(torch.tensor([fractions]), target, options.l1_weight, options.giou_weight)
-    timings = {"seconds": seconds, "model_seconds": model_seconds, "phrases_per_second": len(rows) / seconds}
+    sizes = torch.tensor([query.size for query in queries])
+    target = to_canvas(truths, sizes, torch.tensor([row["region"] for row in found]), dataset.canvas)
+    fractions = torch.tensor([[row["canvas_box"] for row in found]])
+    losses = grounding_loss(fractions, target, options.l1_weight, options.giou_weight)
+    guess, guess_name = fitted(mean_box, run.provenance.baseline, lambda: data.mean_box(queries), "mean box")
+
+    speed = sum(run.gather([answered])) / seconds  # of this launch, which may have gone on after a stop
+    timings = {"seconds": seconds, "model_seconds": model_seconds, "phrases_per_second": speed}
     if options.mode == "eval":
         log.info(f"{len(rows)} phrases on {len(dataset)} pictures: {describe(timings)}")
     return Evaluation(
@@ -200,8 +213,8 @@ def score(run: Run, options: Options, dataset: data.PictureSet, split: str) -> E
         metrics=box_accuracy(boxes, truths),
         main="accuracy_0.5",
         higher_is_better=True,
-        baseline=box_accuracy((truths / sizes.tile(2)).mean(0) * sizes.tile(2), truths),
-        baseline_name="mean box",
+        baseline=box_accuracy(torch.tensor(guess, dtype=torch.float64) * sizes.tile(2), truths),
+        baseline_name=guess_name,
         split=f"{split} (phrases shuffled)" if options.shuffle_phrases else split,
         losses={name: float(losses[name]) for name in ("loss", "l1", "giou")},
         predictions=rows,
@@ -211,41 +224,71 @@ def score(run: Run, options: Options, dataset: data.PictureSet, split: str) -> E
 
 
 def evaluate(run: Run, options: Options, splits: Splits, source: str) -> None:
-    split = options.split or next((name for name in ("test", "val") if name in splits), next(iter(splits)))
-    if split == "val" and "val" not in splits and "train" in splits:  # the pictures that training holds out
-        _, queries = data.train_and_val(splits, ("train", "val"), source, options.val_size, options.skip_bad_samples)
-    else:
-        queries = data.select(splits, split, source, options.skip_bad_samples)
+    if options.split == "trainval":
+        splits = splits | {"trainval": data.named(splits, "trainval", source)}
+    pictures = data.Pictures(next(iter(splits.values())), options.skip_bad_samples)
+    chosen = pictures.for_evaluation(splits, options.split, options.val_size, run.provenance, source)
+    queries = checked(chosen.items, options.skip_bad_samples)
     if options.shuffle_phrases:
         queries = data.shuffle_phrases(queries, options.seed)
+
+    # An export brings its baseline. For other weights, the training images are opened to learn their sizes.
+    mean_box = None
+    if run.provenance.baseline is None and (training := sound(chosen.training)):
+        mean_box = data.mean_box(training)
     model = run.prepare(build_model(options, options.detr, options.text_encoder))
-    run.report(score(run, options, data.PictureSet(queries, model), split))
+    run.report(score(run, options, data.PictureSet(queries, model), chosen.split, mean_box))
 
 
 def predict(run: Run, options: Options, layout: Layout) -> None:
     queries = checked(read_inputs(str(options.input), options.phrase, layout), options.skip_bad_samples)
     dataset = data.PictureSet(queries, run.prepare(build_model(options, options.detr, options.text_encoder)))
-    found = []
-    pictures: list[Picture] = []
+    out = run.predictions(dataset, data.collate)
     with run.evaluating() as model:
-        for batch in run.batches(dataset, data.collate):
-            for one in answer(model, batch, queries, attention=True):
+        for _, batch in out.batches():
+            for one in answer(model, batch, queries, attention=run.draws):
                 query = queries[one.number]
-                image = explain(query, one, dataset.canvas)
-                row = {"image": query.name, "phrase": query.phrase, "box": one.boxes[-1].tolist()}
-                found.append((one.number, row | {"picture": run.save_picture(one.number, query.name, image)}))
-                if len(pictures) < 12:
-                    pictures.append(Picture("Predictions", query.name, query.phrase, image))
-    rows: list[dict[str, Any]] = [row for _, row in sorted(run.gather(found))]
+                row = {"image": query.name, "phrase": query.phrase, "box": one.boxes[-1].tolist(), "query": one.number}
+                out.add(dataset.group_of[one.number], row)
+                if run.draws:
+                    image = explain(query, one, dataset.canvas)
+                    out.add_picture(one.number, query.name, image, query.phrase, dataset.budget(one.number))
+
+    rows = sorted(out.rows(), key=lambda row: row.pop("query"))  # a table may return to a picture
     for row in rows[:20]:
         log.info(f"{row['image']}, {row['phrase']}: {[round(value) for value in row['box']]}")
-    run.write_predictions(rows, pictures)
+    run.write_predictions(rows, out.pictures())
+
+
+def augmentation(options: Options, queries: list[Query]) -> Augmentation:
+    # The benchmarks' phrases were learned under these. A user's may name a side or a neighbour in any words.
+    usual = 0.5 if data.benchmark_of(queries) else 0.0
+    crop, flip = (usual if chance is None else chance for chance in (options.crop, options.flip))
+    return Augmentation(crop, options.jitter, flip, options.scale, options.shift)
+
+
+def require_clean_start(options: Options, splits: Splits) -> None:
+    """The stock DETR was trained on the images that RefCOCO evaluates on, so it is used there only by name."""
+    if data.benchmark_of(next(iter(splits.values()))) not in COCO_BENCHMARKS or options.weights:
+        return
+    if options.detr is None and not options.resume_from:
+        raise UserError(
+            "the stock DETR was trained on this benchmark's evaluation images. Give --detr a file that was not, such "
+            f"as the authors' detr-r50-unc.pth, or accept a marked score with --detr {STOCK_DETR['resnet50']}"
+        )
+    if options.detr in (None, *STOCK_DETR.values()):
+        log.warning("the stock DETR was trained on these evaluation images: scores do not compare with the paper's")
+
+
+def splits_to_check(source: str, layout: Layout) -> Splits:
+    splits = read_dataset(source, layout)
+    data.Pictures(next(iter(splits.values()))).require_apart(splits, source)
+    return splits
 
 
 def as_trained(options: Options, split: str, queries: list[Query]) -> data.Canvases:
-    asked = options.crop, options.jitter, options.flip, options.scale, options.shift
-    augmentation = Augmentation(*asked) if split == options.train_split else Augmentation(0, 0, 0, False, False)
-    return data.Canvases(checked(queries, skip_bad=True), options.image_size, augmentation)
+    changes = augmentation(options, queries) if split == options.train_split else Augmentation(0, 0, 0, False, False)
+    return data.Canvases(checked(queries, skip_bad=True), options.image_size, changes)
 
 
 @script
@@ -259,11 +302,12 @@ def main() -> None:
         if source == "demo":
             source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out))
         if options.mode == "check":
-            return check_data(run, lambda: read_dataset(source, layout), partial(as_trained, options), draw_sample)
+            return check_data(run, partial(splits_to_check, source, layout), partial(as_trained, options), draw_sample)
         splits = read_dataset(source, layout)
         log.info(f"data: {', '.join(f'{len(queries)} {split}' for split, queries in splits.items())} from {source}")
         if options.mode == "eval":
             return evaluate(run, options, splits, source)
+        require_clean_start(options, splits)
         names = options.train_split, options.val_split
         train(run, options, *data.train_and_val(splits, names, source, options.val_size, options.skip_bad_samples))
 

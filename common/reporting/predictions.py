@@ -20,7 +20,7 @@ from .. import files
 from ..engine.loading import Collate, Samples
 from ..errors import UserError
 from ..images import ImageSource, open_image
-from ..results import Picture, save_picture
+from ..results import Picture, for_viewing, save_picture
 from ..samples import settle_problems
 
 Row = dict[str, Any]
@@ -43,6 +43,7 @@ class Predictions:
         self._journal = journal  # a folder; in training, rows stay in memory
         self._entries: list[tuple[int, Row, Any]] = []  # a sample's index, a row, and its picture's name and caption
         self._problems: dict[int, UserError] = {}
+        self._sharp: dict[str, Image.Image] = {}  # for the report, where a file's budget need not hold
 
     def batches(self) -> Iterator[tuple[list[int], Any]]:
         """Yield the sample indices and the content of this process's batches, without those of an earlier launch."""
@@ -71,6 +72,8 @@ class Predictions:
         index, row, _ = self._entries.pop()
         path = save_picture(self._journal.parents[1], number, name, image, budget)
         self._entries.append((index, row | {"picture": path}, (name, caption)))
+        if len(self._sharp) < _SHOWN:
+            self._sharp[path] = for_viewing(image, 900)
 
     def skip(self, index: int, problem: UserError) -> None:
         """Treat a sample of the current batch like one that could not be loaded."""
@@ -89,7 +92,7 @@ class Predictions:
             return []
         drawn = ((row["picture"], *label) for _, row, label in self._all_entries() if label)
         return [
-            Picture("Predictions", name, caption, open_image(self._journal.parents[1] / path))
+            Picture("Predictions", name, caption, self._sharp.get(path) or open_image(self._journal.parents[1] / path))
             for path, name, caption in islice(drawn, _SHOWN)
         ]
 

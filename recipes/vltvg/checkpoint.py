@@ -15,7 +15,7 @@ from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import architecture_of, convert_resnet
 from common.options import RunOptions
-from common.weights import fetch_file, is_foreign_file, load_strictly, read_tensors, rename
+from common.weights import describe_source, fetch_file, is_foreign_file, load_strictly, read_tensors, rename
 
 from . import text
 from .model import Vltvg, VltvgConfig
@@ -84,8 +84,9 @@ def build_model(options: RunOptions, detr: str | None, text_encoder: str, phrase
     """
     asked = {f.name: getattr(options, f.name) for f in dataclasses.fields(VltvgConfig) if f.name != "bert"}
     VltvgConfig(**asked)  # a bad option should not wait for a download
-    path = Path(options.weights or "").expanduser()
-    if options.weights is None:
+    source = options.resume_from or options.weights
+    path = Path(source or "").expanduser()
+    if source is None:
         model = _from_parts(detr, text_encoder, phrases, asked, "text_layers" in options.given)
     elif is_foreign_file(path):
         tensors = read_tensors(path, "model")
@@ -93,11 +94,11 @@ def build_model(options: RunOptions, detr: str | None, text_encoder: str, phrase
         model = from_authors(tensors, path, tokenizer, **asked, bert=bert)
     else:
         changes = {name: asked[name] for name in _FREE & options.given}
-        model = Vltvg.from_pretrained(options.weights, **changes)
+        model = Vltvg.from_pretrained(source, **changes)
     for name, value in asked.items():
         if (found := getattr(model.config, name)) != value:
             if name in options.given:
-                raise UserError(f"{options.weights or detr} has {name} {found}, but the options ask for {value}")
+                raise UserError(f"{source or detr} has {name} {found}, but the options ask for {value}")
             setattr(options, name, found)
     return model
 
@@ -149,8 +150,9 @@ def _from_parts(
     else:
         load_strictly(model.bert, text_models.read_text_model(text_encoder), text_encoder)
     log.info(f"{model.config.backbone} and encoder: {'random' if detr == 'none' else detr}; text: {text_encoder}")
-    if detr in STOCK_DETR.values():
-        log.info(
-            "this DETR was trained on RefCOCO's evaluation images too: scores there do not compare with the paper's"
-        )
+    if detr != "none":
+        seen = ", trained on RefCOCO's evaluation images too" if detr in STOCK_DETR.values() else ""
+        model.provenance.facts["detector"] = describe_source(detr) + seen
+    if text_encoder != "tiny":
+        model.provenance.facts["text encoder"] = describe_source(text_encoder)
     return model

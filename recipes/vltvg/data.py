@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from common.errors import UserError
-from common.images import open_image
+from common.images import open_image, size_on_disk
 from common.samples import digest, hold_out
+from common.splits import Splitter
 
 from . import phrases, transforms
 from .model import Vltvg
@@ -26,27 +28,60 @@ from .text import tokenize
 log = logging.getLogger(__name__)
 
 
-def select(splits: Splits, name: str, source: str, skip_bad: bool) -> list[Query]:
-    """Return a split, checked. "trainval" is train and val together, unless the data has its own."""
+class Pictures(Splitter[Query]):
+    """Splits queries by whole pictures, in the order of their digests."""
+
+    def __init__(self, queries: Sequence[Query], skip_bad: bool = False) -> None:
+        super().__init__(lambda query: query.name, lambda query: [query.image], benchmark=bool(benchmark_of(queries)))
+        self.skip_bad = skip_bad
+
+    def require_apart(self, splits: Mapping[str, Sequence[Query]], source: object) -> None:
+        repeats = {"trainval"} if "train" in splits else set()
+        super().require_apart({name: queries for name, queries in splits.items() if name not in repeats}, source)
+
+    def hold_out(self, items: Sequence[Query], size: float) -> tuple[list[Query], list[Query]]:
+        return hold_out(checked(items, self.skip_bad), size, lambda query: query.picture_id)
+
+
+def benchmark_of(queries: Iterable[Query]) -> str:
+    """Return the name of the published dataset that the queries are from, or "" for a user's own."""
+    return next((query.benchmark for query in queries if query.benchmark), "")
+
+
+def named(splits: Splits, name: str, source: str) -> list[Query]:
+    """Return a split. "trainval" is train and val together, unless the data has its own."""
     parts = ["train", "val"] if name == "trainval" and name not in splits else [name]
     if not splits.keys() >= set(parts):
         raise UserError(f"{source} has no {name} split, only {', '.join(splits)}")
-    return checked([query for part in parts for query in splits[part]], skip_bad)
+    return [query for part in parts for query in splits[part]]
+
+
+def select(splits: Splits, name: str, source: str, skip_bad: bool) -> list[Query]:
+    return checked(named(splits, name, source), skip_bad)
 
 
 def train_and_val(
     splits: Splits, names: tuple[str, str], source: str, val_size: float, skip_bad: bool
 ) -> tuple[list[Query], list[Query]]:
     """Return the two named splits, checked. If the data lacks "val", whole pictures of the first are held out."""
-    train = select(splits, names[0], source, skip_bad)
+    train = named(splits, names[0], source)
+    pictures = Pictures(train, skip_bad)
+    pictures.require_apart(splits, source)
     if names[1] == "val" and ("val" not in splits or names[0] in ("trainval", "val")):
         log.info(f"validating on pictures held out of {names[0]} (--val_size {val_size:g})")
-        return hold_out(train, val_size, lambda query: query.picture_id)
+        return pictures.hold_out(train, val_size)
     if names[1] == names[0]:
         log.warning(f"validating on {names[0]}, the training split: scores show the fit, not what generalises")
     elif names[1].startswith("test"):
         raise UserError(f"--val_split {names[1]} would pick the best model on test data")
-    return train, select(splits, names[1], source, skip_bad)
+    return checked(train, skip_bad), select(splits, names[1], source, skip_bad)
+
+
+def mean_box(queries: Sequence[Query]) -> list[float]:
+    """Return the mean of checked queries' boxes, as x1, y1, x2, y2 in fractions of the picture."""
+    boxes, sizes = np.array([query.box for query in queries]), np.array([query.size for query in queries])
+    fractions: list[float] = (boxes / np.tile(sizes, 2)).mean(0).tolist()
+    return fractions
 
 
 def shuffle_phrases(queries: Sequence[Query], seed: int) -> list[Query]:
@@ -56,7 +91,19 @@ def shuffle_phrases(queries: Sequence[Query], seed: int) -> list[Query]:
     return [dataclasses.replace(query, phrase=queries[lender[index]].phrase) for index, query in enumerate(queries)]
 
 
-class Canvases:
+class _Queries:
+    """What tells a run that its queries have changed, and what an export remembers of them."""
+
+    def __init__(self, queries: list[Query]) -> None:
+        self.queries = queries
+        self.fingerprint = digest(f"{query.picture_id} {query.box} {query.phrase}" for query in queries)
+
+    @functools.cached_property
+    def contents(self) -> list[str]:
+        return Pictures(self.queries).all_contents(self.queries)
+
+
+class Canvases(_Queries):
     """One augmented picture for each checked query, with its `target` box and whether it was `mirrored`.
 
     With `on_device`, a sample's `colours` are only drawn, and `augmented` applies them to its batch.
@@ -65,9 +112,9 @@ class Canvases:
     def __init__(
         self, queries: list[Query], canvas: int, augmentation: transforms.Augmentation, on_device: bool = False
     ) -> None:
-        self.queries, self.canvas, self.augmentation, self.on_device = queries, canvas, augmentation, on_device
+        super().__init__(queries)
+        self.canvas, self.augmentation, self.on_device = canvas, augmentation, on_device
         self.names = [f"{query.name} ({query.phrase})" for query in queries]
-        self.fingerprint = digest(f"{query.picture_id} {query.box} {query.phrase}" for query in queries)
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -99,22 +146,30 @@ class TrainingSet(Canvases):
         return sample | {"tokens": [(self.mirrored_tokens if sample["mirrored"] else self.tokens)[index]]}
 
 
-class PictureSet:
+class PictureSet(_Queries):
     """One sample for each picture, with all of its phrases, so that it is decoded and encoded once."""
 
     def __init__(self, queries: list[Query], model: Vltvg) -> None:
-        self.queries, self.canvas = queries, model.config.image_size
+        super().__init__(queries)
+        self.canvas = model.config.image_size
         self.tokens = tokenize(model.tokenizer, [query.phrase for query in queries], model.config.max_tokens)
         groups: dict[str, list[int]] = defaultdict(list)
         for index, query in enumerate(queries):
             groups[query.picture_id].append(index)
         self.groups = list(groups.values())
+        self.names = [", ".join(dict.fromkeys(queries[index].name for index in group)) for group in self.groups]
+        self.group_of = {index: number for number, group in enumerate(self.groups) for index in group}
 
     def __len__(self) -> int:
         return len(self.groups)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self.sample(self.groups[index])
+
+    def budget(self, index: int) -> int:
+        """Return a query's share of the bytes of its image, which is what its picture for viewing may take."""
+        image = self.queries[index].image
+        return size_on_disk(image) // len(self.groups[self.group_of[index]])
 
     def sample(self, indices: list[int]) -> dict[str, Any]:
         """Return the sample of some queries about one picture."""

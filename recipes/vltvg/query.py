@@ -9,7 +9,8 @@ from typing import Literal
 
 from common.errors import UserError
 from common.images import ImageSource, open_image, read_source
-from common.samples import check_all, digest
+from common.inspecting import inspect_all
+from common.samples import attempt_all, digest, usable
 
 from .phrases import is_empty
 
@@ -30,6 +31,7 @@ class Query:
     problem: str | None = None  # met while reading; it matters only if this query is used
     size: tuple[int, int] = (0, 0)  # the picture's width and height, once checked
     picture_id: str = ""  # a digest of its bytes, once checked: tables store one picture many times
+    benchmark: str = ""  # the published dataset that it is from, if any
 
 
 def corners(numbers: Sequence[float], box_format: BoxFormat) -> Box:
@@ -40,15 +42,20 @@ def corners(numbers: Sequence[float], box_format: BoxFormat) -> Box:
 
 
 def checked(queries: Sequence[Query], skip_bad: bool) -> list[Query]:
-    """Decode each picture once, and compare every phrase and box with it."""
+    return usable(_check_each(queries), skip_bad)
 
-    def inspect(image: ImageSource) -> tuple[tuple[int, int], str] | str:
-        """Return the size and a digest, or the fault as text, which each row that has it then reports."""
-        try:
-            content = read_source(image)
-            return open_image(image, content).size, digest([content])
-        except UserError as error:
-            return str(error)
+
+def sound(queries: Sequence[Query]) -> list[Query]:
+    """Return the queries that pass the check, for uses in which the others do not matter."""
+    return [query for query in _check_each(queries) if isinstance(query, Query)]
+
+
+def _check_each(queries: Sequence[Query]) -> list[Query | UserError]:
+    """Decode each picture, unless an earlier launch has, and compare every phrase and box with it."""
+
+    def inspect(image: ImageSource) -> tuple[tuple[int, int], str]:
+        content = read_source(image)
+        return open_image(image, content).size, digest([content])
 
     def check(query: Query) -> Query:
         if query.problem:
@@ -56,15 +63,15 @@ def checked(queries: Sequence[Query], skip_bad: bool) -> list[Query]:
         if is_empty(query.phrase):
             raise UserError(f"{query.where}: the phrase is empty")
         found = pictures[query.image]
-        if isinstance(found, str):
-            raise UserError(found if query.where == str(query.image) else f"{query.where}: {found}")
-        size, picture_id = found
-        box = query.box and _in_pixels(query, query.box, *size)
-        return dataclasses.replace(query, box=box, relative=False, size=size, picture_id=picture_id)
+        if isinstance(found, UserError):
+            raise UserError(str(found) if query.where == str(query.image) else f"{query.where}: {found}")
+        (width, height), picture_id = found
+        box = query.box and _in_pixels(query, query.box, width, height)
+        return dataclasses.replace(query, box=box, relative=False, size=(width, height), picture_id=picture_id)
 
     images = list(dict.fromkeys(query.image for query in queries if not query.problem))
-    pictures = dict(zip(images, check_all(images, inspect, False), strict=True))
-    return check_all(queries, check, skip_bad)
+    pictures = dict(zip(images, inspect_all(images, inspect, "image 1", lambda image: [image]), strict=True))
+    return attempt_all(queries, check)
 
 
 def _in_pixels(query: Query, box: Box, width: int, height: int) -> Box:

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 import re
 from collections import defaultdict
@@ -18,11 +19,16 @@ from common import files
 from common.errors import UserError
 from common.images import is_image
 from common.pickles import read_plain_pickle
-from common.tables import TABLE_SUFFIXES, Row, is_table, read_table, split_named, to_number
+from common.split_names import split_named
+from common.tables import TABLE_SUFFIXES, Row, is_table, read_table, to_number
 
 from .query import Box, BoxFormat, Query, corners
 
+log = logging.getLogger(__name__)
+
 Splits = dict[str, list[Query]]
+
+COCO_BENCHMARKS = ("refcoco", "unc", "unc+", "gref", "gref_umd")  # their evaluation images are COCO's training images
 
 _MORE_SPLITS = ("trainval", "testA", "testB")
 _INDEX_FORMATS: dict[str, BoxFormat] = {
@@ -139,6 +145,8 @@ def _read_folder(root: Path, layout: Layout) -> Splits:
         named = [file for file in tables if _split_of_file(file)]
         if not named and len(tables) > 1:
             raise UserError(f"{root} holds several tables, none named for a split: give --data one of them")
+        for file in sorted(set(tables) - set(named)) if named else []:
+            log.warning(f"passed over {file}, whose name is no split's")
         return _read_tables([str(file) for file in named or tables], layout)
     if layout.dataset not in found and (layout.dataset or len(found) > 1):
         missing = f"has no {layout.dataset}; it " if layout.dataset else ""
@@ -153,7 +161,7 @@ def _read_index(paths: list[Path], root: Path, layout: Layout) -> Splits:
     for path in paths:
         dataset, _, split = path.stem.rpartition("_")
         box_format = _box_format(_INDEX_FORMATS.get(dataset), layout, str(path))
-        rows = read_plain_pickle(path)
+        rows, benchmark = read_plain_pickle(path), dataset if dataset in _INDEX_FORMATS else ""
         if not isinstance(rows, list):
             raise UserError(
                 f"{path}: expected a list of (image, mask, box, phrase, attributes) or (image, box, phrase)"
@@ -164,7 +172,8 @@ def _read_index(paths: list[Path], root: Path, layout: Layout) -> Splits:
             where = f"{path}, row {number}"
             match row:
                 case (str(name), box, str(phrase)) | (str(name), _, box, str(phrase), _):
-                    queries.append(_labelled(Query(name, images.find(name), where, phrase), box, box_format, layout))
+                    query = Query(name, images.find(name), where, phrase, benchmark=benchmark)
+                    queries.append(_labelled(query, box, box_format, layout))
                 case _:
                     problem = f"{where}: expected (image, mask, box, phrase, attributes) or (image, box, phrase)"
                     queries.append(Query("", path, where, problem=problem))
@@ -195,7 +204,7 @@ def _read_refs(path: Path, layout: Layout) -> Splits:
             problem = f"{where}: {listing.name} lacks image {ref['image_id']} or annotation {ref['ann_id']}"
             query = Query("", path, where, problem=problem)
         else:
-            query = _labelled(Query(name, images.find(name), where), box, box_format, layout)
+            query = _labelled(Query(name, images.find(name), where, benchmark="refcoco"), box, box_format, layout)
         splits[split_named(split, _MORE_SPLITS) or split] += [dataclasses.replace(query, phrase=p) for p in phrases]
     return splits
 
@@ -208,6 +217,8 @@ def _read_tables(sources: list[str], layout: Layout) -> Splits:
         for row, picture in _rows(source, layout):
             if not columns:
                 columns, box_format = _box_columns(row, layout, source)
+            if any(row.values.keys() >= set(marks) for marks in _HUB_FORMATS):
+                picture = dataclasses.replace(picture, benchmark="refcoco")
             cells = [row.values.get(column) for column in columns]
             query = _labelled(picture, cells if len(cells) > 1 else cells[0], box_format, layout)
             splits[row.split or default_split] += [dataclasses.replace(query, phrase=p) for p in _row_phrases(row)]
@@ -237,7 +248,7 @@ def _row_phrases(row: Row) -> list[str]:
         raise UserError(f"{row.where}: no `phrase` column among {', '.join(['image', *row.values])}")
     cell = row.values[column]
     if isinstance(cell, str) and re.fullmatch(r"\[\s*['\"{].*\]", cell, re.DOTALL):  # a list, saved in a CSV file
-        with contextlib.suppress(ValueError, TypeError, SyntaxError):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             cell = ast.literal_eval(cell)
     entries = [
         entry.get("sent") if isinstance(entry, dict) else entry
