@@ -16,7 +16,8 @@ from typing import Any, NoReturn, TypeVar
 import yaml
 from transformers import HfArgumentParser
 
-from .engine.record import default_of, has_saved, read_record, stored_options
+from .engine.record import default_of, has_saved, read_record, stored_config, stored_options
+from .engine.sources import is_in_package, is_shipped
 from .errors import UserError, first_line
 from .files import read_text
 from .options import RunOptions
@@ -33,7 +34,8 @@ def parse_options(kind: type[Options], presets: Presets, argv: Sequence[str] | N
     flags = parser.read(sys.argv[1:] if argv is None else argv)
     if flags.get("mode", "train") == "train" and not flags.keys() & {"config", "data"}:
         flags["config"] = "demo"
-    values = _read_config(_locate(flags["config"], presets, Path()), parser, ()) if "config" in flags else {}
+    origins: dict[str, Path] = {}
+    values = _read_config(_locate(flags["config"], presets, Path()), parser, (), origins) if "config" in flags else {}
     if "epochs" in flags:
         values.pop("max_steps", None)  # or the file's length would silently outrank the flag
     values |= flags
@@ -44,13 +46,11 @@ def parse_options(kind: type[Options], presets: Presets, argv: Sequence[str] | N
     else:
         output_dir = values["output_dir"]
 
-    # Defaults change between releases, and must not change a run that has begun.
-    stored = _stored(kind, values, Path(output_dir).expanduser())
-    kept = {name: value for name, value in stored.items() if values.get(name) is None}
+    kept = _kept(kind, values, Path(output_dir).expanduser(), {n: p for n, p in origins.items() if n not in flags})
     options = kind(**values | kept)
-    options.output_dir = output_dir
-    options.given = set(values)
-    options.kept = {name: value for name, value in kept.items() if value != default_of(kind, name)}
+    options.output_dir, options.given = output_dir, set(values)
+    options.kept = {name: value for name, value in kept.items() if value != values.get(name, default_of(kind, name))}
+
     if options.mode != "predict" and options.data is None:
         raise UserError(f"--mode {options.mode} needs --data")
     if options.mode == "predict" and options.input is None:
@@ -63,18 +63,28 @@ def parse_options(kind: type[Options], presets: Presets, argv: Sequence[str] | N
     return options
 
 
-def _stored(kind: type[RunOptions], values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Return the options of the run that this launch resumes, or whose config.yaml it repeats."""
+def _kept(
+    kind: type[RunOptions], values: Mapping[str, Any], folder: Path, origins: Mapping[str, Path]
+) -> dict[str, Any]:
+    """Return the stored options that stand in for defaults and presets, which an upgrade must not change in a run.
+
+    `origins` has the file that gives each of `values`, unless a flag does.
+    """
     if values.get("mode", "train") != "train":
         return {}
     config = Path(values.get("config") or "").expanduser()
-    if not has_saved(folder):
-        if config.name != "config.yaml":
-            return {}
-        record = read_record(config.parent)
-        return dict(kind.IN_FORMAT_1) if record and record["format_version"] == 1 else {}
-    record = read_record(folder)
-    return stored_options(record, kind) if record else {}
+    record = read_record(folder) if has_saved(folder) else None
+    if record is None:  # a new run, which may repeat one from its config.yaml
+        repeated = read_record(config.parent) if config.name == "config.yaml" else None
+        migrated = kind.IN_FORMAT_1 if repeated and repeated["format_version"] == 1 else {}
+        return {name: value for name, value in migrated.items() if values.get(name) is None}
+
+    upgraded = set()
+    if values.get("config") == stored_config(record, folder):
+        is_ours = is_in_package if record["format_version"] == 1 else is_shipped
+        upgraded = {name for name, path in origins.items() if is_ours(path.resolve())}
+    stored = stored_options(record, kind)
+    return {name: value for name, value in stored.items() if values.get(name) is None or name in upgraded}
 
 
 class _Parser(HfArgumentParser):
@@ -143,7 +153,10 @@ class _Parser(HfArgumentParser):
         return self.read([f"--{name}={word}" for word in words]).get(name, [])
 
 
-def _read_config(path: Path | Mapping[str, Any], parser: _Parser, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read_config(
+    path: Path | Mapping[str, Any], parser: _Parser, children: tuple[Path, ...], origins: dict[str, Path]
+) -> dict[str, Any]:
+    """Return the options of a config file and of those that it extends, and note in `origins` which gives each."""
     if not isinstance(path, Path):
         return dict(path)
     if path.resolve() in children:
@@ -171,9 +184,10 @@ def _read_config(path: Path | Mapping[str, Any], parser: _Parser, children: tupl
                 values[name] = parser.read_entry(name, node)
         except UserError as error:
             raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    origins |= dict.fromkeys(values.keys() - origins.keys(), path)
     if "extends" not in values:
         return values
-    inherited = _read_config(values.pop("extends"), parser, (*children, path.resolve()))
+    inherited = _read_config(values.pop("extends"), parser, (*children, path.resolve()), origins)
     if "epochs" in values:
         inherited.pop("max_steps", None)
     return inherited | values

@@ -70,7 +70,7 @@ class Provenance:
 
     @classmethod
     def _from_format_1(cls, folder: Path) -> Provenance:
-        """Such an export stored none. Its run's options tell most, and its card the data's name."""
+        """Such an export stored none. Its run's options tell most, and its card the data's name and protocol."""
         home = folder.resolve().parent
         record = read_record(home.parent if home.name == "checkpoints" else home)
         if record is not None:
@@ -79,7 +79,8 @@ class Provenance:
             return cls(facts, data=data_name(options.get("data")), val_size=options.get("val_size"))
         card = files.read_text(folder / "README.md") if (folder / "README.md").is_file() else ""
         named = re.search(r"^- Training data: (.+)$", card, re.MULTILINE)
-        return cls(data=named[1] if named else None)
+        protocol = re.search(r"^- Score: .*; protocol: (.+)$", card, re.MULTILINE)
+        return cls({"protocol": protocol[1]} if protocol else {}, data=named[1] if named else None)
 
 
 def data_name(source: str | None) -> str:

@@ -128,7 +128,7 @@ def test_a_released_recipe_runs_on_todays_packages(recipe, kind, release, result
         project.mkdir()
         shutil.copy(release / "recipes" / f"{name}.py", project)
     monkeypatch.syspath_prepend(project)
-    try:
+    with jobs.forgetting_modules(project):
         jobs.run(name, *recipe.flags, "--max_steps", 4, output=tmp_path / "run")
         run = jobs.run(name, *recipe.flags, output=tmp_path / "run")
         assert sys.modules[name].__file__ == str(project / f"{name}.py")
@@ -137,10 +137,6 @@ def test_a_released_recipe_runs_on_todays_packages(recipe, kind, release, result
 
         begun = shutil.copytree(results(recipe) / "half", tmp_path / "begun")
         assert_identical(jobs.run(name, *recipe.flags, output=begun), run)
-    finally:
-        for loaded, module in list(sys.modules.items()):
-            if str(vars(module).get("__file__") if module else "").startswith(str(project)):
-                del sys.modules[loaded]
 
 
 @every_recipe

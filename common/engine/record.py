@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -39,10 +40,19 @@ def stored_options(record: Mapping[str, Any], kind: type[RunOptions]) -> dict[st
     return {name: value for name, value in values.items() if name in known}
 
 
+def stored_config(record: Mapping[str, Any], folder: Path) -> str | None:
+    """Return the run's --config, which format 1 has only in its log."""
+    if record["format_version"] > 1 or not (folder / "log.txt").is_file():
+        return record.get("config")
+    logged = re.search(r" INFO config: (.+) \| output: ", files.read_text(folder / "log.txt"))
+    return logged[1] if logged else None
+
+
 def identity(options: RunOptions, samples: int, fingerprint: str | None, code: Mapping[str, Any]) -> dict[str, Any]:
     fixed = {name: value for name, value in options.as_dict().items() if name not in options.FREE_ON_RESUME}
     return {
         "format_version": FORMAT_VERSION,
+        "config": options.config,
         "options": fixed,
         "samples": samples,
         "fingerprint": fingerprint,

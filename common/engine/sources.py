@@ -19,7 +19,7 @@ _SCRIPT = "script"
 def describe_code(options: RunOptions) -> dict[str, Any]:
     """Return the digest of the script and of each module of its own, and whether that is as it was shipped."""
     return {
-        name: {"file": path.name if name == _SCRIPT else name, "digest": _digest(path), "shipped": _is_shipped(path)}
+        name: {"file": path.name if name == _SCRIPT else name, "digest": _digest(path), "shipped": is_shipped(path)}
         for name, path in _files(options).items()
     }
 
@@ -55,8 +55,13 @@ def _digest(path: Path) -> str:
     return digest(path.read_bytes().splitlines()) if path.is_file() else ""
 
 
-def _is_shipped(path: Path) -> bool:
-    if not path.is_relative_to(_PACKAGE / "recipes"):
+def is_in_package(path: Path) -> bool:
+    return path.is_relative_to(_PACKAGE / "recipes")
+
+
+def is_shipped(path: Path) -> bool:
+    """Return whether a file is one of the recipes', as it was installed or cloned."""
+    if not is_in_package(path):
         return False
     return _PACKAGE.name in ("site-packages", "dist-packages") or path in _as_cloned()
 

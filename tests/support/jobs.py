@@ -32,6 +32,17 @@ def run(module, *flags, output=None, precision=None, plain_sgd=False):
     return output
 
 
+@contextlib.contextmanager
+def forgetting_modules(folder):
+    """Let a later test import another copy of a recipe."""
+    try:
+        yield
+    finally:
+        for name, module in list(sys.modules.items()):
+            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
+                del sys.modules[name]
+
+
 class _Sgd(torch.optim.SGD):  # a class, because DeepSpeed extends AdamW when it is imported
     def __init__(self, groups, lr=1e-3, *args, **kwargs):
         super().__init__(groups, lr)
