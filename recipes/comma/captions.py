@@ -16,6 +16,7 @@ from common.errors import UserError
 
 CAPTION_SUFFIXES = (".srt", ".vtt", ".csv")  # in order of preference
 WHOLE = math.inf  # the end of a caption that lasts as long as its video
+MOST_CHARACTERS = 2000  # of a sentence, and of a line in a file of cues
 _CLOCK = r"(?:\d+:)?\d+:\d+(?:[.,]\d+)?"
 _TIMING = re.compile(rf"\s*({_CLOCK})\s*-->\s*({_CLOCK})(?:\s.*)?")
 _MARKUP = re.compile(r"<(\d[\d:.]+|/?(?:[cibuv]|font|lang|ruby|rt)(?:[. ][^>]*)?)>|\{\\[^}]*\}", re.IGNORECASE)
@@ -47,7 +48,13 @@ def timed(start: Any, end: Any, text: Any, where: str) -> Caption:
         raise UserError(f"{where}: it ends at {caption.end:g} s, before its start at {caption.start:g} s")
     if text is None or not caption.text:
         raise UserError(f"{where}: the sentence is empty")
+    require_short(caption.text, where)
     return caption
+
+
+def require_short(text: str, where: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise UserError(f"{where}: its {len(text):,} characters are past the limit of {MOST_CHARACTERS:,}")
 
 
 def seconds(value: Any, where: str) -> float:
@@ -86,6 +93,8 @@ def candidates(captions: Sequence[Caption], drawn: int, count: int) -> list[int]
 
 def _read_cues(path: Path) -> list[Caption]:
     lines = files.read_text(path).split("\n")
+    for number, line in enumerate(lines, 1):
+        require_short(line, f"{path}, line {number}")
     marks = [number for number, line in enumerate(lines) if re.match(r"\s*[\d:.,]*\d\S*\s*-+>", line)]
     captions: list[Caption] = []
     shown: list[str] = []  # the lines of the cue before

@@ -15,7 +15,16 @@ from torch import Tensor, nn
 from common import files, text_models
 from common.errors import UserError, first_line
 from common.options import RunOptions
-from common.weights import fetch_folder, is_foreign_file, load_strictly, read_tensor, read_tensors, rename
+from common.provenance import data_name
+from common.weights import (
+    describe_source,
+    fetch_folder,
+    is_foreign_file,
+    load_strictly,
+    read_tensor,
+    read_tensors,
+    rename,
+)
 
 from .encoders import FrameNetwork
 from .head import FactoredAttention
@@ -27,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _OPTIONS = ("model", "width", "num_frames", "fps", "image_size", "max_words", "lowercase")
 _FREE = {"num_frames", "fps", "image_size", "max_words", "lowercase"}  # a trained model can be run with others
+_SOURCES = ("encoders", "video encoder", "text encoder")  # the facts that name pretrained weights
 
 _AUTHORS_NAMES: dict[str, str | None] = {
     r"^text_module\.word_embd\.": "text_encoder.table.",
@@ -58,7 +68,13 @@ def build_model(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
 
     `sentences` gives the training captions, from which a tiny text encoder takes its words.
     """
+    if options.resume_from is not None:
+        model = _open(options.resume_from, options)
+        _write_back(model, options, options.resume_from, _OPTIONS)
+        return model
     if options.weights is not None:
+        if options.encoders is not None and options.mode == "train":
+            raise UserError("give --weights for a whole model, or --encoders for a new head, but not both")
         model = _open(options.weights, options)
         if "model" in options.given and options.model == "comma" != model.config.model:
             raise UserError(f"{options.weights} is a MIL-NCE model; to put CoMMA's head on it, give it as --encoders")
@@ -70,6 +86,9 @@ def build_model(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
         config = dataclasses.replace(parent.config, model=options.model, width=options.width)
         model = NarrationModel(config, parent.tokenizer)
         model.video_encoder, model.text_encoder = parent.video_encoder, parent.text_encoder
+        inherited = {name: fact for name, fact in parent.provenance.facts.items() if name in _SOURCES}
+        model.provenance.facts = {"encoders": describe_source(options.encoders)} | inherited
+        model.provenance.facts["started from"] = data_name(options.encoders)
     else:
         model = _from_parts(options, sentences)
     for module in model.head.modules():
@@ -113,6 +132,7 @@ def _open(source: str, options: Any) -> NarrationModel:
     if is_foreign_file(path):
         model = from_authors(read_tensors(path, "state_dict"), path, **{name: getattr(options, name) for name in _FREE})
         model.tokenizer = _dictionary(options.dictionary, path, model.config.vocabulary_size)
+        model.provenance.facts["encoders"] = describe_source(path)
         return model
     changes = {name: getattr(options, name) for name in _FREE & options.given}
     return NarrationModel.from_pretrained(source, **changes)
@@ -182,6 +202,11 @@ def _from_parts(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
     elif options.text_encoder != "tiny":
         tensors = text_models.read_text_model(options.text_encoder)
         load_strictly(model.get_submodule("text_encoder.network"), tensors, options.text_encoder)
+
+    video_source = None if from_scratch else options.video_encoder
+    text_source = {"tiny": None, "word2vec": options.word2vec}.get(options.text_encoder, options.text_encoder)
+    for name, source in {"video encoder": video_source, "text encoder": text_source}.items():
+        model.provenance.facts[name] = describe_source(source) if source else "from random weights"
     return model
 
 

@@ -14,25 +14,20 @@ from typing import Any
 import torch
 
 from common.errors import UserError
-from common.samples import check_all, hold_out
+from common.inspecting import content_digests
+from common.samples import digest
 
-from . import clips, text
+from . import checks, clips, text
 from .captions import Caption, candidates, span
+from .checks import playable as playable
 from .features import FeatureCache
 from .library import Library, Split, Video
 from .model import NarrationConfig
+from .splitting import hold_out_videos as hold_out_videos
 
 log = logging.getLogger(__name__)
 
-_EVIDENCE = 200  # videos or samples that it takes to judge a share
 _ATTEMPTS = 100
-
-
-def hold_out_videos(split: Split, size: float) -> tuple[Split, Split]:
-    train, held = hold_out(split.videos, size, lambda video: video.name)
-    names = {video.name for video in held}
-    inside, outside = ([s for s in split.segments if (s.name in names) == side] for side in (True, False))
-    return Split(train, outside), Split(held, inside)
 
 
 def sentences(split: Split) -> Iterator[str]:
@@ -42,34 +37,17 @@ def sentences(split: Split) -> Iterator[str]:
             yield from (caption.text for caption in video.captions())
 
 
-def require_few(example: str, bad: int, total: int, what: str, limit: float) -> None:
-    """Stop if more than the share `limit` of `total` things are bad."""
-    if bad > limit * total or bad == total:
-        raise UserError(f"{example} ({bad} of {total} {what} cannot be read; --max_bad_share is {limit:g})")
-
-
-def playable(video: Video) -> Video:
-    """Return a video with its captions counted, after decoding a frame at its start and one at its end."""
-    path = Path(video.path)
-    for start in (0, max(0, clips.length(path, 1) - 1)):
-        clips.read(path, start, 1, 1, 8, "squash")
-    return video.counted()
-
-
 def library_of(videos: Sequence[Video], count_captions: bool, fps: float, max_bad_share: float) -> Library:
-    """Open an even sample of the videos, to stop now if too many are bad, and count the captions if asked to."""
-    sample, problems = videos[:: math.ceil(len(videos) / _EVIDENCE)], []
-    for video in sample:
-        try:
-            clips.length(Path(video.path), fps)
-            video.captions()
-        except UserError as error:
-            problems.append(str(error))
-    if problems:
-        require_few(problems[0], len(problems), len(sample), "videos tried", max_bad_share)
-        log.warning(f"{len(problems)} of {len(sample)} videos tried cannot be read, such as {problems[0]}")
+    """Stop now if too many of the videos are bad, and count the captions if asked to."""
+    checks.require_mostly_readable(videos, fps, max_bad_share)
     uncounted = count_captions and not all(video.clips for video in videos)
-    return Library(check_all(videos, Video.counted, skip_bad=True) if uncounted else videos)
+    return Library(checks.counted(videos) if uncounted else videos)
+
+
+def unread_captions(library: Library) -> str:
+    """Return a digest of the caption files that the library's own fingerprint does not cover."""
+    paths = [Path(video.caption_file) for video in library if not (video.listed or video.checksum)]
+    return digest(map(str, content_digests(paths)))
 
 
 @dataclass(frozen=True)
@@ -97,6 +75,9 @@ class NarratedClips:
     config: NarrationConfig
     tokenizer: Any
     cache: FeatureCache | None = None
+    replaces: bool = True  # whether another sample stands in for one that cannot be read
+    any_case: bool = False  # see `Dictionary.find`
+    contents: Sequence[str] = ()  # the videos' digests
 
     def __post_init__(self) -> None:
         self.fingerprint, self.names = self.library.fingerprint, _Names(self)
@@ -110,6 +91,8 @@ class NarratedClips:
             try:
                 return self._sample(index) | {"problem": problem}
             except UserError as error:
+                if not self.replaces:
+                    raise
                 problem, index = problem or str(error), random.randrange(len(self))  # seeded by the sample
         raise UserError(f"{problem}; neither could {_ATTEMPTS - 1} others that were drawn in its place")
 
@@ -128,7 +111,7 @@ class NarratedClips:
         path, captions = Path(video.path), video.captions()
         row = video.row(captions, random.randrange(video.clips or len(captions)) if clip is None else clip)
         sentences = [captions[number].text for number in candidates(captions, row, sampling.candidates)]
-        tokens, mask = text.tokenise(self.tokenizer, sentences, config.max_words, config.lowercase)
+        tokens, mask = text.tokenise(self.tokenizer, sentences, config.max_words, config.lowercase, self.any_case)
         words, starts = {"tokens": tokens, "mask": mask, "text": captions[row].text}, self.starts(path, captions[row])
         if self.cache is not None:
             return words | {"grid": self.cache.grid(path, middle(starts))}
@@ -160,8 +143,10 @@ class CacheGaps:
             path, captions = Path(video.path), video.captions()
             start = middle(self.clips.starts(path, captions[video.row(captions, clip)]))
             return None if self.cache.has(path, start) else (path, start, self.cache.frames(path, start))
-        except UserError:  # training meets it again, and counts it
-            return None
+        except UserError:
+            if not self.clips.replaces:
+                raise
+            return None  # training meets it again, and counts it
 
 
 @dataclass
@@ -190,7 +175,8 @@ class Replacements:
     count: int = 0
     _named: set[str] = field(default_factory=set)
 
-    def add(self, batches: Sequence[dict[str, Any]], batch_size: int, gather: Callable[[list[str]], list[str]]) -> None:
+    def add(self, batches: Sequence[dict[str, Any]], batch_size: int, gather: Callable[[list[str]], list[str]]) -> int:
+        """Enter a step's batches, and return how many of their samples were replaced."""
         problems = gather([problem for batch in batches for problem in batch["problems"]])
         self.samples += batch_size * bool(batches)
         self.count += len(problems)
@@ -198,5 +184,6 @@ class Replacements:
             if problem not in self._named and len(self._named) < 1000:
                 self._named.add(problem)
                 log.warning(f"replaced {problem}")
-        if problems and self.samples >= _EVIDENCE:
-            require_few(problems[0], self.count, self.samples, "training samples", self.limit)
+        if problems and self.samples >= checks.EVIDENCE:
+            checks.require_few(problems[0], self.count, self.samples, "training samples", self.limit)
+        return len(problems)

@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+class Window(NamedTuple):
+    maps: Tensor  # [t, h, w]
+    frames: int  # that are real, and not the black after the video's end
+    size: tuple[int, int]  # the video's width and height
 
 
 def over_frames(maps: Tensor, frames_per_window: int) -> Tensor:
@@ -11,6 +21,20 @@ def over_frames(maps: Tensor, frames_per_window: int) -> Tensor:
     joined = maps.flatten(0, 1).float().cpu()
     size = len(maps) * frames_per_window, *joined.shape[1:]
     return F.interpolate(joined[None, None], size, mode="trilinear", align_corners=False)[0, 0]
+
+
+def frame_by_frame(windows: Iterable[Window], frames_per_window: int) -> Iterator[tuple[Tensor, tuple[int, int]]]:
+    """Yield each frame's cells [h, w] as `over_frames` gives them, and its size. Three windows are held at a time."""
+    remaining = iter(windows)
+    before, current = None, next(remaining, None)
+    while current is not None:
+        after = next(remaining, None)
+        near = [window.maps for window in (before, current, after) if window is not None]
+        first = 0 if before is None else frames_per_window
+        count = current.frames if after is None else frames_per_window
+        for cells in over_frames(torch.stack(near), frames_per_window)[first : first + count]:
+            yield cells, current.size
+        before, current = current, after
 
 
 def enlarge(cells: Tensor, size: tuple[int, int]) -> Tensor:

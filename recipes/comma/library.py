@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,8 @@ from common.errors import UserError
 from common.samples import digest
 
 from .captions import Caption, read_captions
+
+Layout = Literal["own", "benchmark", "howto100m"]
 
 
 class Video(NamedTuple):
@@ -106,6 +108,12 @@ class Segment:
 class Split:
     videos: list[Video] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+    layout: Layout = "own"
+
+    def only(self, videos: Sequence[Video]) -> Split:
+        """Return the split with just these of its videos, and without the others' segments."""
+        gone = {video.name for video in self.videos} - {video.name for video in videos}
+        return Split(list(videos), [segment for segment in self.segments if segment.name not in gone], self.layout)
 
 
 def rival_of(caption: Caption, captions: Sequence[Caption]) -> str | None:

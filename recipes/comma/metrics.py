@@ -52,8 +52,13 @@ def pointing_accuracy(points: Sequence[Sequence[float]], boxes: Sequence[Sequenc
 def ranks(scores: np.ndarray, targets: Sequence[int]) -> np.ndarray:
     """Return each query's rank from 1, given scores [queries, clips]. A clip that ties with its own counts ahead."""
     own = scores[np.arange(len(scores)), targets]
-    counted: np.ndarray = (~(scores < own[:, None])).sum(1)
+    counted: np.ndarray = counts_ahead(scores, own[:, None]).sum(1)
     return counted
+
+
+def counts_ahead(scores: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Return where a score adds one to the rank of a query whose clip scored `own`. Ties and NaNs do."""
+    return np.asarray(~(scores < own))
 
 
 def retrieval(query_ranks: np.ndarray) -> dict[str, float]:

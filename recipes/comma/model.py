@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +23,7 @@ from .head import AttentionHead, DotProductHead
 from .s3d import S3d
 
 _CLIPS_AT_ONCE = 16  # through an encoder that keeps nothing for a backward pass
+_LIMITS = {"num_frames": 256, "fps": 240, "image_size": 1024, "max_words": 512, "width": 4096}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class NarrationConfig:
             raise UserError("the s3d encoder needs an even num_frames and an even image_size")
         if self.image_size < 8:
             raise UserError("image_size must be at least 8")
+        for name, most in _LIMITS.items():
+            if getattr(self, name) > most:
+                raise UserError(f"{name} {getattr(self, name):g} is past the limit of {most:,}")
 
     @property
     def seconds(self) -> float:
@@ -108,12 +112,16 @@ class NarrationModel(Pretrained):
         parts = [video] if whole else video.split(_CLIPS_AT_ONCE)
         return torch.cat([self.video_encoder(part) for part in parts])
 
-    def tokenise(self, sentences: Sequence[str]) -> tuple[Tensor, Tensor]:
-        return text.tokenise(self.tokenizer, sentences, self.config.max_words, self.config.lowercase)
+    def tokenise(self, sentences: Sequence[str], any_case: bool = True) -> tuple[Tensor, Tensor]:
+        return text.tokenise(self.tokenizer, sentences, self.config.max_words, self.config.lowercase, any_case)
 
-    def read(self, sentences: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def dropped_words(self, sentence: str, any_case: bool = True) -> list[str]:
+        """Return the words that the model does not see: unknown ones, and those past `max_words`."""
+        return text.dropped_words(self.tokenizer, sentence, self.config.max_words, self.config.lowercase, any_case)
+
+    def read(self, sentences: Sequence[str], any_case: bool = True) -> tuple[Tensor, Tensor]:
         """Return the sentences' codes and their mask."""
-        tokens, mask = (tensor.to(self.head.video.weight.device) for tensor in self.tokenise(sentences))
+        tokens, mask = (tensor.to(self.head.video.weight.device) for tensor in self.tokenise(sentences, any_case))
         parts = zip(tokens.split(256), mask.split(256), strict=True)
         return torch.cat([self.head.encode_sentences(self.text_encoder(*part), part[1]) for part in parts]), mask
 
@@ -133,14 +141,18 @@ class NarrationModel(Pretrained):
     @torch.no_grad()
     def point(self, video: str | Path, sentence: str) -> list[tuple[float, int, int]]:
         """Return the time, x and y of what a sentence describes, for each frame of a video at the model's rate."""
-        path, config, maps, frames = Path(video).expanduser(), self.config, [], 0
+        path, config = Path(video).expanduser(), self.config
         codes, mask = self.read([sentence])
-        for number in range(math.ceil(duration(path) / config.seconds - 1e-6)):
-            clip = clips.read(path, number * config.seconds, config.fps, config.num_frames, config.image_size, "squash")
-            maps.append(self.locate(self.watch(clip.frames[None].to(codes.device)), codes, mask)[0, 0])
-            frames += clip.count
-        stack = heat.over_frames(torch.stack(maps), config.num_frames)[:frames]
-        return [(number / config.fps, *heat.peak(cells, clip.size)) for number, cells in enumerate(stack)]
+
+        def windows() -> Iterator[heat.Window]:
+            for number in range(math.ceil(duration(path) / config.seconds - 1e-6)):
+                start = number * config.seconds
+                clip = clips.read(path, start, config.fps, config.num_frames, config.image_size, "squash")
+                maps = self.locate(self.watch(clip.frames[None].to(codes.device)), codes, mask)[0, 0]
+                yield heat.Window(maps, clip.count, clip.size)
+
+        frames = heat.frame_by_frame(windows(), config.num_frames)
+        return [(number / config.fps, *heat.peak(cells, size)) for number, (cells, size) in enumerate(frames)]
 
     def preprocessing(self) -> dict[str, Any]:
         config = self.config
@@ -148,7 +160,7 @@ class NarrationModel(Pretrained):
             "frames": config.num_frames,
             "fps": config.fps,
             "size": [config.image_size] * 2,
-            "resize": "squashed for pointing; the central square for retrieval",
+            "resize": "the whole frame, squashed; a benchmark's retrieval takes the central square",
             "scale": 1 / 255,
             "tokenizer": TOKENIZER_FILE,
         }

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,14 @@ from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
+from common.video import write_video
+
 from . import clips, heat
 
+HeatMaps = Iterable[tuple[int, Tensor, tuple[int, int]]]  # each frame's number, its cells [h, w] and its size
+
 _SIDES = 256, 1280  # the least and the most for a drawn frame's longer side
+_SMALLEST_FILE = 4096  # bytes, on a disk
 
 
 def frame_at(path: Path, time: float, fps: float) -> Image.Image:
@@ -42,10 +47,29 @@ def overlay(frame: Image.Image, cells: Tensor, box: Sequence[float] | None = Non
     return result
 
 
-def heat_video(path: Path, stack: Tensor, fps: float) -> Iterator[Image.Image]:
-    """Yield a video's frames at `fps` under their heat maps [frames, h, w]."""
-    with closing(clips.pictures(path, 0, fps)) as frames:  # type: ignore[type-var]
-        yield from map(overlay, frames, stack)
+def write_heat_video(target: Path, source: Path, heat_maps: Callable[[], HeatMaps], fps: float, budget: int) -> None:
+    """Write a video's frames at `fps` under their heat maps, in about `budget` bytes."""
+    budget = max(budget, _SMALLEST_FILE)
+    rate = 8 * budget / max(clips.length(source, fps), 1 / fps)
+    limits = {"maxrate": str(max(1000, round(0.6 * rate))), "bufsize": str(min(2 * budget, 10**8))}
+
+    # The encoder cannot go below some bits for each block, so a tight budget also takes smaller frames.
+    for shrink in (1, 2, 4, 8):
+        write_video(target, (frame.reduce(shrink) for frame in _overlaid(source, heat_maps(), fps)), fps, **limits)
+        if target.stat().st_size <= budget:
+            return
+
+
+def _overlaid(path: Path, heat_maps: HeatMaps, fps: float) -> Iterator[Image.Image]:
+    with ExitStack() as decoders:
+        following = None
+        for number, cells, _ in heat_maps:
+            if number != following:  # at the start, and after a stretch that cannot be decoded
+                decoders.close()
+                frames = decoders.enter_context(closing(clips.pictures(path, number / fps, fps)))  # type: ignore[type-var]
+            following = number + 1
+            if frame := next(frames, None):
+                yield overlay(frame, cells)
 
 
 def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:

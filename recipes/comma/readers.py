@@ -16,7 +16,8 @@ from common.delimited import read_delimited
 from common.errors import UserError
 from common.pickles import read_plain_pickle
 from common.samples import check_all
-from common.tables import Row, is_table, read_table, split_named, to_number
+from common.split_names import split_named, splits_of_cells, splits_of_paths
+from common.tables import Row, is_table, read_table, to_number
 from common.video import is_video
 
 from .captions import CAPTION_SUFFIXES, WHOLE, Caption, seconds, timed
@@ -48,6 +49,8 @@ def read_dataset(source: str, video_root: str | None, caption_root: str | None, 
     for names, read in benchmarks.items():
         if path.name in names[:2] if path.is_file() else any((root / name).is_file() for name in names):
             splits = read()
+            for split in splits.values():
+                split.layout = "howto100m" if HOWTO_LIST in names else "benchmark"
             break
     else:
         if is_table(source):
@@ -80,7 +83,7 @@ def _finder(root: Path) -> Callable[[str], Path]:
 def _expecting(where: object, what: str) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
         raise UserError(f"{where}: expected {what}") from None
 
 
@@ -111,7 +114,14 @@ def _read_howto(root: Path, videos: Path | None, captions: Path | None) -> Split
         )
         for key, name in listed.items()
     ]
-    return {"train": Split(found)}
+    return _by_split(found, splits_of_cells(list(listed.values()), root / HOWTO_LIST))
+
+
+def _by_split(videos: Sequence[Video], names: Sequence[str | None]) -> Splits:
+    splits: Splits = defaultdict(Split)
+    for video, name in zip(videos, names, strict=True):
+        splits[name or "train"].videos.append(video)
+    return splits
 
 
 def _read_youcook(root: Path, find: Callable[[str], Path]) -> Splits:
@@ -212,10 +222,11 @@ def _read_folder(root: Path, skip_bad: bool) -> Splits:
             raise UserError(f"{path}: there is no {', '.join(CAPTION_SUFFIXES)} file of captions beside it")
         return Video(path.relative_to(root).as_posix(), str(path), str(min(choices)[-1])).counted()
 
-    splits: Splits = defaultdict(Split)
-    for video in check_all(list(filter(is_video, found)), narrated, skip_bad):
-        splits[split_named(video.name.partition("/")[0]) or "train"].videos.append(video)
-    return splits
+    if several := [min(choices)[-1] for owner, choices in texts.items() if owner in stems and len(choices) > 1]:
+        log.warning(f"{len(several)} video(s) have several caption files, of which one is read, such as {several[0]}")
+
+    videos = check_all(list(filter(is_video, found)), narrated, skip_bad)
+    return _by_split(videos, splits_of_paths([video.name for video in videos], root))
 
 
 def _read_rows(rows: Sequence[Row], video_root: Path | None, skip_bad: bool) -> Splits:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,6 +56,8 @@ class Windows:
     config: NarrationConfig
     count: int
     crop: clips.Crop = "square"
+    fingerprint: str = ""
+    contents: Sequence[str] = ()  # the videos' digests
 
     def __len__(self) -> int:
         return len(self.stretches)
@@ -67,43 +69,45 @@ class Windows:
             starts = np.unique(np.linspace(start, max(start, end - config.seconds - _MARGIN), self.count)).tolist()
             found = [clips.read(path, at, config.fps, config.num_frames, config.image_size, self.crop) for at in starts]
         except UserError as error:
-            return {"index": index, "problem": str(error)}
+            return {"problem": str(error)}
         windows = torch.stack([clip.frames for clip in found])
-        return {"index": index, "windows": windows, "frames": found[0].count, "size": found[0].size}
+        return {"windows": windows, "frames": found[0].count, "size": found[0].size}
 
 
-def compare(
-    model: NarrationModel, sentences: tuple[Tensor, Tensor], batch: list[dict[str, Any]]
-) -> list[dict[str, Any]]:
-    """Return the samples without their frames, and with `scores` [sentences] where there is no problem.
+def compare(model: NarrationModel, sentences: tuple[Tensor, Tensor], samples: Sequence[dict[str, Any]]) -> Tensor:
+    """Return the scores [samples, sentences].
 
     Grids are averaged over the windows. MIL-NCE's head is linear, so for it that is the mean embedding.
     """
-    if usable := [sample for sample in batch if "problem" not in sample]:
-        windows = [sample.pop("windows") for sample in usable]
-        grids = model.watch(torch.cat(windows)).float().split([len(part) for part in windows])
-        scores = model.score(torch.stack([grid.mean(0) for grid in grids]), *sentences).cpu().numpy()
-        for sample, row in zip(usable, scores, strict=True):
-            sample["scores"] = row
-    return batch
+    if not samples:
+        return torch.empty(0)
+    windows = [sample["windows"] for sample in samples]
+    grids = model.watch(torch.cat(windows)).float().split([len(part) for part in windows])
+    return model.score(torch.stack([grid.mean(0) for grid in grids]), *sentences).cpu()
 
 
-def rank(queries: Queries, compared: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return a row for each sentence whose clip is among `compared`."""
-    from .metrics import ranks  # `evaluate` takes seconds to import
+def rank(queries: Queries, compared: Callable[[], Iterable[tuple[int, np.ndarray]]]) -> list[dict[str, Any]]:
+    """Return a row for each sentence whose clip was compared.
 
-    columns = {sample["index"]: column for column, sample in enumerate(compared)}
-    asked = [number for number, target in enumerate(queries.targets) if target in columns]
-    scores = np.stack([sample["scores"] for sample in compared], 1)[asked]
-    found = ranks(scores, [columns[queries.targets[number]] for number in asked])
+    `compared()` yields each clip's number and its scores [sentences]. It is read twice, a clip at a time.
+    """
+    from .metrics import counts_ahead  # `evaluate` takes seconds to import
+
+    targets = np.array(queries.targets)
+    own, asked = np.zeros(len(targets), np.float32), np.zeros(len(targets), bool)
+    for clip, scores in compared():
+        own[targets == clip] = scores[targets == clip]
+        asked |= targets == clip
+
+    ranks, top, best = np.zeros_like(targets), targets.copy(), np.full(len(targets), -np.inf)
+    for clip, scores in compared():
+        ranks += counts_ahead(scores, own)
+        top[scores > best] = clip
+        best = np.fmax(best, scores)
+
     return [
-        {
-            "text": queries.sentences[number],
-            "rank": int(place),
-            "own": queries.targets[number],
-            "top": compared[top]["index"],
-        }
-        for number, place, top in zip(asked, found, scores.argmax(1), strict=True)
+        {"text": queries.sentences[n], "rank": int(ranks[n]), "own": queries.targets[n], "top": int(top[n])}
+        for n in np.flatnonzero(asked)
     ]
 
 

@@ -28,6 +28,7 @@ class Dictionary:
     def __init__(self, words: Sequence[str]) -> None:
         self.words = list(words)
         self._ids = {word: number for number, word in enumerate(self.words, 1)}
+        self._ids_in_lower_case = {word.lower(): number for word, number in reversed(self._ids.items())}
 
     @classmethod
     def read(cls, path: Path) -> Dictionary:
@@ -48,21 +49,50 @@ class Dictionary:
         counts = Counter(word for text in sentences for word in _words(text.lower() if lowercase else text))
         return cls(sorted(counts, key=lambda word: (-counts[word], word))[:size])
 
-    def ids(self, sentence: str) -> list[int]:
-        return [self._ids[word] for word in _words(sentence) if word in self._ids]
+    def find(self, word: str, any_case: bool) -> int | None:
+        """Return a word's id. With `any_case`, one that is not listed as written is looked up in lower case."""
+        if word in self._ids or not any_case:
+            return self._ids.get(word)
+        return self._ids.get(word.lower()) or self._ids_in_lower_case.get(word.lower())
+
+    def ids(self, sentence: str, any_case: bool = False) -> list[int]:
+        return [number for word in _words(sentence) if (number := self.find(word, any_case))]
 
 
-def tokenise(tokenizer: Any, sentences: Sequence[str], max_words: int, lowercase: bool) -> tuple[Tensor, Tensor]:
+def tokenise(
+    tokenizer: Any, sentences: Sequence[str], max_words: int, lowercase: bool, any_case: bool = False
+) -> tuple[Tensor, Tensor]:
     """Return ids [N, max_words] padded with 0, and a mask that is true at real words and always at the first slot."""
     sentences = [sentence.lower() for sentence in sentences] if lowercase else sentences
     if isinstance(tokenizer, Dictionary):
-        rows = [tokenizer.ids(sentence)[:max_words] for sentence in sentences]
+        rows = [tokenizer.ids(sentence, any_case)[:max_words] for sentence in sentences]
     else:
         rows = [text_models.cut(ids, max_words) for ids in text_models.token_ids(tokenizer, sentences)]
+
+    tokens = torch.tensor([ids + [0] * (max_words - len(ids)) for ids in rows])
     lengths = torch.tensor([max(1, len(ids)) for ids in rows])
-    return torch.tensor([ids + [0] * (max_words - len(ids)) for ids in rows]), torch.arange(max_words) < lengths[
-        :, None
+    return tokens, torch.arange(max_words) < lengths[:, None]
+
+
+def dropped_words(tokenizer: Any, sentence: str, max_words: int, lowercase: bool, any_case: bool) -> list[str]:
+    """Return the words that `tokenise` loses: unknown ones, and those past `max_words`."""
+    sentence = sentence.lower() if lowercase else sentence
+    if isinstance(tokenizer, Dictionary):
+        words = _words(sentence)
+        known = [place for place, word in enumerate(words) if tokenizer.find(word, any_case)]
+        kept = set(known[:max_words])
+        return [word for place, word in enumerate(words) if place not in kept]
+
+    sentence = text_models.encodable(sentence)
+    (encoding,) = tokenizer([sentence], verbose=False).encodings
+    unknown = getattr(tokenizer.backend_tokenizer.model, "unk_token", None)
+    kept = set(text_models.cut(list(range(len(encoding))), max_words))
+    lost = [
+        word
+        for place, (word, token) in enumerate(zip(encoding.word_ids, encoding.tokens, strict=True))
+        if word is not None and (token == unknown or place not in kept)
     ]
+    return [sentence[slice(*encoding.word_to_chars(word))].strip() for word in dict.fromkeys(lost)]
 
 
 def save(tokenizer: Any, folder: Path) -> None:

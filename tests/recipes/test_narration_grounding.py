@@ -98,15 +98,17 @@ def test_eval_has_a_row_for_each_segment_and_query(trained, tmp_path):
 
 def test_predicting_points_and_writes_a_video(trained, videos, tmp_path):
     source = videos / "val" / "c.mp4"
-    found = predict(trained / "final", source, "the red <b>ball</b>", "xyzzy", output=tmp_path)
+    found = predict(trained / "final", source, "the red <b>ball</b>", "the xyzzy", output=tmp_path)
     assert [row["time"] for row in found] == [0, 1, 2, 3, 4, 5] * 2
     assert [frame.size for frame in read_frames(tmp_path / found[0]["heat_map"])] == [(256, 172)] * 6
     points = NarrationModel.from_pretrained(trained / "final").point(source, "the red <b>ball</b>")
     assert points == [(row["time"], *row["point"]) for row in found[:6]]
-    assert "knows no word of `xyzzy`" in (tmp_path / "log.txt").read_text()
+    assert "`the xyzzy` loses words" in (tmp_path / "log.txt").read_text()
     assert "<b>ball" not in (tmp_path / "report.html").read_text()
     with pytest.raises(UserError, match="needs --phrase"):
         predict(trained / "final", source, " ", output=tmp_path)
+    with pytest.raises(UserError, match="knows no word of `xyzzy`"):
+        predict(trained / "final", source, "xyzzy", output=tmp_path)
 
 
 def test_predicting_on_a_folder_ranks_its_clips(trained, videos, tmp_path):
@@ -117,14 +119,17 @@ def test_predicting_on_a_folder_ranks_its_clips(trained, videos, tmp_path):
 
 
 def test_bad_videos_are_counted_in_training_and_left_out_of_scores(tmp_path):
-    root = layouts.howto(tmp_path / "data")
-    (root / "videos" / "001.mp4").write_bytes(b"")
-    flags = "--config", "smoke", "--data", root, "--eval_data", root, "--batch_size", 6, "--epochs", 1
+    root, other = layouts.howto(tmp_path / "data"), layouts.howto(tmp_path / "other", frames=70)
+    for folder in (root, other):
+        (folder / "videos" / "001.mp4").write_bytes(b"")
+    flags = "--config", "smoke", "--data", root, "--eval_data", other, "--batch_size", 6, "--epochs", 1
     output = run(*flags, "--max_bad_share", 0.3, output=tmp_path / "run")
     assert sum(row["replaced"] * 6 for row in rows(output, "train")) == pytest.approx(3)
-    log = (output / "log.txt").read_text()
-    assert "replaced 3 of the 12 training samples" in log and "skipped 3 of 12 val clips" in log
-    assert read(output, "results.json")["samples"] == 9
+    results = read(output, "results.json")
+    assert {"3 training samples could not be read and were replaced", "skipped 3 of 12 val clips"} < {
+        *results["warnings"]
+    }
+    assert results["samples"] == 9 and "without 3 of 12 clips that cannot be read" in results["protocol"]
 
 
 def test_a_new_head_on_the_public_encoders_leaves_them_as_they_are(videos, tmp_path):
@@ -177,7 +182,8 @@ def test_hub_encoders_with_a_feature_cache(hub_encoders, tmp_path):
     (root / "Café 1.MP4").touch()
     with mock.patch.object(clips, "read", wraps=clips.read) as decoded:
         again = run(*cached, output=tmp_path / "again")
-    assert {call.args[0].name for call in decoded.call_args_list} == {"Café 1.MP4", "c.mp4"}
+    for_the_model = [call.args[0].name for call in decoded.call_args_list if call.args[4] == 64]  # not the first check
+    assert set(for_the_model) == {"Café 1.MP4", "c.mp4"}
     assert "2 of 4 clips added" in (again / "log.txt").read_text()
 
     model = NarrationModel.from_pretrained(first / "final")

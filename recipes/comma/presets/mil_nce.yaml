@@ -13,6 +13,10 @@ optimizer: adam
 lr: 1e-3
 weight_decay: 0
 warmup_steps: 10000
+attention_lr: null
+zero_init_attention: false
+crop: native
+flip: true
 val_size: 200
 scores: retrieval
 eval_windows: 4

@@ -17,6 +17,8 @@ max_words: 14
 batch_size: 8
 epochs: 2
 lr: 1e-3
+attention_lr: null  # the same as lr
+zero_init_attention: false
 warmup_steps: 2
 decay_steps: 16
 log_every: 1

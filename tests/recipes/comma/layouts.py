@@ -18,10 +18,10 @@ def write(path, content):
     return path
 
 
-def howto(root, count=4):
+def howto(root, count=4, frames=60):
     write(root / "howto100m_videos.csv", "video_path\n" + "".join(f"00{n}.mp4\n" for n in range(count)))
     for n in range(count):
-        numbered(root / "videos" / f"00{n}.mp4", 60)
+        numbered(root / "videos" / f"00{n}.mp4", frames + n)
         write(root / "howto100m_csv" / f"00{n}.csv", CAPTIONS)
     return root
 

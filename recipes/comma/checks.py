@@ -1,0 +1,100 @@
+"""Finding out before training which videos cannot be read. What passed is remembered until its files change."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from common.inspecting import inspect_all
+from common.samples import check_all, usable
+from common.video import opened
+
+from . import clips
+from .library import Segment, Split, Video
+
+log = logging.getLogger(__name__)
+
+EVIDENCE = 200  # videos or samples that it takes to judge a share
+
+
+def checked(split: Split, skip_bad: bool) -> Split:
+    """Decode every video to its end. One that fails, or a box outside its video, stops the run or is left out."""
+    results = _inspect(split.videos, _decode_whole, "whole video 1")
+    usable(results, skip_bad)
+    sizes = {video: size for video, size in zip(split.videos, results, strict=True) if not isinstance(size, UserError)}
+    split = split.only(list(sizes))
+
+    by_name = {video.name: size for video, size in sizes.items()}
+    segments = check_all(split.segments, lambda segment: boxed_inside(segment, by_name[segment.name]), skip_bad)
+    return dataclasses.replace(split, segments=segments)
+
+
+def boxed_inside(segment: Segment, size: Sequence[int]) -> Segment:
+    if any(x1 >= size[0] or y1 >= size[1] for x1, y1, _, _ in segment.boxes):
+        raise UserError(f"{segment.path}: a box of `{segment.caption.text}` lies outside its frames")
+    return segment
+
+
+def playable(video: Video) -> Video:
+    """Return a video with its captions counted, after decoding a frame at its start and one at its end."""
+    path = Path(video.path)
+    for start in (0, max(0, clips.length(path, 1) - 1)):
+        clips.read(path, start, 1, 1, 8, "squash")
+    return video.counted()
+
+
+def require_mostly_readable(videos: Sequence[Video], fps: float, max_bad_share: float) -> None:
+    """Open an even sample of the videos, to stop now if too many are bad."""
+    sample = videos[:: math.ceil(len(videos) / EVIDENCE)]
+    results = _inspect(sample, lambda video: [clips.length(Path(video.path), fps), len(video.captions())], "header 1")
+    if problems := [str(result) for result in results if isinstance(result, UserError)]:
+        require_few(problems[0], len(problems), len(sample), "videos tried", max_bad_share)
+        log.warning(f"{len(problems)} of {len(sample)} videos tried cannot be read, such as {problems[0]}")
+
+
+def require_few(example: str, bad: int, total: int, what: str, limit: float) -> None:
+    """Stop if more than the share `limit` of `total` things are bad."""
+    if bad > limit * total or bad == total:
+        raise UserError(f"{example} ({bad} of {total} {what} cannot be read; --max_bad_share is {limit:g})")
+
+
+def counted(videos: Sequence[Video]) -> list[Video]:
+    """Return the videos with their captions counted, without those whose captions cannot be read."""
+
+    def count(video: Video) -> tuple[int, str]:
+        video = video.counted()
+        return video.clips, video.checksum
+
+    results = inspect_all(videos, count, "captions 1", _caption_sources)
+    updated = [
+        result if isinstance(result, UserError) else video._replace(clips=result[0], checksum=result[1])
+        for video, result in zip(videos, results, strict=True)
+    ]
+    return usable(updated, skip_bad=True)
+
+
+def _inspect(videos: Sequence[Video], inspect: Callable[[Video], Any], kind: str) -> list[Any]:
+    return inspect_all(videos, inspect, kind, lambda video: [Path(video.path), *_caption_sources(video)])
+
+
+def _caption_sources(video: Video) -> list[Any]:
+    return [video.listed or Path(video.caption_file), video.starts]
+
+
+def _decode_whole(video: Video) -> tuple[int, int]:
+    """Return a video's width and height."""
+    path = Path(video.path)
+    if path.suffix != ".bcf":
+        with opened(path) as stream:
+            for _ in stream.container.decode(stream):
+                pass
+
+    # A file that was cut short may decode without an error, and only lack the frames of its last captions.
+    last = max(caption.end for caption in video.captions())
+    end = min(last, clips.length(path, 1))
+    return clips.read(path, max(0, end - 1), 1, 1, 8, "squash").size
