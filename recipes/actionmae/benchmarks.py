@@ -26,6 +26,19 @@ def is_clip_folder(path: Path) -> bool:
     return any(pattern.fullmatch(path.name) for pattern in (_NTU, _NW_UCLA, _UWA3D))
 
 
+def is_named_as_benchmark(path: Path) -> bool:
+    return is_clip_folder(path) or bool(_UTD_MHAD.fullmatch(path.name))
+
+
+def ntu_split(name: str, protocol: str) -> str | None:
+    """Return the split of the NTU clip with this id, or None if it is no part of the protocol."""
+    setup, camera, performer, action = map(int, re.findall(r"[SCPA](\d{3})", name))
+    last_setup, last_action = (17, 60) if protocol.startswith("ntu60") else (999, 120)
+    if setup > last_setup or not 1 <= action <= last_action:
+        return None
+    return "train" if catalog.ntu_trains_on(protocol, setup, camera, performer) else "test"
+
+
 def read_benchmark(paths: Sequence[Path], protocol: str) -> Collection | None:
     """Return the benchmark that these files and frame folders belong to, if any."""
     readers: list[Callable[[Sequence[Path]], Collection]] = [lambda p: _ntu(p, protocol), _nw_ucla, _uwa3d, _utd_mhad]
@@ -73,12 +86,12 @@ def _ntu(paths: Sequence[Path], protocol: str) -> Collection:
     joined, beyond = _Joined(), set()
     for modality, found in by_kind.items():
         for path, match in found:
-            setup, camera, performer, action = map(int, match.groups()[1:5])
-            if not 1 <= action <= len(classes) or (setup > 17 and len(classes) == 60):
+            split = ntu_split(match["id"], protocol)
+            if split is None:
                 beyond.add(match["id"])
                 continue
-            trains = catalog.ntu_trains_on(protocol, setup, camera, performer)
-            joined.add(match["id"], modality, Stream(path), classes[action - 1], trains, performer)
+            performer, action = map(int, match.groups()[3:5])
+            joined.add(match["id"], modality, Stream(path), classes[action - 1], split == "train", performer)
     notes += [f"left out {len(beyond)} clip(s) that are not part of --protocol {protocol}"] if beyond else []
     return Collection(joined.in_order(), classes, "ntu", protocol, notes + joined.notes())
 

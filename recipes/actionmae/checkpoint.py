@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common import files
 from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.options import RunOptions
-from common.weights import fetch_file, is_foreign_file, load_strictly, read_tensors, rename
+from common.provenance import Provenance
+from common.weights import describe_source, fetch_file, is_foreign_file, load_strictly, read_tensors, rename
 
 from . import catalog
 from .clip import Collection
@@ -27,8 +29,10 @@ from .model import ActionMae
 log = logging.getLogger(__name__)
 
 # No weight depends on these, so they may differ from those that a model was trained with.
-_FREE = {"num_frames", "image_size", "framing", "crop_size", "dropout", "drop_path"}
+_FREE = {"num_frames", "image_size", "framing", "crop_size", "depth_range", "dropout", "drop_path"}
 _SWITCHES = {"freeze_norm", "channels_last", "checkpoint_stages"}  # these always follow the options
+
+_RANDOM = "random weights"
 
 _RESNET_NAMES: dict[str, str | None] = {
     r"(^|frames\.)fc\.": None,  # the ImageNet classifier
@@ -72,31 +76,51 @@ def build_model(options: RunOptions, found: Collection | None) -> ActionMae:
     asked: dict[str, Any] = {name: getattr(options, name) for name in names}
     asked["modalities"] = in_order(asked["modalities"])
     given = {name for name in options.given & set(names) if asked[name] not in (None, ())}
-    path = Path(options.weights or "").expanduser()
-    if options.weights is None:
+    free = {name: asked[name] for name in given & _FREE | _SWITCHES}
+
+    source = options.resume_from or options.weights
+    path = Path(source or "").expanduser()
+    if source is None:
         assert found is not None
-        modalities = asked["modalities"] or modalities_of(found.clips)
-        decided: dict[str, Any] = {"modalities": modalities, "framing": asked["framing"] or found.framing}
-        joints = usual_joints(found.clips) if "skeleton" in modalities else None
-        model = ActionMae(ActionMaeConfig(found.classes, **asked | decided, num_joints=joints))
+        model = ActionMae(_config_for(found, asked))
     elif is_foreign_file(path):
         # Their crops are measured for the size of the input, whatever that is.
-        settings = {"crop_size": asked["image_size"]} | {name: asked[name] for name in given & _FREE | _SWITCHES}
-        model = from_authors(read_tensors(path, "model"), path, found, **settings)
+        model = from_authors(read_tensors(path, "model"), path, found, **{"crop_size": asked["image_size"]} | free)
+        model.provenance.facts["weights"] = describe_source(path)
     else:
-        free = {name: asked[name] for name in given & _FREE | _SWITCHES}
-        model = ActionMae.from_pretrained(options.weights, **free)
+        model = ActionMae.from_pretrained(source, **free)
+
     for name in names:
         value = getattr(model.config, name)
         if name == "modalities" and options.mode != "train":  # outside training, any subset will do
             wanted = asked[name] or (modalities_of(found.clips) if found else value)
             value = tuple(modality for modality in value if modality in wanted) or value
         if name in given and value != asked[name]:
-            raise UserError(f"{options.weights} has {name} {value}, but the options ask for {asked[name]}")
+            raise UserError(f"{source} has {name} {value}, but the options ask for {asked[name]}")
         setattr(options, name, list(value) if name == "modalities" else value)
+
     if options.mode == "train" and found and (new := [c for c in found.classes if c not in model.config.classes]):
-        raise UserError(f"{options.weights} has no class `{new[0]}`; to learn other classes, use it as --warm_start")
+        if options.resume_from:
+            raise UserError(
+                f"{options.output_dir} holds another run: the content of --data {options.data} has changed, "
+                f"and now has the class `{new[0]}`. Undo that, or use a new --output_dir"
+            )
+        raise UserError(f"{source} has no class `{new[0]}`; to learn other classes, use it as --warm_start")
     return model
+
+
+def _config_for(found: Collection, asked: dict[str, Any]) -> ActionMaeConfig:
+    """Let the data decide what the options leave open."""
+    modalities = asked["modalities"] or modalities_of(found.clips)
+    framing = asked["framing"] or found.framing
+    is_own = found.framing == framing == "whole"
+    decided: dict[str, Any] = {
+        "modalities": modalities,
+        "framing": framing,
+        "depth_range": asked.get("depth_range") or ("clip" if is_own else "frame"),
+        "num_joints": usual_joints(found.clips) if "skeleton" in modalities else None,
+    }
+    return ActionMaeConfig(found.classes, **asked | decided)
 
 
 def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -148,8 +172,7 @@ def start_encoders(model: ActionMae, warm_start: Sequence[str], backbone: str | 
     """Fill frame encoders from other models, and the remaining ResNets from ImageNet. Return the modalities filled."""
     started: dict[str, str] = {}
     for source in warm_start:
-        tensors = read_tensors(fetch_file(source), "model")
-        tensors = tensors if _modalities(tensors) else convert(tensors)
+        tensors = _read_donor(source)
         shared = [modality for modality in _modalities(tensors) if modality in model.encoders]
         if not shared:
             raise UserError(f"--warm_start {source}: holds no encoder for any of {', '.join(model.encoders)}")
@@ -160,17 +183,65 @@ def start_encoders(model: ActionMae, warm_start: Sequence[str], backbone: str | 
             part = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
             _load(model.get_submodule(prefix[:-1]), part, f"the {modality} encoder of {source}")
     pictures = [modality for modality in model.encoders if modality not in (*started, "skeleton")]
-    if pictures and pretrained and (backbone or model.config.size != "micro"):
-        source = backbone or f"timm/{RESNETS[model.config.size][0]}.a1_in1k"
+    imagenet = _backbone_source(model, backbone, pretrained)
+    if pictures and imagenet:
         try:
-            tensors = rename(read_tensors(fetch_file(source), "state_dict", "model"), _RESNET_NAMES)
+            tensors = rename(read_tensors(fetch_file(imagenet), "state_dict", "model"), _RESNET_NAMES)
         except UserError as error:
             raise UserError(f"{error}. Give --backbone FILE, or --pretrained_backbone false") from None
         for modality in pictures:
-            _load(model.get_submodule(f"encoders.{modality}.frames"), tensors, source)
-            started[modality] = source
-    log.info("frame encoders: " + ", ".join(f"{m} from {started.get(m, 'random weights')}" for m in model.encoders))
+            _load(model.get_submodule(f"encoders.{modality}.frames"), tensors, imagenet)
+            started[modality] = imagenet
+
+    _note_sources(model, started)
+    for modality, source in started.items():
+        if source in warm_start and (earlier := Provenance.read(source).facts.get(f"{modality} encoder")):
+            model.provenance.facts[f"{modality} encoder"] += f", which started from {earlier}"
+    log.info("frame encoders: " + ", ".join(f"{m} from {started.get(m, _RANDOM)}" for m in model.encoders))
     return list(started)
+
+
+def started_earlier(
+    model: ActionMae, folder: Path, warm_start: Sequence[str], backbone: str | None, pretrained: bool
+) -> list[str]:
+    """Return what `start_encoders` did when the run in `folder` began, in its order, without opening its sources."""
+    facts = model.provenance.facts
+    if not any(name.endswith(" encoder") for name in facts):  # a run of format 1
+        started = _logged_warm_start(folder, warm_start, list(model.encoders))
+        if imagenet := _backbone_source(model, backbone, pretrained):
+            started |= {m: imagenet for m in model.encoders if m not in (*started, "skeleton")}
+        _note_sources(model, started)
+    return [name.split()[0] for name, source in facts.items() if name.endswith(" encoder") and source != _RANDOM]
+
+
+def _logged_warm_start(folder: Path, warm_start: Sequence[str], modalities: Sequence[str]) -> dict[str, str]:
+    """Return the source of each encoder that was warm-started: from the log, or else from the source itself."""
+    text = files.read_text(folder / "log.txt") if warm_start and (folder / "log.txt").is_file() else ""
+    lines = [f"{line}, " for line in re.findall(r"frame encoders: (.+)", text)]
+    started = {}
+    for source in warm_start:
+        logged = ([m for m in modalities if f"{m} from {source}, " in line] for line in reversed(lines))
+        held = next(filter(None, logged), None) or _modalities(_read_donor(source))
+        started |= {modality: source for modality in held if modality in modalities}
+    return started
+
+
+def _read_donor(source: str) -> dict[str, Tensor]:
+    tensors = read_tensors(fetch_file(source), "model")
+    return tensors if _modalities(tensors) else convert(tensors)
+
+
+def _backbone_source(model: ActionMae, backbone: str | None, pretrained: bool) -> str | None:
+    if not pretrained or (model.config.size == "micro" and not backbone):
+        return None
+    return backbone or f"timm/{RESNETS[model.config.size][0]}.a1_in1k"
+
+
+def _note_sources(model: ActionMae, started: Mapping[str, str]) -> None:
+    """The order is that of the optimizer's parameters, which a resume must repeat."""
+    for modality in dict.fromkeys([*started, *model.encoders]):
+        source = describe_source(started[modality]) if modality in started else _RANDOM
+        model.provenance.facts[f"{modality} encoder"] = source
 
 
 def _modalities(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:

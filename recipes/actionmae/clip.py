@@ -15,11 +15,12 @@ class Stream:
     path: Path
     ending: str = ""  # picks this modality's files in a folder that holds several
     # Set by the check before training:
-    version: str = ""
+    content: str = ""  # a digest of its files
     length: int = 0
-    checksum: int = 0
+    size: int = 0  # in bytes
     joints: int = 0
-    faults: tuple[int, ...] = ()  # as `skeletons.FAULTS` names them
+    depth_range: tuple[float, float] | None = None  # of the whole clip; None gives each frame its own
+    faults: dict[str, int] = field(default_factory=dict)  # what was replaced or left out, and how often
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Clip:
     label: str | None = None
     split: str | None = None
     subject: str | None = None  # one subject's clips are held out together
+    contents: dict[str, str] | None = None  # the digest of each readable stream, also of those that a run leaves unused
 
 
 Splits = dict[str, list[Clip]]
@@ -39,6 +41,11 @@ Splits = dict[str, list[Clip]]
 class Collection:
     clips: list[Clip]
     classes: tuple[str, ...]
-    framing: Framing = "stretch"
-    protocol: str = ""
+    framing: Framing = "whole"
+    protocol: str = ""  # a benchmark's official split
     notes: list[str] = field(default_factory=list)  # on what was left out
+
+    @property
+    def suits_paper_augmentation(self) -> bool:
+        """Whether no class is known by its colours or by left and right. UTD-MHAD has swipes to either side."""
+        return self.framing not in ("whole", "utd_mhad")

@@ -17,7 +17,12 @@ Model = Literal["actionmae", "baseline"]
 Wiring = Literal["repaired", "released"]
 Fusion = Literal["sum", "concat", "transformer"]
 Size = Literal["micro", "tiny", "small", "base", "large", "huge"]
-Framing = Literal["stretch", "ntu", "ntu_no_zoom", "nw_ucla", "uwa3d", "utd_mhad"]
+Framing = Literal["whole", "stretch", "ntu", "ntu_no_zoom", "nw_ucla", "uwa3d", "utd_mhad"]
+DepthRange = Literal["frame", "clip"]
+
+# Past these, a typing error would take all of a machine's memory before anything failed.
+_MOST = {"num_frames": 1024, "image_size": 2048, "crop_size": 4096, "width": 4096, "memory_tokens": 1024}
+_MOST |= {"layers": 128, "skeleton_layers": 128}
 
 
 def modality_named(word: str) -> str | None:
@@ -58,11 +63,13 @@ class ActionMaeConfig:
     freeze_norm: bool = False
     channels_last: bool = True
     checkpoint_stages: bool = False
+    depth_range: DepthRange = "frame"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "classes", tuple(self.classes))
         object.__setattr__(self, "modalities", in_order(self.modalities))
         choices = {"model": Model, "wiring": Wiring, "fusion": Fusion, "size": Size, "framing": Framing}
+        choices["depth_range"] = DepthRange
         rules = {
             f"{name} must be one of {', '.join(get_args(kind))}": getattr(self, name) in get_args(kind)
             for name, kind in choices.items()
@@ -78,5 +85,6 @@ class ActionMaeConfig:
             "image_size and crop_size must be at least 8": min(self.image_size, self.crop_size) >= 8,
             "dropout and drop_path must be below 1": max(self.dropout, self.drop_path) < 1,
         }
+        rules |= {f"{name} must be at most {most}": getattr(self, name) <= most for name, most in _MOST.items()}
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise UserError(broken[0])

@@ -19,7 +19,7 @@ from torchvision.ops import StochasticDepth
 from common.images import IMAGENET_MEAN, IMAGENET_STD
 from common.nn.attention import Attention
 from common.nn.recompute import norm_layers
-from common.pretrained import Pretrained
+from common.pretrained import Pretrained, as_text
 
 from . import data, transforms
 from .config import ActionMaeConfig
@@ -27,6 +27,12 @@ from .encoders import RESNETS, ResNet, SkeletonEncoder
 
 # Each modality's own logits [N, M, C] -> the factors [M] on its gradients.
 Modulate = Callable[[Tensor], Tensor]
+
+_DEPTH_RANGES = {
+    "frame": "each frame from its minimum to its maximum",
+    "clip": "all frames from 0 to the clip's farthest surface, as recipes.actionmae.depth.clip_range finds it",
+}
+_CLASSES_IN_CARD = 120
 
 
 class Output(NamedTuple):
@@ -126,7 +132,7 @@ class ActionMae(Pretrained):
         return {
             "frames": f"round(i * length / {config.num_frames}), halves to even; shorter clips are padded",
             "crops": {m: dataclasses.asdict(transforms.geometry(config, m)) for m in self.encoders if m != "skeleton"},
-            "depth": "each frame from its minimum to its maximum, in matplotlib's jet colours",
+            "depth": f"{_DEPTH_RANGES[config.depth_range]}, in matplotlib's jet colours",
             "size": [config.image_size] * 2,
             "scale": 1 / 255,
             "mean": IMAGENET_MEAN,
@@ -135,10 +141,13 @@ class ActionMae(Pretrained):
 
     def card(self) -> str:
         config = self.config
+        classes = ", ".join(map(as_text, config.classes[:_CLASSES_IN_CARD]))
+        if len(config.classes) > _CLASSES_IN_CARD:
+            classes += ", and the others in config.json"
         return (
             f"# {'ActionMAE' if self.autoencoder else 'Baseline'} classifier ({', '.join(config.modalities)})\n\n"
             f"The model of arXiv 2211.13916 in the {config.wiring} wiring, with {RESNETS[config.size][0]} backbones, "
-            f"{config.fusion} fusion and the {len(config.classes)} classes listed in config.json.\n\n"
+            f"{config.fusion} fusion and {len(config.classes)} classes: {classes}.\n\n"
             "```\npython recipes/action_recognition.py --mode predict --weights THIS_FOLDER --input CLIP\n```\n\n"
             "In Python, `recipes.actionmae.model.ActionMae.from_pretrained` opens this folder. The terms of the "
             "backbone and data that it was trained from apply.\n"

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from common.errors import printable
+
 from . import transforms
 from .config import ActionMaeConfig
 from .data import collate
@@ -65,7 +67,7 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> Image.Image:
     draw = ImageDraw.Draw(sheet)
     for row, name in enumerate(classes):
         middle = (row + 0.5) * cell
-        draw.text((left - 6, top + middle), f"{name[:24]}  {row + 1}", "black", font, "rm")
+        draw.text((left - 6, top + middle), f"{printable(name)[:24]}  {row + 1}", "black", font, "rm")
         if cell >= 20 or row % 5 == 4:
             draw.text((left + middle, top / 2), str(row + 1), "black", font, "mm")
         for column in np.flatnonzero(counts[row]) if cell >= 20 else []:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,17 @@ import numpy as np
 
 from common import files
 from common.errors import UserError
-from common.images import is_image
 from common.samples import digest
-from common.tables import is_table, read_records, split_named
-from common.video import is_video
+from common.split_names import split_named, splits_of_paths
+from common.tables import is_table, read_records
 
-from .benchmarks import NTU_ID, is_clip_folder, read_benchmark
+from . import demo
+from .arrays import ARRAY_SUFFIXES
+from .benchmarks import NTU_ID, is_named_as_benchmark, read_benchmark
 from .clip import Clip, Collection, Stream
 from .config import MODALITY_WORDS, in_order, modality_named
-from .streams import ARRAY_SUFFIXES, natural
+from .search import Search
+from .streams import natural
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +50,23 @@ def read_collection(source: str, protocol: str, labelled: bool, wanted: Sequence
     if not path.exists():
         raise UserError(f"{source}: no such file or folder")
     path = Path(os.path.abspath(path))  # noqa: PTH100 (a link's own name may be what tells the clip)
-    paths = list(_search(path, set())) if path.is_dir() else [path]
-    found = read_benchmark(paths, protocol) or _read_folder(path, paths, labelled, untagged)
+    search = Search(path)
+    found = read_benchmark(search.streams, protocol)
+    if found is None:
+        found = _read_folder(path, search.streams, labelled, untagged)
+    elif labelled:
+        found = _with_marked_splits(found, path)
+    else:
+        # Arrays beside a benchmark are its other sensors, but any further video is an input too.
+        rest = [p for p in search.streams if not is_named_as_benchmark(p) and p.suffix.lower() not in ARRAY_SUFFIXES]
+        found = dataclasses.replace(found, clips=found.clips + _read_folder(path, rest, labelled, untagged).clips)
+
     if not found.clips:
         hint = "docs/action_recognition.md shows the layouts that are read"
-        if any(_PICKLED.fullmatch(file.name) for file in paths):
+        if any(_PICKLED.fullmatch(file.name) for file in search.streams):
             hint = "`.skeleton.npy` files are pickles, so use the `.skeleton` text files"
         raise UserError(f"{source}: no clips found; {'; '.join(found.notes) or hint}")
-    for note in found.notes:
+    for note in [*found.notes, *_passed_over(search, found)]:
         log.warning(note)
     return found
 
@@ -67,24 +79,34 @@ def read_excluded(source: str) -> set[str]:
     return ids
 
 
-def _search(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Yield every file that may be a stream, and every folder that holds frames and no such file."""
-    if is_clip_folder(folder):
-        yield folder
-        return
-    above, entries, found = seen | {folder.resolve()}, files.visible(folder), False
-    for path in entries:
-        inside: Iterable[Path] = []
-        if path.is_dir():
-            passed_over = path.resolve() in above or (path / ".lock").is_file()  # a loop of links, or a run's output
-            inside = [] if passed_over else _search(path, above)
-        elif is_video(path) or path.suffix.lower() in (".skeleton", *ARRAY_SUFFIXES):
-            inside = [path]
-        for stream in inside:
-            found = True
-            yield stream
-    if not found and any(map(is_image, entries)):
-        yield folder
+def _passed_over(search: Search, found: Collection) -> list[str]:
+    used = {stream.path for clip in found.clips for stream in clip.streams.values()}
+    kinds = {
+        "file(s) or folder(s) that belong to no clip": [path for path in search.streams if path not in used],
+        "file(s) that are neither a video, an array, a skeleton nor a clip's frame": search.others,
+        "link(s) to a folder that is read under another name": search.repeats,
+    }
+    return [
+        f"passed over {len(paths)} {kind}, such as {paths[0].relative_to(search.root)}"
+        for kind, paths in kinds.items()
+        if paths
+    ]
+
+
+def _with_marked_splits(found: Collection, root: Path) -> Collection:
+    """Folders such as train/ and test/ outrank a benchmark's official split."""
+    paths = [stream.path.relative_to(root).as_posix() for clip in found.clips for stream in clip.streams.values()]
+    marks = iter(splits_of_paths(paths, root))
+    marked = []
+    for clip in found.clips:
+        splits = {next(marks) for _ in clip.streams} - {None}
+        if len(splits) > 1:
+            raise UserError(f"{root}: the files of {clip.name} are in the folders of different splits")
+        marked.append(dataclasses.replace(clip, split=splits.pop()) if splits else clip)
+    if marked == found.clips:
+        return found
+    note = f"the folders' names give the splits, which are not the official ones ({found.protocol})"
+    return dataclasses.replace(found, clips=marked, protocol="", notes=[*found.notes, note])
 
 
 def _parse(root: Path, path: Path) -> tuple[str | None, list[str]]:
@@ -104,22 +126,53 @@ def _read_folder(root: Path, paths: Sequence[Path], labelled: bool, untagged: st
     parsed = {path: _parse(root, path) for path in paths if not _PICKLED.fullmatch(path.name)}
     if any(modality == untagged for modality, _ in parsed.values()):
         untagged = "rgb"
+    if untagged == "rgb":  # any kind of numbers might be in an array that names no modality
+        unknown = {path for path in parsed if path.suffix.lower() in ARRAY_SUFFIXES and path != root}
+        parsed = {path: entry for path, entry in parsed.items() if entry[0] or path not in unknown}
+
+    names = {path: "/".join(parts) or root.stem for path, (_, parts) in parsed.items()}
+    in_folders = [name for name in names.values() if "/" in name and labelled]
+    splits = dict(zip(in_folders, splits_of_paths(in_folders, root), strict=True))
+    labels, notes = _labels(in_folders)
+
     clips: dict[str, Clip] = {}
     strays = []
-    for path, (modality, parts) in parsed.items():
-        if path.suffix.lower() in ARRAY_SUFFIXES and not modality and untagged == "rgb" and path != root:
-            continue  # any kind of numbers might be in there
-        name, split = "/".join(parts) or root.stem, next(filter(None, map(split_named, parts[:-1])), None)
-        classes = [part for part in parts[:-1] if not split_named(part)]
-        if labelled and not classes:
-            strays.append(path)
+    for path, name in names.items():
+        if labelled and name not in labels:
+            strays.append(name)
             continue
-        clip = clips.setdefault(name, Clip(name, str(root / name), {}, classes[0] if labelled else None, split))
-        modality = modality or untagged
+        clip = clips.setdefault(name, Clip(name, str(root / name), {}, labels.get(name), splits.get(name)))
+        modality = parsed[path][0] or untagged
         if (first := clip.streams.setdefault(modality, Stream(path)).path) != path:
             raise UserError(f"{first} and {path} are both the {modality} of the clip {name}")
-    notes = [f"ignored {len(strays)} clip(s) outside any class's folder, such as {path}" for path in strays[:1]]
+    notes += [f"ignored {len(strays)} clip(s) outside any class's folder, such as {name}" for name in strays[:1]]
     return Collection([clips[name] for name in sorted(clips, key=natural)], _classes(clips.values()), notes=notes)
+
+
+def _labels(names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the class of each clip that has one, and notes. It is the first folder that names no split."""
+    folders = {name: name.split("/")[:-1] for name in names}
+    above = {name: list(takewhile(lambda part: not split_named(part), parts)) for name, parts in folders.items()}
+    marked = [name for name in names if above[name] != folders[name]]
+
+    # A folder that holds all the splits, as in videos/train/wave/, is no class.
+    levels = zip(*(above[name] for name in marked), strict=False)
+    wrapper = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
+
+    labels, unclear = {}, []
+    for name, parts in folders.items():
+        candidates = [part for part in parts if not split_named(part)]
+        if candidates[: len(wrapper)] == wrapper and len(candidates) > len(wrapper):
+            candidates = candidates[len(wrapper) :]
+        if candidates:
+            labels[name] = candidates[0]
+        if len(candidates) > 1:
+            unclear.append(name)
+    notes = [
+        f"{len(unclear)} clip(s) are in several folders, and the first is taken as the class: {labels[name]} for {name}"
+        for name in unclear[:1]
+    ]
+    return labels, notes
 
 
 def _read_table(source: str, labelled: bool, untagged: str) -> Collection:
@@ -143,6 +196,8 @@ def _read_table(source: str, labelled: bool, untagged: str) -> Collection:
             cells = (c for key, c in values.items() if modality_named(key) or key in ("video", "file_name"))
             name = next((cell for cell in cells if cell and isinstance(cell, str)), f"row_{len(clips) + 1}")
         clips.append(Clip(name, where, streams, label if labelled else None, split, subject))
+    if clips and all(NTU_ID.fullmatch(clip.name) and clip.label in demo.CLASSES for clip in clips):
+        return Collection(clips, _classes(clips), "stretch")  # the demo stands in for a benchmark
     return Collection(clips, _classes(clips))
 
 
@@ -157,7 +212,7 @@ def _file_of(cell: Any, folder: Path, where: str, column: str) -> Path:
     else:
         try:
             np.save(buffer := io.BytesIO(), np.array(cell, np.float32))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             raise UserError(f"{where}: `{column}` must name a file, or hold a video or an array") from None
         content, suffix = buffer.getvalue(), ".npy"
     import datasets

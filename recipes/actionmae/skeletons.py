@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,41 +12,37 @@ import numpy as np
 from common import files
 from common.errors import UserError
 
-FAULTS = ("frames without a body", "frames with several bodies", "joints that are not numbers")
+FAULTS = (
+    "frames without a body became zeros",
+    "frames with several bodies kept only the first",
+    "joints that are not numbers became zeros",
+)
 Skeleton = tuple[np.ndarray, tuple[int, ...]]  # the joints, and a count for each of FAULTS
 
+# A skeleton is read whole, so these bound its memory.
+MOST_TEXT_BYTES = 64_000_000
+_MOST_FRAMES, _MOST_BODIES, _MOST_JOINTS, _MOST_POINTS = 200_000, 100, 1000, 5_000_000
+
+_LINE = re.compile(r"\S[^\n]*")
 _NOT_A_NUMBER = re.compile(r"[-+]?(nan\(\w*\)|1\.#\w+)", re.IGNORECASE)  # as Windows programs print it
 
 
 def read_ntu(path: Path) -> Skeleton:
     """Read `.skeleton` text: a frame count; per frame a body count; per body a line of flags and its counted joints."""
-    rows = [(number, line) for number, line in enumerate(files.read_text(path).split("\n"), 1) if line.strip()]
-    position = 0
-
-    def take(count: int, what: str) -> list[tuple[int, str]]:
-        nonlocal position
-        position += count
-        if position > len(rows):
-            raise UserError(f"{path}: the file ends before {what}")
-        return rows[position - count : position]
-
-    def take_count(what: str) -> int:
-        ((number, line),) = take(1, what)
-        if not re.fullmatch(r"\d{1,9}", line.strip()):
-            raise UserError(f"{path}, line {number}: expected {what}, found `{line.strip()[:40]}`")
-        return int(line)
-
-    frames: list[list[list[float]]] = []
-    crowded = 0
-    for frame in range(1, take_count("the number of frames") + 1):
+    lines = _Lines(path)
+    frames, crowded = [], 0
+    for frame in range(1, lines.count("the number of frames", _MOST_FRAMES) + 1):
         bodies = []
-        for _ in range(take_count(f"the number of bodies in frame {frame}")):
-            take(1, f"a body of frame {frame}")
-            bodies.append(take(take_count(f"the number of joints in frame {frame}"), f"the joints of frame {frame}"))
+        for _ in range(lines.count(f"the number of bodies in frame {frame}", _MOST_BODIES)):
+            lines.take(1, f"a body of frame {frame}")
+            count = lines.count(f"the number of joints in frame {frame}", _MOST_JOINTS)
+            bodies.append(lines.take(count, f"the joints of frame {frame}"))
         crowded += len(bodies) > 1
-        frames.append([_xyz(line.replace(",", ".").split(), path, n) for body in bodies[:1] for n, line in body])
-    if position < len(rows):
-        raise UserError(f"{path}, line {rows[position][0]}: more lines than its {len(frames)} frame(s) account for")
+        first = bodies[0] if bodies else []
+        frames.append(np.array([_xyz(line[0].replace(",", ".").split(), line, path) for line in first]))
+
+    if extra := next(lines.remaining, None):
+        raise UserError(f"{_place(path, extra)}: more lines than its {len(frames)} frame(s) account for")
     return _stack(frames, 25, crowded, path)
 
 
@@ -53,15 +50,16 @@ def read_nw_ucla(paths: Sequence[Path]) -> Skeleton:
     """Read a file for each frame: a header line, then 20 lines of `x,y,z,confidence` for each body."""
     frames, crowded = [], 0
     for path in paths:
-        rows = [(n, line) for n, line in enumerate(files.read_text(path).split("\n"), 1) if line.count(",") >= 2]
+        rows = list(islice((line for line in _Lines(path).remaining if line[0].count(",") >= 2), 21))
         crowded += len(rows) > 20
-        frames.append([_xyz(line.split(","), path, number) for number, line in rows[:20]])
+        frames.append(np.array([_xyz(line[0].split(","), line, path) for line in rows[:20]]))
     return _stack(frames, 20, crowded, paths[0].parent)
 
 
 def from_array(joints: np.ndarray, path: Path, crowded: int = 0) -> Skeleton:
     if joints.ndim != 3 or joints.shape[2] not in (2, 3) or not joints.size:
         raise UserError(f"{path}: expected frames x joints x 3 (or 2) numbers, found the shape {list(joints.shape)}")
+    _require_within_limits(*joints.shape[:2], path)
     joints = np.pad(joints.astype(np.float32), [(0, 0), (0, 0), (0, 3 - joints.shape[2])])
     lost = ~np.isfinite(joints).all(2)
     joints[lost] = 0
@@ -77,23 +75,61 @@ def centred(joints: np.ndarray) -> np.ndarray:
     return (joints - joints[first, tracked[first]].mean(0)) * tracked[..., None]
 
 
-def _xyz(words: list[str], path: Path, number: int) -> list[float]:
+class _Lines:
+    """A file's lines that are not blank, one after another."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.remaining = _LINE.finditer(files.read_text(path, MOST_TEXT_BYTES))
+
+    def take(self, count: int, what: str) -> list[re.Match[str]]:
+        lines = list(islice(self.remaining, count))
+        if len(lines) < count:
+            raise UserError(f"{self.path}: the file ends before {what}")
+        return lines
+
+    def count(self, what: str, most: int) -> int:
+        (line,) = self.take(1, what)
+        word = line[0].strip()
+        if not re.fullmatch(r"\d{1,9}", word):
+            raise UserError(f"{_place(self.path, line)}: expected {what}, found `{word[:40]}`")
+        if int(word) > most:
+            raise UserError(f"{_place(self.path, line)}: {what}, {word}, is past the limit of {most:,}")
+        return int(word)
+
+
+def _place(path: Path, line: re.Match[str]) -> str:
+    number = line.string.count("\n", 0, line.start()) + 1
+    return f"{path}, line {number}"
+
+
+def _xyz(words: list[str], line: re.Match[str], path: Path) -> list[float]:
     try:
         x, y, z = (np.nan if _NOT_A_NUMBER.fullmatch(word.strip()) else float(word) for word in words[:3])
     except ValueError:
-        raise UserError(
-            f"{path}, line {number}: expected a joint's x, y and z, found `{' '.join(words[:3])}`"
-        ) from None
+        found = " ".join(words[:3])[:80]
+        raise UserError(f"{_place(path, line)}: expected a joint's x, y and z, found `{found}`") from None
     return [x, y, z]
 
 
-def _stack(frames: list[list[list[float]]], usual_joints: int, crowded: int, path: Path) -> Skeleton:
+def _stack(frames: list[np.ndarray], usual_joints: int, crowded: int, path: Path) -> Skeleton:
     if not frames:
         raise UserError(f"{path}: holds no frames")
-    count = next((len(frame) for frame in frames if frame), usual_joints)
-    joints = np.zeros((len(frames), count, 3))
+    count = next((len(frame) for frame in frames if len(frame)), usual_joints)
+    _require_within_limits(len(frames), count, path)
+
+    joints = np.zeros((len(frames), count, 3), np.float32)
     for index, frame in enumerate(frames):
         if len(frame) not in (0, count):
             raise UserError(f"{path}: frame {index + 1} has {len(frame)} joints, but earlier frames have {count}")
-        joints[index] = frame or 0
+        if len(frame):
+            joints[index] = frame
     return from_array(joints, path, crowded)
+
+
+def _require_within_limits(frames: int, joints: int, path: Path) -> None:
+    if joints > _MOST_JOINTS or frames * joints > _MOST_POINTS:
+        raise UserError(
+            f"{path}: {frames:,} frames of {joints:,} joints are past the limit of "
+            f"{_MOST_JOINTS:,} joints in a frame and {_MOST_POINTS:,} in all"
+        )

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
+import math
+import os
 import re
+import threading
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +22,13 @@ from common.images import is_image, open_image
 from common.video import is_video, opened, to_array
 
 from . import skeletons
+from .arrays import ARRAY_SUFFIXES, array_frames, open_array
 from .clip import Stream
 from .transforms import Geometry, in_colour, to_canvas
 
-ARRAY_SUFFIXES = (".npy", ".mat")
-_MAT_VARIABLES = {"depth": "d_depth", "skeleton": "d_skel"}  # UTD-MHAD's names
+_MOST_PIXELS = 36_000_000  # of a frame; 8K video has 33 million
+# Checks decode in several threads, which take turns at frames of more pixels than this.
+_LARGE, _turn = 4_000_000, threading.Lock()
 
 
 def natural(name: str) -> list[tuple[int, str]]:
@@ -31,7 +38,7 @@ def natural(name: str) -> list[tuple[int, str]]:
 
 def files_of(stream: Stream) -> list[Path]:
     """Return a stream's one file, or its frames in order."""
-    if not stream.path.is_dir():
+    if not os.path.isdir(stream.path):  # noqa: PTH112 (a table's cell may be too long for a name)
         return [stream.path]
     found = files.visible(stream.path)
     if stream.ending:
@@ -48,29 +55,83 @@ def files_of(stream: Stream) -> list[Path]:
     return sorted(frames, key=lambda path: natural(path.name))
 
 
+def content_of(stream: Stream) -> str:
+    """Return one digest of a stream's files. Runs' fingerprints are made from it, so its value must never change."""
+    hasher = hashlib.blake2b(digest_size=8)
+    for path in files_of(stream):
+        try:
+            if path.suffix.lower() == ".skeleton" or not path.is_file():  # this names what is wrong, and at once
+                hasher.update(files.read_bytes(path, skeletons.MOST_TEXT_BYTES))
+            else:
+                with path.open("rb") as file:
+                    while block := file.read(1 << 20):
+                        hasher.update(block)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{path}: {first_line(error)}") from None
+        hasher.update(b"\0")
+    return hasher.hexdigest()
+
+
 def read_skeleton(stream: Stream) -> skeletons.Skeleton:
     if stream.ending:
         return skeletons.read_nw_ucla(files_of(stream))
     if stream.path.suffix.lower() in ARRAY_SUFFIXES:
-        return skeletons.from_array(_read_array(stream.path, "skeleton"), stream.path)
+        return skeletons.from_array(open_array(stream.path, "skeleton"), stream.path)
     return skeletons.read_ntu(stream.path)
+
+
+def read_frames(
+    stream: Stream, modality: str, height: int | None, wanted: Collection[int] | None = None
+) -> Iterator[np.ndarray]:
+    """Yield every frame, or the `wanted` ones, one at a time: pictures [H, W, 3] or measurements [H, W]."""
+    path, count = stream.path, 0
+    if is_video(path):
+        frames = _video_frames(path, modality, height, wanted)
+    elif path.suffix.lower() in ARRAY_SUFFIXES:
+        array = open_array(path, modality)
+        _require_within_limit(array.shape[1:3], path)
+        frames = (frame for i, frame in enumerate(array_frames(array, path, modality)) if not wanted or i in wanted)
+    else:
+        frames = (_picture(file, modality) for i, file in enumerate(files_of(stream)) if not wanted or i in wanted)
+
+    for frame in frames:
+        count += 1
+        with _turn_for(frame.shape):
+            frame = _without_false_colour(frame, modality)
+        yield frame
+    if count < len(wanted or [0]):
+        raise UserError(f"{path}: {'has lost frames since the run began' if wanted else 'holds no frames'}")
+
+
+def each_canvas(
+    stream: Stream, modality: str, where: Geometry, wanted: Collection[int] | None = None
+) -> Iterator[np.ndarray]:
+    for frame in read_frames(stream, modality, where.height, wanted):
+        with _turn_for(frame.shape):
+            canvas = to_canvas(frame, modality, where, stream.depth_range)
+        yield canvas
 
 
 def read_canvases(stream: Stream, modality: str, where: Geometry, indices: np.ndarray | None = None) -> np.ndarray:
     """Return uint8 [T, canvas, canvas, 1 or 3] of every frame, or of those at the rising `indices`."""
-    path, wanted = stream.path, None if indices is None else set(indices.tolist())
-    if is_video(path):
-        frames = _video_frames(path, modality, where.height, wanted)
-    elif path.suffix.lower() in ARRAY_SUFFIXES:
-        frames = (frame for index, frame in enumerate(_array_frames(path, modality)) if not wanted or index in wanted)
-    else:
-        frames = (_picture(file, modality) for i, file in enumerate(files_of(stream)) if not wanted or i in wanted)
-    canvases = [to_canvas(_without_false_colour(frame, modality), modality, where) for frame in frames]
-    if len(canvases) < len(wanted or [0]):
-        raise UserError(f"{path}: {'has lost frames since the run began' if wanted else 'holds no frames'}")
+    wanted = None if indices is None else set(indices.tolist())
+    canvases = stacked(list(each_canvas(stream, modality, where, wanted)), modality)
+    return canvases if indices is None else canvases[np.unique(indices, return_inverse=True)[1]]
+
+
+def stacked(canvases: Sequence[np.ndarray], modality: str) -> np.ndarray:
     if len({canvas.shape for canvas in canvases}) > 1:
         canvases = [in_colour(canvas, modality) for canvas in canvases]
-    return np.stack(canvases)[slice(None) if indices is None else np.unique(indices, return_inverse=True)[1]]
+    return np.stack(canvases)
+
+
+def _turn_for(shape: Sequence[int]) -> AbstractContextManager[object]:
+    return _turn if shape[0] * shape[1] > _LARGE else nullcontext()
+
+
+def _require_within_limit(sides: Sequence[int], path: Path) -> None:
+    if math.prod(sides) > _MOST_PIXELS:
+        raise UserError(f"{path}: a frame is past the limit of {_MOST_PIXELS / 1e6:g} megapixels")
 
 
 def _without_false_colour(frame: np.ndarray, modality: str) -> np.ndarray:
@@ -84,13 +145,12 @@ def _without_false_colour(frame: np.ndarray, modality: str) -> np.ndarray:
 
 def _picture(path: Path, modality: str) -> np.ndarray:
     content = files.read_bytes(path)
-    if modality == "depth":  # all 16 bits count
-        try:
-            with Image.open(io.BytesIO(content)) as image:
-                if image.mode.startswith(("I", "F")):
-                    return np.asarray(image)
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
-            pass  # `open_image` says what is wrong
+    # Where this fails, `open_image` says what is wrong.
+    unreadable = OSError, SyntaxError, ValueError, Image.DecompressionBombError
+    with suppress(*unreadable), Image.open(io.BytesIO(content)) as image:
+        _require_within_limit(image.size, path)
+        if modality == "depth" and image.mode.startswith(("I", "F")):  # all 16 bits count
+            return np.asarray(image)
     return np.asarray(open_image(path, content))
 
 
@@ -102,6 +162,7 @@ def _video_frames(
 
     count, last = 0, max(wanted) if wanted else None
     with opened(path) as stream:
+        _require_within_limit((stream.height, stream.width), path)
         try:
             for count, frame in enumerate(stream.container.decode(stream), 1):
                 if not wanted or count - 1 in wanted:
@@ -119,38 +180,3 @@ def _video_frames(
         # An AVI that was cut short simply ends. Its header also counts frames that only repeat the last one.
         if count and stream.container.format.name == "avi" and max(count, (frame.dts or 0) + 1) < stream.frames - 2:
             raise UserError(f"{path}: cut short, after {count} of {stream.frames} frames")
-
-
-def _array_frames(path: Path, modality: str) -> np.ndarray:
-    frames = _read_array(path, modality)
-    frames = frames[..., 0] if frames.ndim == 4 and frames.shape[3] == 1 else frames
-    if not frames.size or not (frames.ndim == 3 or (frames.shape[3:] == (3,) and frames.dtype == np.uint8)):
-        raise UserError(
-            f"{path}: expected frames x height x width numbers, or the same x 3 in uint8, "
-            f"but found {list(frames.shape)} of {frames.dtype}"
-        )
-    if modality != "depth" and frames.dtype != np.uint8:
-        frames = np.nan_to_num(frames, posinf=0).clip(0)
-        frames = np.rint(frames * (255 / (float(frames.max()) or 1))).astype(np.uint8)
-    return frames
-
-
-def _read_array(path: Path, modality: str) -> np.ndarray:
-    """Return the numbers of a `.npy` or `.mat` file, frames first."""
-    content = io.BytesIO(files.read_bytes(path))
-    try:
-        if path.suffix.lower() == ".npy":
-            array = np.load(content, allow_pickle=False)
-        else:
-            from scipy.io import loadmat
-
-            variables = {name: value for name, value in loadmat(content).items() if not name.startswith("__")}
-            name = next(iter(variables)) if len(variables) == 1 else _MAT_VARIABLES.get(modality, modality)
-            if name not in variables:
-                raise ValueError(f"it has no variable `{name}`")
-            array = np.moveaxis(np.atleast_3d(variables[name]), -1, 0)  # MATLAB drops the last axis of one frame
-        if array.dtype.kind not in "iuf":
-            raise ValueError(f"it holds {array.dtype}")
-    except Exception as error:  # a file cut short fails in many ways
-        raise UserError(f"{path}: not a readable array of numbers ({first_line(error)})") from None
-    return np.asarray(array)

@@ -19,6 +19,7 @@ from torch import Tensor
 from common.colour import normalise, turn_hue
 
 from .config import ActionMaeConfig
+from .depth import colour_index
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Geometry:
 
 def geometry(config: ActionMaeConfig, modality: str) -> Geometry:
     framing, size, side, rgb = config.framing, config.image_size, config.crop_size, modality == "rgb"
+    if framing == "whole":
+        return Geometry(None, None, None, size, size, size)
     if framing == "stretch":
         return Geometry(None, None, None, size * 8 // 7, size, size)
     if framing == "uwa3d":
@@ -64,10 +67,12 @@ def in_colour(frames: np.ndarray, modality: str) -> np.ndarray:
     return jet()[frames[..., 0]] if modality == "depth" else frames.repeat(3, -1)
 
 
-def to_canvas(frame: np.ndarray, modality: str, where: Geometry) -> np.ndarray:
+def to_canvas(
+    frame: np.ndarray, modality: str, where: Geometry, depth_range: tuple[float, float] | None = None
+) -> np.ndarray:
     """Return uint8 [canvas, canvas, 1 or 3] from a picture [H, W, 3] or from measurements [H, W]."""
     if frame.ndim == 2:
-        frame = (_colour_index(frame) if modality == "depth" else frame)[..., None]
+        frame = (colour_index(frame, depth_range) if modality == "depth" else frame)[..., None]
     if where.height and len(frame) > where.height:
         frame = _resize(frame, modality, round(frame.shape[1] * where.height / len(frame)), where.height)
     if side := where.window:
@@ -78,12 +83,6 @@ def to_canvas(frame: np.ndarray, modality: str, where: Geometry) -> np.ndarray:
         top, left = where.corner or starts
         frame = frame[top : top + side, left : left + side]
     return _resize(frame, modality, where.canvas, where.canvas)
-
-
-def _colour_index(depth: np.ndarray) -> np.ndarray:
-    depth = np.nan_to_num(depth.astype(np.float32), posinf=0, neginf=0)
-    low, high = depth.min(), depth.max()
-    return ((depth - low) * 256 / (high - low or 1)).clip(0, 255).astype(np.uint8)
 
 
 def _pad(frame: np.ndarray, side: int, corner: tuple[int, int] | None) -> np.ndarray:

@@ -9,6 +9,7 @@ import torch
 import torchvision.transforms.v2.functional as TF
 from PIL import Image
 
+from common.engine.ledger import LEDGER
 from common.errors import UserError
 from recipes.actionmae import catalog, data, readers, skeletons, streams, transforms
 from recipes.actionmae.clip import Stream
@@ -145,9 +146,9 @@ def test_skeletons_with_gaps_nans_and_crowds(tmp_path, caplog):
     assert joints == pytest.approx(np.stack([0 * first, second, np.nan_to_num(holed)])) and faults == (1, 1, 1)
     moved = skeletons.centred(joints)
     assert not moved[0].any() and not moved[2, 3].any() and moved[1].mean(0) == pytest.approx(0, abs=1e-6)
-    with caplog.at_level(logging.INFO, "recipes"):
+    with caplog.at_level(logging.WARNING, "recipes"):
         check(find(tmp_path))
-    assert "1 frames with several bodies, in 1 of 2 clips" in caplog.text
+    assert "1 frames with several bodies kept only the first, in 1 of 2 clips" in caplog.text
     path.write_text(path.read_text().replace("0.760000", "x"))
     with pytest.raises(UserError, match="line 6: expected a joint's x, y and z"):
         skeletons.read_ntu(path)
@@ -276,7 +277,7 @@ def test_a_name_without_a_modality_is_rgb_or_the_only_one_wanted(tmp_path):
 
     write_video(layouts.place(tmp_path / "wave/a.mp4"), layouts.pictures())
     layouts.frame_folder(tmp_path / "run/pictures", layouts.pictures())
-    (tmp_path / "run/.lock").touch()
+    layouts.place(tmp_path / "run" / LEDGER / "pictures").touch()
     assert (modalities(), modalities("infrared")) == ({"rgb": "a.mp4"}, {"ir": "a.mp4"})
     write_video(tmp_path / "wave/a_ir.mp4", layouts.pictures())
     assert modalities("ir") == {"rgb": "a.mp4", "ir": "a_ir.mp4"}

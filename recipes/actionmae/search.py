@@ -1,0 +1,70 @@
+"""Finding the files and folders below a folder that may be a clip's streams."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from common import files
+from common.errors import UserError
+from common.images import is_image
+from common.video import is_video
+
+from .arrays import ARRAY_SUFFIXES
+from .benchmarks import is_clip_folder
+
+_MOST_LEVELS = 64
+_CACHED = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}\.npy")  # --cache_dir may lie among the data
+
+
+@dataclass
+class Search:
+    """Unlike `files.walk`, this does not list a benchmark's folders of frames."""
+
+    root: Path
+    streams: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)  # files of other kinds, and images that are no clip's frames
+    repeats: list[Path] = field(default_factory=list)  # links to folders that are read under another name
+
+    def __post_init__(self) -> None:
+        self._real_root, self._entered = self.root.resolve(), set[Path]()
+        if self.root.is_dir():
+            self._enter(self.root, 0)
+        else:
+            self.streams.append(self.root)
+
+    def _enter(self, folder: Path, level: int) -> None:
+        if level > _MOST_LEVELS:
+            raise UserError(f"{self.root}: its folders are nested past the limit of {_MOST_LEVELS} levels")
+        if is_clip_folder(folder):
+            self.streams.append(folder)
+            return
+
+        before, images = len(self.streams), []
+        for path in files.visible(folder):
+            if path.is_dir() and self._is_repeat(path):
+                self.repeats.append(path)
+            elif path.is_dir():
+                self._enter(path, level + 1)
+            elif is_image(path):
+                images.append(path)
+            elif not is_video(path) and path.suffix.lower() not in (".skeleton", *ARRAY_SUFFIXES):
+                self.others.append(path)
+            elif not _CACHED.fullmatch(path.name):
+                self.streams.append(path)
+
+        if images and len(self.streams) == before:
+            self.streams.append(folder)
+        else:
+            self.others += images
+
+    def _is_repeat(self, folder: Path) -> bool:
+        real = folder.resolve()
+        if folder.is_symlink() and real.is_relative_to(self._real_root):
+            has_own_name = not any(part.startswith(".") for part in real.relative_to(self._real_root).parts)
+            if has_own_name:
+                return True
+        repeated = real in self._entered
+        self._entered.add(real)
+        return repeated
