@@ -1,12 +1,15 @@
-"""Time and memory from a grounding table to checked samples, as the table grows. Its rows share 100 pictures."""
+"""The time before the first step: reading a grounding table as it grows, and checking images at a start and a resume."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -35,11 +38,54 @@ def measure(rows: int) -> tuple[float, float]:
         return time.process_time() - start, peak_memory_gb(torch.device("cpu")) - before
 
 
+def measure_resume(images: int) -> list[tuple[float, float]]:
+    """Return the wall and processor seconds of counting's reading and checking, at a first start and at a resume."""
+    from common.options import RunOptions
+    from common.run import Run
+    from recipes.loca import data
+    from recipes.loca.model import LocaConfig
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        _write_voc(Path(scratch, "data"), images)
+        times = []
+        for _ in range(2):
+            with Run(RunOptions(output_dir=f"{scratch}/run")):
+                wall, processor = time.perf_counter(), time.process_time()
+                splits = data.read_splits(f"{scratch}/data", None, 0.2, training=True)
+                datasets = [
+                    data.CountingDataset(data.checked(s, None, False), LocaConfig(), 3) for s in splits.values()
+                ]
+                assert sum(len(dataset.contents) for dataset in datasets) == images
+                times.append((time.perf_counter() - wall, time.process_time() - processor))
+        return times
+
+
+def _write_voc(root: Path, images: int) -> None:
+    """JPEGs of 640x480 and about 100 kB, as photographs are, with three boxes each."""
+    grain = np.random.default_rng(0).integers(0, 256, (120, 160, 3), dtype=np.uint8)
+    Image.fromarray(grain).resize((640, 480)).save(encoded := io.BytesIO(), "JPEG")
+    box = (
+        "<object><name>cell</name><bndbox><xmin>9</xmin><ymin>9</ymin><xmax>50</xmax><ymax>50</ymax></bndbox></object>"
+    )
+    for folder in ("images", "annotations"):
+        (root / folder).mkdir(parents=True)
+    for number in range(images):
+        (root / "images" / f"{number}.jpg").write_bytes(encoded.getvalue() + str(number).encode())
+        (root / "annotations" / f"{number}.xml").write_text(f"<annotation>{3 * box}</annotation>")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", type=int, default=[100_000, 1_000_000], help="the tables' lengths")
+    parser.add_argument("--rows", nargs="*", type=int, default=[100_000, 1_000_000], help="the tables' lengths")
+    parser.add_argument("--images", type=int, default=20_000, help="how many images are checked")
+    arguments = parser.parse_args()
+    with own_process() as process:
+        times = process.submit(measure_resume, arguments.images).result()
+    for name, (wall, processor) in zip(("first start", "resume"), times, strict=True):
+        print(f"{arguments.images:,} images, {name}: {wall:.1f} s, {processor:.1f} CPU seconds")
+
     print(f"{'rows':>10}{'CPU seconds':>14}{'added GB':>10}")
-    for rows in parser.parse_args().rows:
+    for rows in arguments.rows:
         with own_process() as process:
             seconds, memory = process.submit(measure, rows).result()
         print(f"{rows:>10,}{seconds:>14.1f}{memory:>10.2f}", flush=True)

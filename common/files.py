@@ -74,14 +74,7 @@ def spelled(path: Path) -> Path:
 
 def visible(folder: Path) -> list[Path]:
     """Return a folder's entries in order, without `.DS_Store` and the like, a run's output, or links that loop."""
-    with os.scandir(folder) as listing:
-        entries = {entry.name: entry for entry in listing}
-    names = sorted(entries.keys() - written_in(folder, entries))
-    return [
-        folder / name
-        for name in names
-        if not name.startswith((".", "__MACOSX")) and not (entries[name].is_symlink() and _loops(folder / name))
-    ]
+    return [folder / entry.name for entry in _entries(folder)]
 
 
 def walk(folder: Path) -> Iterator[Path]:
@@ -89,18 +82,34 @@ def walk(folder: Path) -> Iterator[Path]:
     root, entered = folder.resolve(), set()
 
     def below(parent: Path) -> Iterator[Path]:
-        for path in visible(parent):
-            if not path.is_dir():
+        for entry in _entries(parent):
+            path = parent / entry.name
+            if not (path.is_dir() if entry.is_symlink() else entry.is_dir()):  # only a link costs a call to the disk
                 yield path
                 continue
             real = path.resolve()
             inside = real.relative_to(root).parts if real.is_relative_to(root) else None
-            has_own_name = path.is_symlink() and inside and not any(part.startswith(".") for part in inside)
+            has_own_name = entry.is_symlink() and inside and not any(part.startswith(".") for part in inside)
             if real not in entered and not has_own_name:
                 entered.add(real)
                 yield from below(path)
 
     return below(folder)
+
+
+def name_in(folder: Path, path: Path) -> str:
+    """Return the way from `folder` to a path that `walk` gave. Over a dataset, `relative_to` would take seconds."""
+    return "/".join(path.parts[len(folder.parts) :])
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as listing:
+        entries = {entry.name: entry for entry in listing}
+    return [
+        entries[name]
+        for name in sorted(entries.keys() - written_in(folder, entries))
+        if not name.startswith((".", "__MACOSX")) and not (entries[name].is_symlink() and _loops(folder / name))
+    ]
 
 
 def _loops(link: Path) -> bool:

@@ -30,6 +30,7 @@ class _Memory:
     folder: Path
     accelerator: Accelerator
     kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
+    contents: dict[ImageSource, str | None] = field(default_factory=dict)  # of this launch, which asks several times
 
     def recall(self, kind: str) -> dict[str, Any]:
         if kind not in self.kinds:
@@ -98,8 +99,11 @@ def passed(result: Any) -> Any:
 
 def content_digests(sources: Sequence[ImageSource]) -> list[str | None]:
     """Return a digest of each file's bytes, or None if it cannot be read. Every process must make the same call."""
-    found = inspect_all(sources, _content_digest, "content 1", lambda source: [source])
-    return [None if isinstance(result, UserError) else result for result in found]
+    known = _memories[-1].contents if _memories else {}
+    new = [source for source in sources if source not in known]
+    for source, found in zip(new, inspect_all(new, _content_digest, "content 1", lambda file: [file]), strict=True):
+        known[source] = None if isinstance(found, UserError) else found
+    return [known[source] for source in sources]
 
 
 def _content_digest(source: ImageSource) -> str:

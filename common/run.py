@@ -335,9 +335,6 @@ class Run:
     def _begin_result(self, subject: str | None) -> None:
         self._folder.make_room(subject)
         self._monitor.open_log()
-        if self.draws:
-            self.accelerator.wait_for_everyone()
-            self.folder("pictures")
         self.accelerator.wait_for_everyone()
 
     def _batches(self, samples: Samples, collate: Collate | None, indices: Sequence[int]) -> Iterator[Any]:

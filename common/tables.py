@@ -231,7 +231,7 @@ def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]
 
 def _folder_rows(root: Path) -> Iterator[Row]:
     """The layout of `datasets`' imagefolder, without its habit of taking splits from the files' names."""
-    names = [path.relative_to(root).as_posix() for path in files.walk(root) if is_image(path)]
+    names = [files.name_in(root, path) for path in files.walk(root) if is_image(path)]
     if not names:
         raise UserError(f"{root}: no images in this folder")
     splits = [None] * len(names) if _unsplit else splits_of_paths(names, root)

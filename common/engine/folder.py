@@ -17,6 +17,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 from .. import files
 from ..errors import UserError
 from ..options import RunOptions
+from ..samples import digest
 from . import record
 from .ledger import CHECK, LAUNCH, RESULT, RUN, SCORE, Ledger, matches
 from .sources import describe_code, edited_files
@@ -88,11 +89,16 @@ class OutputFolder:
 
     def write_config(self) -> None:
         path = self.path / "config.yaml"
-        in_use = Path(self.options.config or "").expanduser().resolve() == path.resolve()  # and perhaps edited
-        if self.accelerator.is_main_process and not (in_use and path.exists()):
-            # The file must stand alone, so it does not point at the one that it was resolved from.
-            values = {name: value for name, value in self.options.as_dict().items() if name != "config"}
-            files.write_text(path, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        in_use = Path(self.options.config or "").expanduser().resolve() == path.resolve()
+        if not self.accelerator.is_main_process or (in_use and path.exists()):
+            return
+        if path.is_file() and self.ledger.note(path.name) not in ("", digest([path.read_bytes()])):
+            self._move_aside({path.name}, "edited")
+
+        # The file must stand alone, so it does not point at the one that it was resolved from.
+        values = {name: value for name, value in self.options.as_dict().items() if name != "config"}
+        files.write_text(path, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        self.ledger.note(path.name, digest([path.read_bytes()]))
 
     def own_score(self) -> Path | None:
         """Return the folder with the run's own results.json and report, which an evaluation may have moved."""

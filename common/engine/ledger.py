@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..errors import UserError
 
-# A folder with an empty file for each entry that we wrote, so that any process can add one without a lock.
+# A folder with a file for each entry that we wrote, so that any process can add one without a lock.
 LEDGER = ".written"
 
 # What one training run consists of, and what one result does.
@@ -41,7 +42,14 @@ def written_in(folder: Path, names: Iterable[str]) -> set[str]:
         patterns += [*RUN, *SCORE, *LAUNCH, "pictures", "profile", "earlier"]
     if logged and "predictions.jsonl" in names:
         patterns += [*RESULT, *SCORE, *LAUNCH, "earlier"]
-    return {name for name in names if matches(name, patterns)}
+    return {name for name in names if matches(name, patterns) and not _holds_users_files(folder / name)}
+
+
+def _holds_users_files(path: Path) -> bool:
+    """People give these two names to folders of their own, and format 1 wrote into those. Its files are numbered."""
+    if path.name not in ("pictures", "depth") or not path.is_dir():
+        return False
+    return not all(re.match(r"\.|\d{5,}_", file.name) for file in path.iterdir())
 
 
 def _is_our_log(path: Path) -> bool:
@@ -80,6 +88,12 @@ class Ledger:
             raise self._taken(name)
         self._mark(name)
         return self.folder / name
+
+    def note(self, name: str, text: str | None = None) -> str:
+        """Return the text that is kept with an entry, after replacing it by `text`, if that is given."""
+        if text is not None:
+            (self._marks / name).write_text(text)
+        return (self._marks / name).read_text() if self.owns(name) else ""
 
     def release(self, name: str) -> None:
         (self._marks / name).unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from ..samples import digest
 
 _PACKAGE = Path(__file__).resolve().parents[2]  # a clone, or site-packages
 _SCRIPT = "script"
+_IMPORT = re.compile(r"^ *(?:from|import) (recipes\.)?(\w+)", re.MULTILINE)
 
 
 def describe_code(options: RunOptions) -> dict[str, Any]:
@@ -34,20 +36,20 @@ def edited_files(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
 
 def _files(options: RunOptions) -> dict[str, Path]:
     script = getattr(sys.modules.get(type(options).__module__), "__file__", None)
-    if script is None:  # a notebook
+    if script is None or not Path(script).is_file():  # a notebook
         return {}
     script = Path(script).resolve()
 
-    # A recipe's own modules are those that it has imported from beside it, or from the installed recipes.
-    found = {}
-    for module in list(sys.modules.values()):
-        file = str(getattr(module, "__dict__", {}).get("__file__"))
-        for home in (script.parent, _PACKAGE / "recipes"):
-            if file.startswith(f"{home}/") and file.endswith(".py") and file != str(script):
-                name = Path(file).relative_to(home)
-                if name.parts[0] != "common" and "site-packages" not in name.parts:
-                    found[name.as_posix()] = Path(file)
-    return {_SCRIPT: script} | found
+    # A recipe's own code is what it imports from beside itself or from the installed recipes, by whole folders.
+    found, unread = {_SCRIPT: script}, [script]
+    while unread:
+        for installed, name in set(_IMPORT.findall(unread.pop().read_text(errors="replace"))):
+            home = _PACKAGE / "recipes" if installed else script.parent
+            for path in [] if name == "common" else [*home.glob(f"{name}.py"), *home.glob(f"{name}/**/*.py")]:
+                if path not in found.values():
+                    found[path.relative_to(home).as_posix()] = path
+                    unread.append(path)
+    return found
 
 
 @functools.cache  # the code that runs is the code as it was at the start

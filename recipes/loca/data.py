@@ -78,9 +78,7 @@ def read_inputs(source: str) -> list[Scene]:
         ]
     if not path.is_dir():
         return [Scene(path.name, path, str(path))]
-    pictures = [
-        Scene(file.relative_to(path).as_posix(), file, str(file)) for file in files.walk(path) if is_image(file)
-    ]
+    pictures = [Scene(files.name_in(path, file), file, str(file)) for file in files.walk(path) if is_image(file)]
     if not pictures:
         raise UserError(f"{source}: no images in this folder")
     return pictures

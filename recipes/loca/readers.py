@@ -8,7 +8,7 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -161,16 +161,15 @@ def _read_fsc147(root: Path) -> Splits:
 def _read_paired(images: Path, labels: Path, image_sets: Path | None) -> Splits:
     """A label file for each picture, of the same name: Pascal VOC's XML, CARPK's text, or a picture of dots."""
     pictures = {_key(path, images): path for path in files.walk(images) if is_image(path)}
-    readers: dict[str, Callable[[_Boxed, Path], None]] = {".xml": _read_voc, ".txt": _read_carpk}
-    found = [p for p in files.walk(labels) if p.suffix.lower() in readers or (is_image(p) and labels != images)]
+    suffixes = (".xml", ".txt")
+    found = [p for p in files.walk(labels) if p.suffix.lower() in suffixes or (is_image(p) and labels != images)]
     label_files = {_key(path, labels): path for path in sorted(found, key=lambda p: p.suffix.lower() == ".xml")}
-
-    drawn = [path for path in label_files.values() if is_image(path)]
-    dots = dict(zip(drawn, inspect_all(drawn, _read_dots, "dots 1", lambda path: [path]), strict=True))
+    contents = inspect_all(list(label_files.values()), _read_label, "labels 1", lambda path: [path])
+    read = dict(zip(label_files, contents, strict=True))
 
     def item(key: str, listed_in: str) -> Scene | _Boxed:
         picture, label = pictures.get(key), label_files.get(key)
-        name = picture.relative_to(images).as_posix() if picture else key
+        name = files.name_in(images, picture) if picture else key
         is_carpk = bool(listed_in and label and label.suffix == ".txt")
         boxed = _Boxed(name, picture or images / key, str(label or listed_in), official=is_carpk)
         try:
@@ -178,10 +177,11 @@ def _read_paired(images: Path, labels: Path, image_sets: Path | None) -> Splits:
                 raise UserError(f"{boxed.where}: its image is missing: there is no {key}.* in {images}")
             if label is None:
                 raise UserError(f"{picture}: its annotation is missing: there is no {key}.* in {labels}")
-            if is_image(label):
-                points, (width, height) = passed(dots[label])
-                return Scene(name, picture, str(label), np.reshape(points, (-1, 2)), size=(width, height))
-            readers[label.suffix.lower()](boxed, label)
+            marks = passed(read[key])
+            boxed.size = tuple(marks["size"]) if marks["size"] else None
+            if "points" in marks:
+                return Scene(name, picture, str(label), np.reshape(marks["points"], (-1, 2)), size=boxed.size)
+            boxed.boxes = marks["boxes"]
         except UserError as error:
             boxed.problem = str(error)
         return boxed
@@ -199,7 +199,7 @@ def _read_paired(images: Path, labels: Path, image_sets: Path | None) -> Splits:
 
 
 def _key(path: Path, folder: Path) -> str:
-    return path.relative_to(folder).with_suffix("").as_posix()
+    return files.name_in(folder, path).rpartition(".")[0]
 
 
 def _split_lists(image_sets: Path) -> dict[str, Path]:
@@ -210,7 +210,14 @@ def _split_lists(image_sets: Path) -> dict[str, Path]:
     return lists
 
 
-def _read_voc(boxed: _Boxed, path: Path) -> None:
+def _read_label(path: Path) -> dict[str, Any]:
+    """Return the `size` of the image, if the file states it, and its `boxes` by class or its `points`."""
+    if is_image(path):
+        return _read_dots(path)
+    return _read_voc(path) if path.suffix.lower() == ".xml" else _read_carpk(path)
+
+
+def _read_voc(path: Path) -> dict[str, Any]:
     content = files.read_bytes(path)
     try:
         try:
@@ -220,16 +227,18 @@ def _read_voc(boxed: _Boxed, path: Path) -> None:
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(f"{path}: not valid XML ({error})") from None
     width, height = (to_number(root.findtext(f"size/{side}") or 0, f"{path}, size") for side in ("width", "height"))
-    boxed.size = (int(width), int(height)) if 0 < width * height < np.inf else None
+    boxes = defaultdict(list)
     for number, entry in enumerate(root.findall("object"), 1):
         where = f"{path}, object {number}"
         box = [
             to_number(entry.findtext(f"bndbox/{tag}"), f"{where}, {tag}") for tag in ("xmin", "ymin", "xmax", "ymax")
         ]
-        boxed.boxes[(entry.findtext("name") or "").strip()].append(box)
+        boxes[(entry.findtext("name") or "").strip()].append(box)
+    return {"size": (int(width), int(height)) if 0 < width * height < np.inf else None, "boxes": boxes}
 
 
-def _read_carpk(boxed: _Boxed, path: Path) -> None:
+def _read_carpk(path: Path) -> dict[str, Any]:
+    boxes = defaultdict(list)
     for number, line in enumerate(files.read_text(path).split("\n"), 1):
         if words := re.findall(r"[^\s,;]+", line):
             box = [to_number(word, f"{path}, line {number}") for word in words[:4]]
@@ -237,11 +246,11 @@ def _read_carpk(boxed: _Boxed, path: Path) -> None:
                 raise UserError(
                     f"{path}, line {number}: expected x1 y1 x2 y2 in pixels (YOLO's fractions are not read)"
                 )
-            boxed.boxes[""].append(box)
+            boxes[""].append(box)
+    return {"size": None, "boxes": boxes}
 
 
-def _read_dots(label: Path) -> tuple[list[list[float]], tuple[int, int]]:
-    """Return the points as x, y, and the size of their image."""
+def _read_dots(label: Path) -> dict[str, Any]:
     dots = open_image(label)
     brightness = np.asarray(dots).max(-1)
     # JPEG leaves faint noise around a dot, while a lossless mask may mark dots with 1.
@@ -253,7 +262,7 @@ def _read_dots(label: Path) -> tuple[list[list[float]], tuple[int, int]]:
         rows_columns = np.array(ndimage.center_of_mass(marked, blobs, range(1, count + 1)))
     else:  # a pixel each, even where two touch
         rows_columns = np.argwhere(marked)
-    return (rows_columns[:, ::-1] + 0.5).tolist(), dots.size
+    return {"size": dots.size, "points": (rows_columns[:, ::-1] + 0.5).tolist()}
 
 
 def _is_coco(path: Path) -> bool:

@@ -68,12 +68,14 @@ def test_a_file_that_the_user_adds_after_a_check_is_theirs(trained, tmp_path):
         run("--config", tmp_path / "config.yaml", output=tmp_path)
 
 
-def test_a_runs_config_is_kept_while_it_is_the_one_in_use(trained, tmp_path):
+def test_an_edit_to_a_runs_config_is_not_lost(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
     text = "# longer\n" + (folder / "config.yaml").read_text().replace("max_steps: 2", "max_steps: 3")
     (folder / "config.yaml").write_text(text)
     assert read(run("--config", folder / "config.yaml", output=folder), "results.json")["step"] == 3
     assert (folder / "config.yaml").read_text() == text
+    run(*SMOKE, "--max_steps", 4, "--data", trained.parent / "pets", output=folder)
+    assert (folder / "earlier" / "0001_edited" / "config.yaml").read_text() == text
 
 
 @pytest.mark.parametrize("kept", [["best"], ["checkpoints"], ["best", ".written"]])
