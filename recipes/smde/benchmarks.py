@@ -15,7 +15,7 @@ from common.errors import UserError, first_line
 from common.images import open_image
 
 from .camera import Camera, kitti_camera
-from .frame import Frame, Truth, picture_size, read_depth_file
+from .frame import Frame, Truth, opened_map, picture_size, read_depth_file
 from .lists import read_list
 
 Lists = Mapping[str, Path]
@@ -61,7 +61,8 @@ def _cityscapes(root: Path, lists: Lists) -> Splits:
             baseline = float(calibration["extrinsic"]["baseline"])
         except (KeyError, TypeError, ValueError):
             raise UserError(f"{path}: needs intrinsic.fx, fy, u0 and v0, and extrinsic.baseline") from None
-        truth = Truth(sibling("disparity"), functools.partial(_cityscapes_depth, focal_baseline=fx * baseline))
+        reader = functools.partial(_cityscapes_depth, focal_baseline=fx * baseline)
+        truth = Truth(sibling("disparity"), reader, also_from=(path,))
         if number is not None and (root / "gt_depths").is_dir():
             truth = Truth(root / "gt_depths" / f"{number:03d}_depth.npy", _manydepth_depth)
         return Frame(
@@ -119,8 +120,8 @@ def _nyu_array(path: Path, key: str) -> np.ndarray:
 
     try:
         with h5py.File(path) as file:
-            return np.asarray(file[key])[..., 44:471, 40:601]
-    except (OSError, KeyError) as error:
+            return np.asarray(file[key][..., 44:471, 40:601])
+    except (OSError, KeyError, ValueError) as error:
         raise UserError(f"{path}: not an HDF5 file with `rgb` and `depth` ({first_line(error)})") from None
 
 
@@ -170,10 +171,10 @@ def _middlebury(root: Path, lists: Lists) -> Splits:
 
 
 def _middlebury2003_disparity(path: Path) -> np.ndarray:
-    with Image.open(path) as image:  # at every size, values are in pixels of the full width of 1800
+    with opened_map(path) as image:  # at every size, values are in pixels of the full width of 1800
         return np.asarray(image.convert("L")) * (image.width / 1800)
 
 
 def _pfm(path: Path) -> np.ndarray:
-    with Image.open(path) as image:
+    with opened_map(path) as image:
         return np.asarray(image)

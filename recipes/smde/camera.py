@@ -16,6 +16,7 @@ from common.errors import UserError, first_line
 
 CAMERA_FILES = ("camera.yaml", "camera.yml", "camera.json", "camera.txt")
 _KEYS = ("fx", "fy", "cx", "cy", "width", "height", "baseline")
+_MOST_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,16 @@ def read_camera(path: Path, size: tuple[int, int]) -> Camera:
 
 def _read_entries(path: Path) -> dict[str, float]:
     # YAML reads JSON too; `fx = 500` and `fx:500` are how people type such a file.
-    text = re.sub(r"(?m)^ *(\w+) *[=:] *", r"\1: ", re.sub(r"[^\S\n]", " ", files.read_text(path)))
+    text = re.sub(r"(?m)^ *(\w+) *[=:] *", r"\1: ", re.sub(r"[^\S\n]", " ", files.read_text(path, _MOST_BYTES)))
     try:
         document = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place, cause = f", line {mark.line + 1}" if mark else "", getattr(error, "problem", first_line(error))
         raise UserError(f"{path}{place}: expected lines such as `fx: 720.5` ({cause})") from None
-    if not isinstance(document, yaml.MappingNode):
+    except RecursionError:
+        raise UserError(f"{path}: nested too deeply; expected lines such as `fx: 720.5`") from None
+    if not isinstance(document, yaml.MappingNode) or not all(isinstance(key.value, str) for key, _ in document.value):
         raise UserError(f"{path}: expected lines such as `fx: 720.5`")
     values: dict[str, float] = {}
     for key, node in document.value:

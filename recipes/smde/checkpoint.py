@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
+from common import files
 from common.errors import UserError
 from common.nn.resnet import ARCHITECTURES
 from common.options import RunOptions
-from common.weights import fetch_file, fetch_folder, is_foreign_file, load_strictly, read_tensors
+from common.weights import describe_source, fetch_file, fetch_folder, is_foreign_file, load_strictly, read_tensors
 
 from .camera import Camera
 from .loss import Perceptual
@@ -39,14 +41,13 @@ def build_model(options: RunOptions, camera: Camera | None = None) -> DepthModel
     more = _read_settings(find_method(flags["method"]), flags) | {"camera": camera}
     values = flags | more
     given = {name: value for name, value in values.items() if name in {*options.given, *more} and value is not None}
-    if options.weights is None:
-        model = _from_backbone(find_method(flags["method"]), values)
-    else:
-        model = open_model(options.weights, **given)
+    source = options.resume_from or options.weights
+    model = open_model(source, **given) if source else _from_backbone(find_method(flags["method"]), values)
+
     for name, found in ({"method": model.model_type} | dataclasses.asdict(model.config)).items():
         if name in values and name != "camera":
             if given.get(name, found) != found:
-                raise UserError(f"{options.weights} has {name} {found}, but the options ask for {given[name]}")
+                raise UserError(f"{source} has {name} {found}, but the options ask for {given[name]}")
             if name in flags:
                 setattr(options, name, found)
     return model
@@ -57,10 +58,15 @@ def open_model(source: str | Path, **settings: Any) -> DepthModel:
     path = Path(source).expanduser()
     if path.name == "encoder.pth" or (path / "encoder.pth").is_file():
         tensors, stored = _read_niantic(path if path.is_dir() else path.parent)
-        return from_authors(tensors, path, **stored | settings)
+        model = from_authors(tensors, path, **stored | settings)
+        model.provenance.facts["weights"] = f"{path.name}, in Niantic's layout (Niantic's own are non-commercial)"
+        return model
     if is_foreign_file(path):
         model = from_authors(read_tensors(path, "model_params"), path, **settings)
-        log.info(f"{path} stores no size or camera: taking {model.config.height}x{model.config.width} and KITTI's")
+        model.provenance.facts["weights"] = describe_source(path)
+        if not {"height", "width", "camera"} <= settings.keys():
+            size, camera = f"{model.config.height}x{model.config.width}", "camera" in settings
+            log.warning(f"{path.name} stores no size or camera: taking {size}" + ("" if camera else " and KITTI's"))
         return model
     folder = fetch_folder(str(source))
     kind, free = method_of(folder), {name: value for name, value in settings.items() if name in _FREE}
@@ -86,6 +92,17 @@ def load_perceptual(source: str, weights: Mapping[str, float], device: torch.dev
     network, tensors = Perceptual(), _read_imagenet("--vgg", source)
     load_strictly(network, {name: tensors[name] for name in network.state_dict() if name in tensors}, source)
     return network.to(device)
+
+
+def keep_perceptual(network: Perceptual, path: Path) -> None:
+    """Write the layers in use to a file that `load_perceptual` takes."""
+    with files.atomic(path) as draft:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}, draft)
+
+
+def describe_imagenet(source: str) -> str:
+    """Return the name and licence of --backbone or --vgg."""
+    return describe_source(IMAGENET.get(source, source))
 
 
 def _read_settings(kind: type[DepthModel], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,11 +132,14 @@ def _from_backbone(kind: type[DepthModel], values: Mapping[str, Any]) -> DepthMo
     if backbone == "tiny" or not values["pretrained_backbone"]:
         config = kind.config_class(backbone, **settings)
         log.info(f"backbone: {backbone} with random weights")
-        return kind(config)
+        model = kind(config)
+        model.provenance.facts["backbone"] = f"{backbone} with random weights"
+        return model
     kind.config_class(**settings)  # a bad option should not wait for a download
     architecture, tensors = kind.read_backbone(_read_imagenet("--backbone", backbone), backbone)
     model = kind(kind.config_class(architecture, **settings))
     model.load_backbone(tensors, backbone)
+    model.provenance.facts["backbone"] = describe_imagenet(backbone)
     log.info(f"backbone: {architecture} from {IMAGENET.get(backbone, backbone)}")
     return model
 

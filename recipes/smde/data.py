@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,12 +18,14 @@ from torch.utils.data import default_collate
 
 from common.cache import ArrayCache, stamp
 from common.errors import UserError
+from common.inspecting import content_digests
 from common.samples import check_all, digest
 
 from . import transforms
 from .camera import Camera, rig_ratio
-from .frame import Frame, check
+from .frame import Frame, check, inspect_pictures
 from .model import DepthConfig, Needs
+from .splits import FrameSplitter
 from .transforms import Augmentation, to_bytes
 
 
@@ -35,14 +38,21 @@ def usual_camera(frames: Sequence[Frame]) -> Camera:
     return camera
 
 
+def usual_size(frames: Sequence[Frame], camera: Camera) -> str:
+    """Return WIDTHxHEIGHT of most of the checked frames from a camera, or "" if there are none."""
+    sizes = Counter(f"{frame.size[0]}x{frame.size[1]}" for frame in frames if frame.camera == camera)
+    return sizes.most_common(1)[0][0] if sizes else ""
+
+
 def checked(frames: Sequence[Frame], sources: Sequence[str], skip_bad: bool) -> list[Frame]:
     """Return the frames that can be warped from `sources`. The ends of a sequence serve only as neighbours."""
     inner = [frame for frame in frames if all(getattr(frame, name) for name in sources if name != "other")]
     if not inner:
         raise UserError(f"{frames[0].where}: learning from video needs sequences of over twice --frame_stride frames")
+    inspected = inspect_pictures(inner, sources)
 
     def check_warpable(frame: Frame) -> Frame:
-        frame = check(frame, sources)
+        frame = check(frame, sources, inspected)
         if frame.camera is None:
             raise _no_camera(frame)
         if "other" in sources and frame.camera.baseline is None:
@@ -69,6 +79,7 @@ class TrainingSet:
     augmentation: Augmentation
     cache: Path | None = None
     on_device: bool = False
+    validation: Sequence[Frame] = ()
 
     def __post_init__(self) -> None:
         self.names = [frame.name for frame in self.frames]
@@ -92,6 +103,20 @@ class TrainingSet:
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise UserError(broken[0])
+
+    @functools.cached_property
+    def contents(self) -> list[str]:
+        """The digests of what an export counts as trained on."""
+
+        def digests(*roles: str) -> set[str]:
+            used = [role for role in roles if role in ("image", *self.needs.sources)]
+            paths = dict.fromkeys(getattr(frame, role) for frame in self.frames for role in used)
+            return set(filter(None, content_digests(list(paths))))
+
+        # A validation frame next to a training frame is warped, but its own depth is never learned.
+        neighbours = digests("previous", "next") - set(FrameSplitter().all_contents(self.validation))
+        in_order = digest(frame.content for frame in self.frames)  # so that a resume notices any change
+        return [*sorted(digests("image", "other") | neighbours), in_order]
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -162,6 +187,8 @@ class EvaluationSet:
 
     def __post_init__(self) -> None:
         self.names = [frame.name for frame in self.frames]
+        self.fingerprint = digest(frame.checksum for frame in self.frames)
+        self.contents = [frame.content for frame in self.frames]
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -175,6 +202,7 @@ class EvaluationSet:
                 sample[name] = F.interpolate(to_bytes(image)[None], self.size)[0]
             else:
                 sample[name] = to_bytes(image.resize((width, height), frame.resample))
+            del image  # a large one should be gone before the next is decoded
         return sample | {
             "truth": torch.from_numpy(frame.truth.read()) if self.labelled and frame.truth else torch.zeros(0)
         }

@@ -3,37 +3,42 @@
 from __future__ import annotations
 
 import functools
-import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
 from common import files
 from common.errors import UserError
 from common.images import is_image
-from common.samples import digest
-from common.tables import split_named
-from common.video import is_video, read_frames
+from common.samples import settle_problems
+from common.split_names import split_named, splits_of_paths
+from common.video import is_video
 
+from . import videos
 from .camera import CAMERA_FILES, Camera, read_camera
 from .frame import Frame, Truth, picture_size, read_depth_file
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Footage:
-    scratch: Path  # videos are unpacked here, because training reads their frames in random order
+    scratch: Path | None  # videos are unpacked here to be read in any order; without it, they are read in order
     camera: str | None = None
     frame_stride: int = 1
+    skip_bad: bool = False
+    playback: videos.Playback = field(default_factory=videos.Playback)
 
     def read_splits(self, root: Path) -> dict[str, list[Frame]]:
-        parts = {split_named(p.name): p for p in files.visible(root) if p.is_dir()} if root.is_dir() else {}
-        folders = {split: path for split, path in parts.items() if split} or {"train": root}
-        return {split: self.read(folder, root) for split, folder in folders.items()}
+        frames = self.read(root, root)
+        sequences = list(dict.fromkeys(frame.sequence for frame in frames))
+        marked = dict(zip(sequences, _splits_of(sequences, root), strict=True))
+
+        splits: dict[str, list[Frame]] = {}
+        for frame in frames:
+            splits.setdefault(marked[frame.sequence] or "train", []).append(frame)
+        return splits
 
     def read(self, source: Path, root: Path, right: Path | None = None) -> list[Frame]:
         """Return the frames of a picture, a video, or every sequence in a folder."""
@@ -42,7 +47,15 @@ class Footage:
                 raise UserError(f"{path}: no such file or folder")
         sequences = _pairs(source, right) if right or not source.is_dir() else _sequences(source)
         depths_in = functools.cache(_depth_files)  # many videos may share a folder
-        frames = [frame for left, other in sequences for frame in self._sequence(left, other, root, depths_in)]
+
+        frames: list[Frame] = []
+        damaged: list[UserError] = []
+        for left, other in sequences:
+            try:
+                frames += self._sequence(left, other, root, depths_in)
+            except videos.DamagedVideo as error:
+                damaged.append(UserError(str(error)))
+        settle_problems(damaged, len(frames) + len(damaged), self.skip_bad)
         if not frames:
             raise UserError(f"{source}: no pictures or videos in this folder")
         return frames
@@ -55,9 +68,11 @@ class Footage:
             return
         others = _partners(pictures, self._pictures(right), right) if right else [None] * len(pictures)
         home = left if left.is_dir() and left.name.lower() != "left" else left.parent
-        depths, camera, stride = depths_in(home), self._camera(home, root, pictures), self.frame_stride
+        depths = depths_in(home) or _depths_beside_left(home, root)
+        camera, stride = self._camera(home, root, pictures), self.frame_stride
         sequence = left.relative_to(root) if left != root else Path(left.name if left.is_file() else "")
         gaps = _gaps(pictures)
+        shared = functools.partial(Frame, sequence=sequence.as_posix(), open=self.playback)
 
         def neighbour(index: int, other: int) -> Path | None:
             if not 0 <= other < len(pictures):
@@ -70,22 +85,16 @@ class Footage:
                 name, where = f"{sequence.with_suffix('').as_posix()}_{picture.name}", f"{left}, frame {index}"
             truth = Truth(depths[picture.stem], read_depth_file) if picture.stem in depths else None
             before, after = neighbour(index, index - stride), neighbour(index, index + stride)
-            yield Frame(name, where, picture, camera, other, True, before, after, truth, sequence=sequence.as_posix())
+            yield shared(name, where, picture, camera, other, True, before, after, truth)
 
     def _pictures(self, source: Path) -> list[Path]:
         if source.is_dir():
-            return sorted((path for path in files.visible(source) if is_image(path)), key=_natural)
+            return sorted(filter(is_image, files.visible(source)), key=lambda path: natural_key(path.name))
         if not is_video(source):
             return [source]
-        status = source.stat()
-        folder = self.scratch / digest([str(source.resolve()), str((status.st_size, status.st_mtime_ns))])
-        if not folder.is_dir():
-            log.info(f"unpacking {source} into {folder}")
-            with files.atomic(folder) as draft:
-                draft.mkdir()
-                for number, image in enumerate(read_frames(source)):
-                    image.save(draft / f"{number:06d}.jpg", quality=95, subsampling=0)
-        return self._pictures(folder)
+        if self.scratch is None:
+            return videos.list_frames(source)
+        return self._pictures(videos.unpack(source, self.scratch))
 
     def _camera(self, home: Path, root: Path, pictures: list[Path]) -> Camera | None:
         """Return the camera of --camera, or else of the nearest camera file between the sequence and the root."""
@@ -94,6 +103,8 @@ class Footage:
         path = Path(self.camera).expanduser() if self.camera else next(found, None)
         if path is None:
             return None
+        if video := videos.video_of(pictures[0]):
+            return read_camera(path, videos.describe(video)["size"])
         for picture in pictures:  # a damaged one is reported by the frames' check, which can also skip it
             try:
                 size = picture_size(picture)
@@ -103,13 +114,27 @@ class Footage:
         return None
 
 
+def _splits_of(sequences: Sequence[str], root: Path) -> list[str | None]:
+    """Return the split that each sequence's folders mark, or else its name, if videos are named train and the like."""
+    video_names = {split_named(Path(name).stem) for name in sequences if is_video(Path(name))}
+    named_videos = "train" in video_names and not video_names.isdisjoint({"val", "test"})
+
+    paths = []
+    for name in sequences:
+        if not is_video(Path(name)):
+            paths.append(f"{name}/")
+        else:
+            paths.append(f"{Path(name).with_suffix('')}/" if named_videos else name)
+    return splits_of_paths(["a picture" if path == "./" else path for path in paths], root)
+
+
 def _sequences(folder: Path) -> Iterator[tuple[Path, Path | None]]:
     left, right, depth = (_child(folder, name) for name in ("left", "right", "depth"))
     if right and not left:
         raise UserError(f"{right}: there is no `left` beside it")
     yield from _pairs(left, right) if left else [(folder, None)]
     for path in files.visible(folder):
-        if path in (left, right, depth) or (path / ".lock").exists():  # a run's own output
+        if path in (left, right, depth):
             continue
         if path.is_dir():
             yield from _sequences(path)
@@ -129,7 +154,20 @@ def _pairs(left: Path, right: Path | None) -> Iterator[tuple[Path, Path | None]]
 
 
 def _depth_files(home: Path) -> dict[str, Path]:
-    return {p.stem: p for p in _listing(_child(home, "depth")) if p.suffix.lower() in (".png", ".npy")}
+    return _maps_in(_child(home, "depth"))
+
+
+def _depths_beside_left(home: Path, root: Path) -> dict[str, Path]:
+    """Return the truth of `left/test/`, which is in `depth/test/`."""
+    left = next((above for above in home.parents if above.name.lower() == "left" and root in above.parents), None)
+    if left is None or not any(map(split_named, home.relative_to(left).parts)):
+        return {}
+    depth = _child(left.parent, "depth")
+    return _maps_in(depth and depth / home.relative_to(left))
+
+
+def _maps_in(folder: Path | None) -> dict[str, Path]:
+    return {path.stem: path for path in _listing(folder) if path.suffix.lower() in (".png", ".npy")}
 
 
 def _child(folder: Path, name: str) -> Path | None:
@@ -168,5 +206,6 @@ def _gaps(pictures: list[Path]) -> dict[int, Path]:
     }
 
 
-def _natural(path: Path) -> list[str | int]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.name))]
+def natural_key(name: str) -> list[str | int]:
+    """Sort 2 before 10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

@@ -3,44 +3,58 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
 
+from common import files
 from common.errors import UserError, first_line
 from common.images import open_image
+from common.inspecting import inspect_all, passed
 from common.samples import digest
 
+from . import videos
 from .camera import Camera
 
+MOST_MAP_PIXELS = 25_000_000  # scoring holds several copies of a map, in double precision
 _ROLES = {"other": "the other camera's picture", "previous": "the previous frame", "next": "the next frame"}
+
+Opener = Callable[[Path], Image.Image]
+Inspected = Mapping[Path, Any]  # what `inspect_pictures` returns
 
 
 @dataclass(frozen=True)
 class Truth:
-    """Measured depth in metres, or disparity in pixels. Only evaluation reads it."""
+    """Measured depth in metres, or disparity in pixels. No loss reads it."""
 
     path: Path
     reader: Callable[[Path], np.ndarray]
     is_disparity: bool = False
     focal_baseline: float | None = None  # turns that disparity into metres
+    also_from: tuple[Path | str, ...] = ()  # other files and settings that the reader uses
+
+    def depends_on(self) -> list[Path | str]:
+        return [self.path, *self.also_from]
 
     def read(self) -> np.ndarray:
         """Return [H, W] in float32, with 0 where nothing was measured."""
         try:
-            values = np.squeeze(np.asarray(self.reader(self.path), dtype=np.float32))
-        except (OSError, ValueError, KeyError, IndexError, EOFError, SyntaxError) as error:
+            values = np.squeeze(np.array(self.reader(self.path), dtype=np.float32))
+        except (OSError, ValueError, TypeError, KeyError, IndexError, EOFError, SyntaxError) as error:
             raise UserError(f"{self.path}: not readable as ground truth ({first_line(error)})") from None
         if values.ndim != 2:
             raise UserError(f"{self.path}: ground truth needs one value a pixel, but has the shape {values.shape}")
-        return np.nan_to_num(values, nan=0, posinf=0, neginf=0).clip(0)
+        np.nan_to_num(values, copy=False, nan=0, posinf=0, neginf=0)
+        return values.clip(0, out=values)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Frame:
     name: str
     where: str  # the file, or the line of a list, that a message should point at
@@ -53,30 +67,55 @@ class Frame:
     truth: Truth | None = None
     protocol: str = "plain"
     sequence: str = ""  # frames of one sequence are never split between training and validation, if there are more
-    open: Callable[[Path], Image.Image] = open_image  # also crops, where a benchmark does
+    open: Opener = open_image  # also crops, where a benchmark does
     resample: Image.Resampling = Image.Resampling.LANCZOS
     always_jitter: bool = False
-    checksum: str = ""
+    unlisted: bool = False  # a benchmark's frame that no official split has placed
+
+    # What `check` finds
+    size: tuple[int, int] = (0, 0)  # width, height
+    checksum: str = ""  # of its name, its camera, and the length and end of each file
+    content: str = ""  # of all the bytes of those files
 
 
-def check(frame: Frame, sources: Sequence[str]) -> Frame:
-    """Return the frame with its checksum, if its picture and those of `sources` are there, whole, and of one size."""
-    size, marks = _inspect(frame.image, frame.where, "the picture")
-    for source in sources:
-        path = getattr(frame, source)
+def inspect_pictures(frames: Sequence[Frame], sources: Sequence[str]) -> Inspected:
+    """Decode each file of the frames, unless an earlier launch has. Every process must make the same call."""
+    openers = {path: frame.open for frame in frames for name in ("image", *sources) if (path := getattr(frame, name))}
+    found = videos.describe_frames(openers)
+    stills = [path for path in openers if path not in found]
+    results = inspect_all(stills, lambda path: _inspect(path, openers[path]), "depth picture 1", lambda path: [path])
+    return found | dict(zip(stills, results, strict=True))
+
+
+def check(frame: Frame, sources: Sequence[str], inspected: Inspected | None = None) -> Frame:
+    """Return the frame with what identifies it, if its picture and those of `sources` decode, and are of one size."""
+    pictures = []
+    for name in ("image", *sources):
+        path, role = getattr(frame, name), _ROLES.get(name, "the picture")
         if path is None:
-            raise UserError(f"{frame.where}: {_ROLES[source]} is needed, and this data has none")
-        found, mark = _inspect(path, frame.where, _ROLES[source])
-        if found != size:
-            raise UserError(f"{path} has {found[0]}x{found[1]} pixels, but {frame.image} has {size[0]}x{size[1]}")
-        marks += mark
-    return dataclasses.replace(frame, checksum=digest([frame.name, str(frame.camera), marks]))
+            raise UserError(f"{frame.where}: {role} is needed, and this data has none")
+        picture = _inspect(path, frame.open) if inspected is None else passed(inspected[path])
+        if picture is None:
+            raise UserError(f"{frame.where}: {role} is missing ({path})")
+        pictures.append(picture)
+
+        (width, height), first = picture["size"], pictures[0]["size"]
+        if picture["size"] != first:
+            raise UserError(f"{path} has {width}x{height} pixels, but {frame.image} has {first[0]}x{first[1]}")
+
+    marks = b"".join(bytes.fromhex(picture["mark"]) for picture in pictures)
+    return dataclasses.replace(
+        frame,
+        size=(width, height),
+        checksum=digest([frame.name, str(frame.camera), marks]),
+        content=digest(picture["content"] for picture in pictures),
+    )
 
 
-def check_with_truth(frame: Frame) -> Frame:
+def check_with_truth(frame: Frame, inspected: Inspected | None = None) -> Frame:
     if frame.truth is not None:
         frame.truth.read()
-    return check(frame, ["other"] if frame.other else [])
+    return check(frame, ["other"] if frame.other else [], inspected)
 
 
 def picture_size(path: Path) -> tuple[int, int]:
@@ -93,22 +132,39 @@ def picture_size(path: Path) -> tuple[int, int]:
 def read_depth_file(path: Path) -> np.ndarray:
     """Read `.npy` as it is, or a 16-bit PNG in KITTI's unit of 1/256."""
     if path.suffix.lower() == ".npy":
-        return np.asarray(np.load(path, allow_pickle=False))
-    with Image.open(path) as image:
+        values = np.lib.format.open_memmap(path, mode="r")
+        require_small_map(values.shape, path)
+        return np.asarray(values)
+    with opened_map(path) as image:
         if not image.mode.startswith("I"):
             raise ValueError("a PNG must have one 16-bit channel")
-        return np.asarray(image) / 256
+        return np.asarray(image) / np.float32(256)
 
 
-def _inspect(path: Path, where: str, role: str) -> tuple[tuple[int, int], bytes]:
+@contextmanager
+def opened_map(path: Path) -> Iterator[Image.Image]:
+    """Yield a picture of depth or disparity, not yet decoded, if it is within the limit."""
+    try:
+        image = Image.open(path)
+    except Image.DecompressionBombError:
+        raise _too_large(path) from None
+    with image:
+        require_small_map(image.size, path)
+        yield image
+
+
+def require_small_map(shape: Sequence[int], source: object) -> None:
+    if math.prod(map(int, shape)) > MOST_MAP_PIXELS:
+        raise _too_large(source)
+
+
+def _too_large(source: object) -> UserError:
+    return UserError(f"{source}: the depth map is past the limit of {MOST_MAP_PIXELS / 1e6:g} megapixels")
+
+
+def _inspect(path: Path, opener: Opener) -> dict[str, Any] | None:
     if not path.is_file():
-        raise UserError(f"{where}: {role} is missing ({path})")
-    with path.open("rb") as file:
-        length = file.seek(0, os.SEEK_END)
-        file.seek(max(0, length - 64))
-        tail = file.read()
-    if path.suffix == ".h5":
-        return (0, 0), tail
-    # Decoding all of KITTI would take an hour. A file that ends as its format should has not been cut short.
-    size = picture_size(path) if tail.endswith((b"IEND\xaeB`\x82", b"\xff\xd9")) else open_image(path).size
-    return size, str(length).encode() + tail
+        return None
+    size, content = opener(path).size, files.read_bytes(path)
+    length = b"" if path.suffix == ".h5" else str(len(content)).encode()
+    return {"size": list(size), "mark": (length + content[-64:]).hex(), "content": digest([content])}

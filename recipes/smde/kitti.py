@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import re
@@ -15,7 +16,7 @@ from common import files
 from common.errors import UserError
 
 from .camera import NIANTIC_CAMERA, Camera, kitti_camera
-from .frame import Frame, Truth, read_depth_file
+from .frame import Frame, Truth, read_depth_file, require_small_map
 from .lists import read_list
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,16 @@ _FILES = {
 # The toolbox's correction of the 0.54 m baseline. A picture's width tells the day that it was recorded.
 _BASELINE_BY_WIDTH = {1242: 0.9982, 1241: 0.9848, 1238: 0.9847, 1226: 0.9765, 1224: 1.0144}
 _SIDES = {"l": True, "left": True, "2": True, "r": False, "right": False, "3": False}
+_MOST_SCAN_BYTES = 100_000_000  # fifty times a real one
+# The 28 drives that the frames of Eigen's test list come from.
+_EIGEN_TEST = {
+    "2011_09_26": (2, 9, 13, 20, 23, 27, 29, 36, 46, 48, 52, 56, 59, 64, 84, 86, 93, 96, 101, 106, 117),
+    "2011_09_28": (2,),
+    "2011_09_29": (71,),
+    "2011_09_30": (16, 18, 27),
+    "2011_10_03": (27, 47),
+}
+TEST_DRIVES = frozenset(f"{day}_drive_{drive:04d}_sync" for day, drives in _EIGEN_TEST.items() for drive in drives)
 
 
 def is_kitti(root: Path) -> bool:
@@ -41,17 +52,25 @@ class Kitti:
     improved: Path | None = None
     frame_stride: int = 1
 
-    def read_splits(self, lists: Mapping[str, Path]) -> dict[str, list[Frame]]:
+    def read_splits(self, lists: Mapping[str, Path], train_on_test_drives: bool = False) -> dict[str, list[Frame]]:
         if self.improved and not self.improved.is_dir():
             raise UserError(f"--improved_truth {self.improved}: no such folder")
         if lists:
             return {split: list(self._listed(path, split)) for split, path in lists.items()}
-        log.warning(f"no split lists, so every frame under {self.root} counts as training data, test drives included")
-        pictures = sorted(p for p in self.root.glob("*/*_sync/image_02/data/[0-9]*.*") if p.stem.isdecimal())
-        drives = [picture.parents[2].relative_to(self.root).as_posix() for picture in pictures]
-        return {
-            "train": [self._frame(d, int(p.stem), True, str(p), False) for d, p in zip(drives, pictures, strict=True)]
-        }
+
+        splits: dict[str, list[Frame]] = {}
+        for picture in sorted(p for p in self.root.glob("*/*_sync/image_02/data/[0-9]*.*") if p.stem.isdecimal()):
+            drive = picture.parents[2].relative_to(self.root)
+            split = "test" if drive.name in TEST_DRIVES and not train_on_test_drives else "train"
+            frame = self._frame(drive.as_posix(), int(picture.stem), True, str(picture), False)
+            splits.setdefault(split, []).append(dataclasses.replace(frame, unlisted=True))
+
+        if train_on_test_drives:
+            log.warning("no split lists, so every frame counts as training data, Eigen's test drives included")
+        else:
+            tested = len(splits.get("test", []))
+            log.warning(f"no split lists, so the test split is all {tested} frame(s) of Eigen's test drives")
+        return splits
 
     def _listed(self, path: Path, split: str) -> Iterator[Frame]:
         for where, line in read_list(path):
@@ -76,7 +95,8 @@ class Kitti:
         else:
             # Published figures on the Eigen test list take the scanner's forward coordinate for depth.
             reader = functools.partial(_read_scan, camera=own, forward=eigen_test)
-            truth = Truth(folder / "velodyne_points" / "data" / f"{number:010d}.bin", reader)
+            scan = folder / "velodyne_points" / "data" / f"{number:010d}.bin"
+            truth = Truth(scan, reader, also_from=(*_calibration_files(folder.parent), f"{own} {eigen_test}"))
         try:
             camera = _camera(folder.parent, self.camera_rule)
         except UserError as error:
@@ -134,8 +154,16 @@ def read_calibration(path: Path) -> Calibration:
 
 
 def _read_scan(path: Path, camera: int, forward: bool) -> np.ndarray:
-    calibration = {key: v for name in _FILES for key, v in read_calibration(path.parents[3] / name).items()}
-    return project_scan(np.fromfile(path, np.float32).reshape(-1, 4), calibration, camera, forward)
+    paths = _calibration_files(path.parents[3])
+    calibration = {key: values for file in paths for key, values in read_calibration(file).items()}
+    require_small_map(calibration["S_rect_02"].tolist(), paths[0])
+    points = np.frombuffer(files.read_bytes(path, _MOST_SCAN_BYTES), np.float32).reshape(-1, 4)
+    return project_scan(points, calibration, camera, forward)
+
+
+@functools.cache
+def _calibration_files(day: Path) -> tuple[Path, ...]:
+    return tuple(day / name for name in _FILES)
 
 
 @functools.cache

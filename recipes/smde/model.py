@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +23,13 @@ from .metrics import resize
 from .stages import Plan, Stage
 from .transforms import to_bytes
 
+log = logging.getLogger(__name__)
+
 Picture = str | Path | Image.Image
+TRAINING_SIZE = "training pictures"  # the fact of an export that holds their WIDTHxHEIGHT
+# How far two shapes may differ: with no camera given, only by the rounding of a resize; with one, by as much as
+# KITTI's and Cityscapes', which the papers train on together.
+_SAME_SHAPE, _SIMILAR_SHAPE = 1.03, 1.25
 
 
 @dataclass(frozen=True)
@@ -99,11 +106,13 @@ class DepthModel(Pretrained):
         output: str | None = None,
         post_processing: str = "none",
     ) -> Tensor:
-        """Return depth [H, W] in `unit`, at the picture's own size. Give `camera` if it is not the training camera."""
+        """Return depth [H, W] at the picture's size, in its `unit_for`. Give `camera` unless it is the training one."""
         output = self.usable_output(output, paired=right is not None)
         if right is not None and output != "stereo":
             raise UserError(f"{self.model_type}'s {output} output sees one picture, and cannot use the right view")
         images = [as_image(view) for view in (picture, right) if view is not None]
+        if self.unit_for(images[0].size, camera, output) != self.unit:
+            log.warning("this depth is relative, not in metres: the picture's shape is not the training camera's")
         size, device = (self.config.width, self.config.height), next(self.parameters()).device
         left, *other = (to_bytes(i.resize(size, Image.Resampling.LANCZOS))[None].to(device) / 255 for i in images)
         depth = estimate(self, left, other[0] if other else None, output, post_processing)[0, 0]
@@ -137,6 +146,21 @@ class DepthModel(Pretrained):
     @property
     def unit(self) -> str:
         return "metres" if "other" in self.needs().sources else "relative"
+
+    def unit_for(self, size: tuple[int, int], camera: Camera | None = None, output: str | None = None) -> str:
+        """Return the unit of a picture of (width, height). One stretched unlike the training pictures has none."""
+        if camera is None:
+            return self.unit if self.has_training_shape(size) else "relative"
+        trained = self.config.camera
+        stretch = (camera.fy / camera.fx) / (trained.fy / trained.fx)
+        return self.unit if output == "stereo" or 1 / _SIMILAR_SHAPE < stretch < _SIMILAR_SHAPE else "relative"
+
+    def has_training_shape(self, size: tuple[int, int]) -> bool:
+        shape = self.config.camera.fy / self.config.camera.fx  # width over height, if pixels are square
+        if stored := self.provenance.facts.get(TRAINING_SIZE):
+            width, height = map(int, stored.split("x"))
+            shape = width / height
+        return 1 / _SAME_SHAPE < size[0] / size[1] / shape < _SAME_SHAPE
 
     @property
     def focal_baseline(self) -> float:

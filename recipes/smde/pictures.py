@@ -18,6 +18,7 @@ from .metrics import resize
 from .stages import Batch
 
 TILES = ["image", "depth", "rebuilt", "error", "mask", "normals"]
+_LONGEST = 2048  # pixels of a side
 
 
 def draw(style: str, values: Tensor, top: float | None = None) -> Image.Image:
@@ -34,6 +35,13 @@ def draw(style: str, values: Tensor, top: float | None = None) -> Image.Image:
         name = {"depth": "plasma_r", "disparity": "magma", "error": "inferno", "signed": "coolwarm"}[style]
         colours = colormaps[name](((scaled + 1) / 2 if style == "signed" else scaled).clip(0, 1))[..., :3]
     return Image.fromarray(np.rint(255 * colours.clip(0, 1)).astype(np.uint8))
+
+
+def coloured_depth(depth: Tensor, size: tuple[int, int]) -> Image.Image:
+    """Draw depth [h, w] in the shape of a picture of (width, height), at no more than the size for viewing."""
+    shrink = min(1, _LONGEST / max(size))
+    width, height = (max(1, round(side * shrink)) for side in size)
+    return draw("depth", depth[None]).resize((width, height), Image.Resampling.BILINEAR)
 
 
 def normals(depth: Tensor, intrinsics: Tensor) -> Tensor:

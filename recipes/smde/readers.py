@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from common import files
 from common.errors import UserError, first_line
-from common.samples import hold_out, require_split
+from common.samples import require_split
 from common.tables import is_table
 from common.weights import looks_like_hub_id
 
@@ -16,6 +19,7 @@ from .benchmarks import find_reader
 from .footage import Footage
 from .frame import Frame
 from .kitti import Kitti, is_kitti
+from .splits import FrameSplitter, hold_out_sequences
 from .table import read_frames
 
 log = logging.getLogger(__name__)
@@ -37,34 +41,96 @@ class Reading:
     frame_stride: int = 1
     kitti_camera: str = "fixed"
     improved_truth: str | None = None
+    skip_bad_samples: bool = False
+    train_on_test_drives: bool = True
+    allow_overlap: bool = True
 
 
-def read_splits(source: str, how: Reading, scratch: Path, training: bool) -> dict[str, list[Frame]]:
-    """Return unchecked frames by split. Without a validation split, one is held out of the training frames."""
+def read_data(source: str, how: Reading, scratch: Path) -> dict[str, list[Frame]]:
+    """Return unchecked frames by the splits that the data marks. Videos are unpacked into `scratch`."""
     lists = {split: Path(path).expanduser() for split in SPLITS if (path := getattr(how, f"{split}_list"))}
-    splits = _read(source, how, lists, scratch)
+    return _read(source, how, lists, scratch)
+
+
+def read_splits(
+    source: str,
+    how: Reading,
+    scratch: Path,
+    training: bool,
+    main_first: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> dict[str, list[Frame]]:
+    """Return unchecked frames as training divides them: with a validation split, and with --extra_data.
+
+    Unless overlap is allowed, the processes compare the files together, and all must make the same call.
+    """
+    with main_first():  # it unpacks the videos
+        splits = read_data(source, how, scratch)
+        extras = {extra: _read(extra, how, {}, scratch) for extra in how.extra_data if "train" in splits}
     if training:
         require_split(splits, "train", source)
+    for extra, more in extras.items():
+        require_split(more, "train", f"--extra_data {extra}")
+
+    splitter = FrameSplitter(next(iter(splits.values())))
     if "train" in splits and "val" not in splits and (training or "test" in splits or how.split == "val"):
-        splits["train"], splits["val"] = _hold_out(splits["train"], how.val_size)
-    for extra in how.extra_data if training else ():
-        more = _read(extra, how, {}, scratch)
-        if "train" not in more:
-            raise UserError(f"--extra_data {extra} has no train split")
+        hold_out = hold_out_sequences if how.allow_overlap else splitter.hold_out
+        splits["train"], splits["val"] = hold_out(splits["train"], how.val_size)
+    if not how.allow_overlap:
+        _keep_apart(splits, extras, splitter, source)
+    for more in extras.values():
         splits["train"] += more["train"]
+
     log.info(f"data: {', '.join(f'{len(frames)} {split}' for split, frames in splits.items())} from {source}")
     if training and (seen := {frame.image for frame in splits["train"]} & {frame.image for frame in splits["val"]}):
         log.warning(f"{len(seen)} validation frame(s) are also trained on: their scores say nothing about new scenes")
     return splits
 
 
-def read_inputs(source: str, right: str | None, camera: str | None, scratch: Path) -> list[Frame]:
-    """Return the frames of a picture, video, folder or table, with the right views that `right` or the data gives."""
+def read_inputs(
+    source: str,
+    right: str | None,
+    camera: str | None,
+    scratch: Path,
+    skip_bad: bool = False,
+    in_order: bool = False,
+) -> list[Frame]:
+    """Return the frames of a picture, video, folder or table, with the right views that `right` or the data gives.
+
+    If they will be opened `in_order`, no video is unpacked, and every process must make the same call.
+    """
     if is_table(source):
         return [frame for frames in read_frames(source, camera, 1, scratch).values() for frame in frames]
     path = Path(source).expanduser()
     root = path if path.is_dir() else path.parent
-    return Footage(scratch, camera).read(path, root, Path(right).expanduser() if right else None)
+    footage = Footage(None if in_order else scratch, camera, skip_bad=skip_bad)
+    return footage.read(path, root, Path(right).expanduser() if right else None)
+
+
+def trained_on_all_of(source: str, weights: str) -> bool:
+    """Return whether an export's run read this KITTI folder without lists, in the format that kept no drive out."""
+    root, home = Path(source).expanduser(), Path(weights).expanduser().resolve()
+    records = [folder / "run.json" for folder in home.parents[:2] if (folder / "run.json").is_file()]
+    if not records or not is_kitti(root) or (root / "train_list.txt").is_file():
+        return False
+    options = files.read_json(records[0]).get("options", {})
+    same_data = Path(options.get("data") or "").name == root.resolve().name
+    return bool(same_data and not options.get("train_list") and options.get("train_on_test_drives", True))
+
+
+def _keep_apart(
+    splits: dict[str, list[Frame]], extras: dict[str, dict[str, list[Frame]]], splitter: FrameSplitter, source: str
+) -> None:
+    """Refuse recordings that are in two splits, and take the few frames that training shares out of validation."""
+    splitter.require_apart(splits, source)
+    for extra, more in extras.items():
+        FrameSplitter(more["train"]).require_apart(more, extra)
+        for split in sorted(splits.keys() - {"train"}):  # no official split excuses this overlap
+            FrameSplitter().require_apart({split: splits[split], f"--extra_data {extra}": more["train"]}, source)
+
+    if "train" in splits and "val" in splits:
+        training = [] if splitter.benchmark else list(splits["train"])
+        training += [frame for more in extras.values() for frame in more["train"]]
+        splits["val"] = splitter.without_twins(splits["val"], training)
 
 
 def _read(source: str, how: Reading, lists: dict[str, Path], scratch: Path) -> dict[str, list[Frame]]:
@@ -74,13 +140,14 @@ def _read(source: str, how: Reading, lists: dict[str, Path], scratch: Path) -> d
         splits = read_frames(source, how.camera, how.frame_stride, scratch)
     elif is_kitti(root):
         improved = Path(how.improved_truth).expanduser() if how.improved_truth else None
-        splits = Kitti(root, how.kitti_camera, improved, how.frame_stride).read_splits(beside | lists)
+        kitti = Kitti(root, how.kitti_camera, improved, how.frame_stride)
+        splits = kitti.read_splits(beside | lists, how.train_on_test_drives)
     elif reader := find_reader(root):
         splits = reader(root, beside | lists)
     elif lists:
         raise UserError(f"{source} is not laid out as a benchmark, so split lists do not apply; use train/ and val/")
     else:
-        splits = Footage(scratch, how.camera, how.frame_stride).read_splits(root)
+        splits = Footage(scratch, how.camera, how.frame_stride, how.skip_bad_samples).read_splits(root)
     if not any(splits.values()):
         raise UserError(f"{source}: holds no pictures where its layout should have them")
     return splits
@@ -98,13 +165,3 @@ def _fetch(source: str) -> Path:
         return Path(snapshot_download(source, repo_type="dataset"))
     except Exception as error:  # its HTTP client's errors have no common base
         raise UserError(f"{source}: not a local path, and the Hub did not give it ({first_line(error)})") from None
-
-
-def _hold_out(frames: list[Frame], size: float) -> tuple[list[Frame], list[Frame]]:
-    """Hold out whole sequences, or the end of the only one: frames next to each other are nearly the same."""
-    if len({frame.sequence for frame in frames}) > 1:
-        return hold_out(frames, size, lambda frame: frame.sequence)
-    count = max(2, round(size * len(frames) if size < 1 else size))
-    if count >= len(frames):
-        raise UserError(f"--val_size {size:g} leaves none of the {len(frames)} frame(s) for training")
-    return frames[:-count], frames[-count:]

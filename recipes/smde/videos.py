@@ -1,0 +1,120 @@
+"""Video files as lists of pictures: unpacked for reading in any order, or decoded in order as they are needed."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from common import files
+from common.cache import stamp
+from common.errors import UserError
+from common.images import open_image
+from common.inspecting import inspect_all, passed
+from common.samples import digest
+from common.video import is_video, opened, read_frames
+
+log = logging.getLogger(__name__)
+
+_MOST_DECODERS = 4  # both views of a pair, for the model and again for a point cloud's colours
+
+
+class DamagedVideo(UserError):
+    """The fault of one file, which --skip_bad_samples may leave out; a full disk is not."""
+
+
+def unpack(video: Path, scratch: Path) -> Path:
+    """Return a folder in `scratch` with the video's frames as JPEG files."""
+    status = video.stat()
+    folder = scratch / digest([str(video.resolve()), str((status.st_size, status.st_mtime_ns))])
+    if folder.is_dir():
+        return folder
+
+    log.info(f"unpacking {video} into {folder}")
+    with files.atomic(folder) as draft:
+        draft.mkdir()
+        try:
+            for number, image in enumerate(read_frames(video)):
+                image.save(draft / _frame_name(number), quality=95, subsampling=0)
+        except UserError as error:
+            files.remove(draft)
+            raise DamagedVideo(str(error)) from None
+    return folder
+
+
+def list_frames(video: Path) -> list[Path]:
+    """Return a path below the video for each of its frames, which `Playback` opens. No such files exist."""
+    return [video / _frame_name(number) for number in range(describe(video)["frames"])]
+
+
+def describe(video: Path) -> dict[str, Any]:
+    """Return the number of `frames` and their `size`. Every process must make the same call."""
+    try:
+        return dict(passed(inspect_all([video], _inspect, "depth video 1", lambda path: [path])[0]))
+    except UserError as error:
+        raise DamagedVideo(str(error)) from None
+
+
+def describe_frames(paths: Iterable[Path]) -> dict[Path, Any]:
+    """Return what `inspect_pictures` would, for those of the paths that are frames within a video."""
+    found: dict[Path, Any] = {}
+    known: dict[Path, dict[str, Any]] = {}
+    for path in paths:
+        if video := video_of(path):
+            if video not in known:
+                known[video] = describe(video) | {"mark": "", "content": stamp([video])}
+            found[path] = known[video] if path.stem.isdecimal() and int(path.stem) < known[video]["frames"] else None
+    return found
+
+
+def video_of(path: Path) -> Path | None:
+    """Return the video, if `path` is from `list_frames`."""
+    return path.parent if is_video(path.parent) and path.parent.is_file() else None
+
+
+@dataclass(eq=False)
+class _Decoder:
+    video: Path
+    frames: Iterator[Image.Image]
+    position: int = 0  # of the frame that comes next
+
+
+class Playback:
+    """Opens pictures, and the paths of `list_frames`. Asked for those in order, it decodes each frame once."""
+
+    def __init__(self) -> None:
+        self._decoders: list[_Decoder] = []  # the last used comes last
+
+    def __call__(self, path: Path) -> Image.Image:
+        video = video_of(path)
+        if video is None:
+            return open_image(path)
+
+        number = int(path.stem)
+        before = [decoder for decoder in self._decoders if decoder.video == video and decoder.position <= number]
+        decoder = max(before, key=lambda decoder: decoder.position) if before else _Decoder(video, read_frames(video))
+        self._decoders = [other for other in self._decoders if other is not decoder]
+
+        image = next(islice(decoder.frames, number - decoder.position, None), None)
+        if image is None:
+            raise UserError(f"{video}: has no frame {number} any more")
+        decoder.position = number + 1
+        self._decoders = [*self._decoders, decoder][-_MOST_DECODERS:]
+        return image
+
+
+def _frame_name(number: int) -> str:
+    return f"{number:06d}.jpg"
+
+
+def _inspect(video: Path) -> dict[str, Any]:
+    with closing(read_frames(video)) as frames:  # type: ignore[type-var]
+        size = next(frames).size
+    with opened(video) as stream:
+        return {"frames": sum(1 for _ in stream.container.decode(stream)), "size": size}
