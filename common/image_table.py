@@ -62,7 +62,7 @@ class ImageTable:
         elif options.mode != "predict":
             found = _SPLITTER.for_training(splits, options.val_size, self._source)
         if options.mode == "train" and "val" in found:
-            found["val"] = _SPLITTER.unseen(found["val"], "val", model)
+            found["val"] = _SPLITTER.unseen(found["val"], "val", model, found.get("train", []))
         log.info(f"data: {', '.join(f'{len(rows)} {split}' for split, rows in found.items())} from {self._source}")
         return found
 

@@ -64,6 +64,7 @@ class RunOptions:
     # Results and resuming
     save_pictures: bool = option(True, "in eval and predict, write pictures for viewing to pictures/")
     push_public: bool = option(False, "let --push_to_hub upload to a public repository")
+    allow_overlap: bool = option(False, "train although files are in two splits, and say so in the results")
     allow_edits: bool = option(False, "resume although the script or its folder has been edited")
 
     # Options that may change when a run resumes. A change to any other one is refused.

@@ -83,6 +83,15 @@ class Provenance:
         return cls({"protocol": protocol[1]} if protocol else {}, data=named[1] if named else None)
 
 
+def weights_name(source: str) -> str:
+    """Return a Hub id, a file's name, or an export's name with its run's, such as `pets/best`."""
+    path = Path(source).expanduser().resolve()
+    if re.fullmatch(r"best.*|final|last_good|step_\d+", path.name) and len(path.parents) > 1:
+        run = path.parents[1] if path.name.startswith("step_") else path.parent
+        return f"{run.name}/{path.name}"
+    return source if looks_like_hub_id(source) and not path.exists() else path.name
+
+
 def data_name(source: str | None) -> str:
     """Return the last name of a path or Hub id, which is all of it that an export or a report shows."""
     return Path(source or "").expanduser().resolve().name if source else ""

@@ -32,13 +32,14 @@ from .monitor import Monitor, describe
 from .nn.sync_batchnorm import synchronise_batchnorm
 from .options import RunOptions
 from .pretrained import Pretrained, describe_model, export, push_folder
-from .provenance import Provenance, data_name
+from .provenance import Provenance, data_name, weights_name
 from .reporting.outcome import Outcome, fingerprint_of
 from .reporting.predictions import UNFINISHED, Predictions
 from .reporting.profiling import Profiler
 from .reporting.timing import peak_memory_gb
 from .results import Evaluation, Picture, save_picture
 from .samples import collecting_problems, digest
+from .splits import allowing_overlap
 from .step import Step
 from .tables import mapping_columns, without_splits
 
@@ -86,6 +87,8 @@ class Run:
             self._reading.enter_context(mapping_columns(self.options.columns))
             if self.options.mode == "predict":
                 self._reading.enter_context(without_splits())
+            if self.options.allow_overlap:
+                self._reading.enter_context(allowing_overlap())
             self._find_start()
         except BaseException as error:
             self.__exit__(None, error, None)
@@ -329,7 +332,7 @@ class Run:
             self.provenance.data = data_name(options.data)
             self.provenance.val_size = getattr(options, "val_size", None)
             if options.weights:
-                self.provenance.facts["started from"] = data_name(options.weights)
+                self.provenance.facts["started from"] = weights_name(options.weights)
         self._outcome = Outcome(options, self._folder, self._monitor, self.provenance)
 
     def _begin_result(self, subject: str | None) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -16,6 +17,19 @@ from .samples import hold_out, refuse, require_split
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+
+
+_allowed: list[bool] = []
+
+
+@contextmanager
+def allowing_overlap() -> Iterator[None]:
+    """Meanwhile, hold out by name alone, and report the same content in two splits without refusing it."""
+    _allowed.append(True)
+    try:
+        yield
+    finally:
+        _allowed.pop()
 
 
 class Chosen(NamedTuple, Generic[Item]):
@@ -69,6 +83,8 @@ class Splitter(Generic[Item]):
             )
             if self.benchmark:
                 log.warning(f"the official split is kept, although {overlap}")
+            elif _allowed:
+                log.warning(f"the score is too good, as {overlap}")
             else:
                 refuse(UserError(f"{source}: {overlap}. Keep each file, with all its labels, in one split"))
 
@@ -84,13 +100,16 @@ class Splitter(Generic[Item]):
 
         # Groups that share a file become one, under the first of their names.
         owners: dict[str, str] = {}
-        for group, contents in zip(groups, self.contents(items), strict=True):
+        for group, contents in zip(groups, self.contents(items), strict=True) if not _allowed else []:
             for content in contents:
                 first, second = sorted((leader(group), leader(owners.setdefault(content, group))))
                 leaders[second] = first
 
         sides = hold_out(range(len(items)), size, lambda index: leader(groups[index]))
-        return [items[index] for index in sides[0]], [items[index] for index in sides[1]]
+        train, val = ([items[index] for index in side] for side in sides)
+        if _allowed:
+            self.require_apart({"train": train, "val": val}, "")
+        return train, val
 
     def for_training(
         self, splits: Mapping[str, Sequence[Item]], val_size: float, source: object
@@ -105,7 +124,7 @@ class Splitter(Generic[Item]):
     def unseen(self, items: Sequence[Item], split: str, model: Provenance, training: Sequence[Item] = ()) -> list[Item]:
         """Return the items that the model was not trained on. A benchmark keeps those that its `training` has too."""
         seen = self._seen(items, model)
-        if self.benchmark and any(seen):
+        if (self.benchmark or _allowed) and any(seen):
             official = set(self.all_contents(training))
             seen = [was and official.isdisjoint(own) for was, own in zip(seen, self.contents(items), strict=True)]
         if items and all(seen):
@@ -134,7 +153,8 @@ class Splitter(Generic[Item]):
         require_split(splits, str(split), source)
         if str(split).startswith("train"):
             return Chosen(str(split), list(splits[str(split)]), training)
-        return Chosen(str(split), self.unseen(splits[str(split)], str(split), model, training), training)
+        official = training if self.benchmark else []
+        return Chosen(str(split), self.unseen(splits[str(split)], str(split), model, official), training)
 
     def _divide(
         self, items: list[Item], asked: str | None, val_size: float, model: Provenance, source: str

@@ -85,7 +85,9 @@ def results(release, tmp_path_factory):
             "predict": predicting(recipe, root / "whole"),
         }
         if recipe is RECIPES[0]:
-            own = (*recipe.flags, "--data", layouts.voc(root / "voc"), "--batch_size", 1, "--val_size", 1)
+            for path in list(layouts.voc(root / "voc").glob("*/[ad].*")):  # twins, which it could hold out
+                shutil.copy(path, path.with_stem(f"{path.stem} copy"))
+            own = (*recipe.flags, "--data", root / "voc", "--batch_size", 1, "--val_size", 3)
             calls |= {"own_whole": own, "own_half": (*own, "--max_steps", 4)}
         listed = {name: [jobs.call(recipe.module, *flags)] for name, flags in calls.items()}
         (root / "jobs.json").write_text(json.dumps(listed))
@@ -158,11 +160,13 @@ def test_a_released_config_file_repeats_its_run(recipe, results, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", [case(RECIPES[0])])
-def test_a_released_run_on_own_data_keeps_its_mirroring_and_its_class(recipe, results, tmp_path):
+def test_a_released_run_on_own_data_keeps_its_mirroring_its_class_and_its_split(recipe, results, tmp_path):
     root = results(recipe)
     run = shutil.copytree(root / "own_half", tmp_path / "run")
     jobs.run(recipe.module, *recipe.flags, "--data", root / "voc", "--batch_size", 1, output=run)
     assert_identical(run, root / "own_whole", extra_evaluations=[4])
+    jobs.run(recipe.module, *recipe.flags, "--data", root / "voc", "--batch_size", 1, "--epochs", 3, output=run)
+    assert read(run, "results.json")["warnings"][0].startswith("the score is too good")
 
 
 @pytest.mark.parametrize("recipe", [case(RECIPES[0])])

@@ -35,7 +35,8 @@ def stored_options(record: Mapping[str, Any], kind: type[RunOptions]) -> dict[st
     """Return the values that a run was started with, of the options that may not change."""
     values = dict(record["options"])
     if record["format_version"] == 1:
-        values |= {name: value for name, value in kind.IN_FORMAT_1.items() if values.get(name) is None}
+        behaviour = {"allow_overlap": True, **kind.IN_FORMAT_1}
+        values |= {name: value for name, value in behaviour.items() if values.get(name) is None}
     known = {field.name for field in dataclasses.fields(kind)} - kind.FREE_ON_RESUME
     return {name: value for name, value in values.items() if name in known}
 
