@@ -106,7 +106,6 @@ class Options(RunOptions):
 
     FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "video_root", "caption_root", "max_bad_share"}
     IN_FORMAT_1: ClassVar = {"tolerate_dead_videos": True, "any_case": False, "eval_crop": "square"}
-    RETIRED_IN_PRESETS: ClassVar = {"hub": {"crop", "batch_size", "warmup_steps"}}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,16 +123,15 @@ def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, S
     model.freeze(options.freeze_video, options.freeze_text, options.freeze_norm)
     if options.encoders is not None and options.resume_from is None:
         run.provenance.inherit(options.encoders)
-    run.provenance.facts["training frames"] = (
-        f"{options.crop}, {'mirrored at random' if options.flip else 'never mirrored'}"
-    )
+    mirrored = "mirrored at random" if options.flip else "never mirrored"
+    run.provenance.facts["training frames"] = f"{options.crop}, {mirrored}"
 
     unseen = splitting.unseen(splits["val"], splits["train"], run.provenance)
     validation = benchmark(options, model.config, unseen, "val")
     train_set = training_set(run, options, model, splits.pop("train"))
     validation.retrieval_set.fingerprint += data.unread_captions(train_set.library)  # after what format 1 stored
 
-    # The run stores its warm-up, which so stays the same when it is resumed or extended.
+    # The run stores its warm-up, so that it stays the same when it is resumed or extended.
     _, total_steps = run.length(train_set)
     if options.warmup_steps is None:
         options.warmup_steps = min(total_steps // 10, 5000)
@@ -221,11 +219,11 @@ def training_set(run: Run, options: Options, model: NarrationModel, split: Split
 
 
 def fit_batch_size(run: Run, options: Options, samples: int) -> None:
-    """Shrink a batch that nobody asked for to the largest power of two that the training set fills."""
-    if "batch_size" in options.given or not 2 <= samples < options.batch_size:
+    """Shrink a batch of the default size to the largest power of two that the training set fills."""
+    if options.batch_size != Options.batch_size or not 2 <= samples < options.batch_size:
         return
     options.batch_size = 2 ** int(math.log2(samples))
-    log.info(f"--batch_size {options.batch_size}, as there are only {samples} training samples")
+    log.warning(f"--batch_size is {options.batch_size}, as there are only {samples} training samples")
 
     shares = run.accelerator.num_processes * (options.gradient_accumulation_steps or 1)
     if options.batch_size % shares:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from common import files, text_models
 from common.errors import UserError, first_line
 from common.options import RunOptions
-from common.provenance import data_name
+from common.provenance import weights_name
 from common.weights import (
     describe_source,
     fetch_folder,
@@ -88,7 +88,7 @@ def build_model(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
         model.video_encoder, model.text_encoder = parent.video_encoder, parent.text_encoder
         inherited = {name: fact for name, fact in parent.provenance.facts.items() if name in _SOURCES}
         model.provenance.facts = {"encoders": describe_source(options.encoders)} | inherited
-        model.provenance.facts["started from"] = data_name(options.encoders)
+        model.provenance.facts["started from"] = weights_name(options.encoders)
     else:
         model = _from_parts(options, sentences)
     for module in model.head.modules():

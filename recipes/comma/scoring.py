@@ -133,6 +133,8 @@ class Benchmark:
 
         rows = retrieval.rank(self.queries, compared)
         ranks, rivals = [row["rank"] for row in rows], len({row["own"] for row in rows})
+        if rivals == 1:
+            log.warning(f"the {self.name} split has one clip, which any model ranks first; retrieval needs more")
         drawn = [
             retrieval.picture(section, self.queries, rows[n], model.config.fps)
             for section, n in _shown(run, "Retrieval", ranks)

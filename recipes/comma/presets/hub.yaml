@@ -9,15 +9,14 @@ frames_per_cell: 2
 max_words: 32
 zero_init_attention: true
 min_time: 2
+crop: squash
+flip: false
+batch_size: 32
 max_steps: 300
 lr: 1e-3
 attention_lr: 5e-5
+warmup_steps: 20
 eval_windows: 2
 eval_clips: 1000
 eval_every: 100
 save_every: 100
-
-# Only copies of the script from the first release read these. Today's fits them to the data.
-crop: square
-batch_size: 32
-warmup_steps: 20
