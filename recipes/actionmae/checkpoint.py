@@ -218,7 +218,7 @@ def _logged_warm_start(folder: Path, warm_start: Sequence[str], modalities: Sequ
     """Return the source of each encoder that was warm-started: from the log, or else from the source itself."""
     text = files.read_text(folder / "log.txt") if warm_start and (folder / "log.txt").is_file() else ""
     lines = [f"{line}, " for line in re.findall(r"frame encoders: (.+)", text)]
-    started = {}
+    started: dict[str, str] = {}
     for source in warm_start:
         logged = ([m for m in modalities if f"{m} from {source}, " in line] for line in reversed(lines))
         held = next(filter(None, logged), None) or _modalities(_read_donor(source))

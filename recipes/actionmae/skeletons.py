@@ -59,7 +59,7 @@ def read_nw_ucla(paths: Sequence[Path]) -> Skeleton:
 def from_array(joints: np.ndarray, path: Path, crowded: int = 0) -> Skeleton:
     if joints.ndim != 3 or joints.shape[2] not in (2, 3) or not joints.size:
         raise UserError(f"{path}: expected frames x joints x 3 (or 2) numbers, found the shape {list(joints.shape)}")
-    _require_within_limits(*joints.shape[:2], path)
+    _require_within_limits(len(joints), joints.shape[1], path)
     joints = np.pad(joints.astype(np.float32), [(0, 0), (0, 0), (0, 3 - joints.shape[2])])
     lost = ~np.isfinite(joints).all(2)
     joints[lost] = 0
