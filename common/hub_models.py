@@ -29,17 +29,28 @@ def opening(source: str, what: str) -> Iterator[str]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def uncropped(processor: Any) -> Any:
-    """Return an image processor like `processor` that resizes the whole image, where that one crops it."""
-    if hasattr(processor, "data_config"):  # timm's
-        (_, height, width), mean, std = (processor.data_config[key] for key in ("input_size", "mean", "std"))
-        return transformers.ViTImageProcessor(size={"height": height, "width": width}, image_mean=mean, image_std=std)
+def uncropped(processor: Any, config: Any) -> Any:
+    """Return an image processor like `processor` that resizes the whole image, where that one crops it.
+
+    A timm model keeps its processor's settings in its `config`, which is changed to match.
+    """
+    if config.model_type == "timm_wrapper":
+        config.pretrained_cfg = config.pretrained_cfg | {"crop_mode": "squash", "crop_pct": 1.0}
+        return type(processor)(config.pretrained_cfg, architecture=config.architecture)
     height, width = processor(Image.new("RGB", (64, 64)), return_tensors="pt").pixel_values.shape[-2:]
     if getattr(processor, "crop_pct", None):  # ConvNeXt's and ResNet's crop whatever they are told
         statistics = {"image_mean": processor.image_mean, "image_std": processor.image_std}
         return transformers.ViTImageProcessor(size={"height": height, "width": width}, **statistics)
     uncropping = {"do_center_crop": False, "size": {"height": height, "width": width}}
     return type(processor).from_dict(processor.to_dict() | uncropping)
+
+
+def open_unfilled(kind: Any, name: str) -> Any:
+    """Return the model of a folder's config with random weights, for a checkpoint to fill."""
+    model = kind.from_config(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+    if model.config.model_type == "timm_wrapper":  # only a model that was loaded under timm's names saves under them
+        return type(model).from_pretrained(None, config=model.config, state_dict=model.timm_model.state_dict())
+    return model
 
 
 def open_whole(kind: Any, name: str, new_head: bool = False, **config: Any) -> Any:

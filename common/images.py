@@ -20,6 +20,8 @@ MOST_PIXELS = 175_000_000  # just below where Pillow itself refuses
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Checks decode in several threads, which take turns at images of more pixels than this.
 _LARGE, _turn = 20_000_000, threading.Lock()
+# The allocator would keep blocks of Pillow's usual 16 MB for each thread that has used them, but frees larger ones.
+Image.core.set_block_size(64 << 20)
 
 
 class ImageSource(Protocol):
@@ -60,7 +62,7 @@ def _decoded(image: Image.Image) -> Image.Image:
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(np.nan_to_num(np.array(image, dtype=np.float32), copy=False))
+        image = _to_8_bits(np.array(image, dtype=np.float32))
     elif image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
         white = Image.new("RGB", image.size, "white")
@@ -82,6 +84,8 @@ def unnormalised(image: ArrayLike) -> Image.Image:
 
 def _to_8_bits(values: np.ndarray) -> Image.Image:
     # Pillow would clip at 255. Cameras store 10, 12 or 14 bits in 16, so take the least range that holds the picture.
+    if not np.isfinite(values.sum()):
+        np.nan_to_num(values, copy=False)
     peak = float(values.max())
     white = next((level for level in (1, 255, 1023, 4095, 16383, 65535) if peak <= level), peak)
     np.maximum(values, 0, out=values)

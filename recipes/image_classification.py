@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 
 from common.config import parse_options
 from common.errors import UserError, script
-from common.hub_models import open_whole, opening, uncropped
+from common.hub_models import open_unfilled, open_whole, opening, uncropped
 from common.image_table import ImageTable, RowDataset, TableOptions
 from common.options import option
 from common.results import Evaluation
@@ -63,13 +63,13 @@ def load_model(run: Run, options: Options, labels: list[str]) -> tuple[Any, Any]
     with opening(source, "an image classifier") as name:
         processor = transformers.AutoImageProcessor.from_pretrained(name)
         if options.resume_from:  # the checkpoint brings the weights
-            return kind.from_config(transformers.AutoConfig.from_pretrained(name)), processor
+            return open_unfilled(kind, name), processor
         if options.weights:
             return open_whole(kind, name), processor
         run.provenance.facts["pretrained model"] = describe_source(source)
         run.provenance.inherit(source)
         model = open_whole(kind, name, new_head=True, **names)
-        return model, processor if options.centre_crop else uncropped(processor)
+        return model, processor if options.centre_crop else uncropped(processor, model.config)
 
 
 def logits_of(model: Any, batch: dict[str, Any]) -> torch.Tensor:

@@ -248,8 +248,8 @@ def predict(run: Run, options: Options, layout: Layout) -> None:
         for _, batch in out.batches():
             for one in answer(model, batch, queries, attention=run.draws):
                 query = queries[one.number]
-                row = {"image": query.name, "phrase": query.phrase, "box": one.boxes[-1].tolist(), "query": one.number}
-                out.add(dataset.group_of[one.number], row)
+                found = {"image": query.name, "phrase": query.phrase, "box": one.boxes[-1].tolist()}
+                out.add(dataset.group_of[one.number], found | {"query": one.number})
                 if run.draws:
                     image = explain(query, one, dataset.canvas)
                     out.add_picture(one.number, query.name, image, query.phrase, dataset.budget(one.number))

@@ -11,8 +11,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from common.errors import UserError
+from recipes import image_classification
 from tests.support import jobs
-from tests.support.outputs import read
+from tests.support.outputs import assert_identical, read
 
 MODULE = "recipes.image_classification"
 
@@ -78,6 +79,10 @@ def test_a_timm_model_gets_a_new_head_and_nothing_else_new(trained, tmp_path):
     assert load_file(output / "final" / "model.safetensors")["fc.bias"].shape == (3,)
     run(*flags, "--mode", "eval", "--split", "val", "--weights", output / "final", output=tmp_path / "eval")
     assert read(tmp_path / "eval", "results.json")["metrics"] == read(output, "results.json")["metrics"]
+    run(*flags, "--max_steps", 2, output=tmp_path / "unbroken")
+    with mock.patch.object(image_classification, "open_whole", None):
+        run(*flags, "--max_steps", 2, output=output)
+    assert_identical(output, tmp_path / "unbroken", extra_evaluations=[1])
     save_file({name: t for name, t in tensors.items() if name != "bn1.bias"}, folder / "model.safetensors")
     with pytest.raises(UserError, match=r"does not fit its model: 1 tensor.*bn1.bias"):
         run(*flags, output=tmp_path / "other")

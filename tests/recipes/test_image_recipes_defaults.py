@@ -166,15 +166,18 @@ def test_the_template_tells_left_from_right(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["ConvNextImageProcessor", "BitImageProcessor", "ViTImageProcessor", "timm"])
-def test_the_template_sees_the_sides_of_a_wide_image(kind):
+def test_the_template_sees_the_sides_of_a_wide_image(kind, tmp_path):
     if kind == "timm":
         facts = {"input_size": [3, 64, 64], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 0.9}
+        config = transformers.TimmWrapperConfig(architecture="test_resnet", pretrained_cfg=facts)
         processor = transformers.TimmWrapperImageProcessor(facts, architecture="test_resnet")
     else:
-        processor = getattr(transformers, kind)(size=224)
+        config, processor = transformers.ResNetConfig(), getattr(transformers, kind)(size=224)
+    for part in (uncropped(processor, config), config):
+        part.save_pretrained(tmp_path)
     plain, marked = (Image.new("RGB", (320, 180), "gray") for _ in range(2))
     marked.paste("white", (0, 60, 40, 120))
-    found = uncropped(processor)([plain, marked], return_tensors="pt").pixel_values
+    found = transformers.AutoImageProcessor.from_pretrained(tmp_path)([plain, marked], return_tensors="pt").pixel_values
     torch.testing.assert_close(found[0], processor(plain, return_tensors="pt").pixel_values[0])
     assert (found[1] - found[0]).max() > 0.9
 
