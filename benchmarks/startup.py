@@ -1,4 +1,4 @@
-"""The time before the first step: reading a grounding table as it grows, and checking images at a start and a resume."""
+"""Time before the first step: reading a grounding table as it grows, and checking images at a start and a resume."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from accelerate.tracking import filter_trackers
 from tqdm import tqdm
 
 from . import files
-from .engine.backend import Backend
+from .engine.backends import Backend
 from .engine.ledger import Ledger
 from .engine.progress import Progress
 from .errors import UserError, printable

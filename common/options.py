@@ -44,6 +44,7 @@ class RunOptions:
     sync_batchnorm: bool = option(False, "share batch-norm statistics between processes")
     seed: int = option(0, "fixes initial weights, sample order, augmentation and dropout")
     num_workers: int | None = option(None, "loader workers per process (default: up to 8 on a GPU, 0 on a CPU)")
+    ema_decay: float = option(0.0, "evaluate and export a moving average of the weights, such as 0.999; 0 disables")
 
     # Logs and checkpoints
     log_every: int = option(10, "steps between rows of metrics.jsonl")
@@ -87,6 +88,8 @@ class RunOptions:
         self.require_positive(
             "batch_size", "gradient_accumulation_steps", "eval_batch_size", "epochs", "max_steps", "log_every"
         )
+        if self.ema_decay >= 1:
+            raise UserError("--ema_decay must be below 1")
 
     def require_positive(self, *names: str) -> None:
         for name in names:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,15 +16,18 @@ from accelerate.utils import broadcast_object_list, gather_object, set_seed
 from PIL import Image
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from . import files
-from .engine.backend import choose_backend
+from .engine.backends import choose_backend
 from .engine.checkpoints import Checkpoints
+from .engine.ema import MovingAverage
 from .engine.folder import TRAINING, OutputFolder
 from .engine.launch import cores_per_process, make_accelerator
 from .engine.loading import Collate, Samples, evaluation_requests, load, training_requests
 from .engine.signals import StopRequest
 from .engine.updates import NonFinite, Schedule, Updater
+from .engine.watching import watching_for_copies
 from .errors import UserError
 from .images import ImageSource
 from .inspecting import remembering
@@ -75,6 +78,8 @@ class Run:
         self._stop = StopRequest()
         self._stop_signal = 0  # as agreed between the processes
         self._step: Step | None = None
+        self._average: MovingAverage | None = None
+        self._scored: nn.Module | None = None  # the recipe's own copy of the model, if that is what it evaluates
         self._eval_every = self._total = self._passes = 0
         self._step_terms: dict[str, float] = {}
         self._loaders, self._reading = ExitStack(), ExitStack()
@@ -141,18 +146,31 @@ class Run:
 
     # Training
 
-    def prepare(self, model: nn.Module, *optimizers: Optimizer) -> Any:
-        """Return `model, *optimizers` ready for this hardware; without optimizers, the model alone, for evaluation."""
+    def prepare(self, model: nn.Module, *others: Optimizer | LRScheduler) -> Any:
+        """Return the model, optimizers and schedulers ready for this hardware; or a model alone, for evaluation."""
+        if strays := [other for other in others if not isinstance(other, Optimizer | LRScheduler)]:
+            kind = type(strays[0]).__name__
+            raise UserError(
+                f"run.prepare takes one model, optimizers and schedulers, not a {kind}; run.steps loads data"
+            )
         if isinstance(model, Pretrained):
             self.provenance.facts = model.provenance.facts | self.provenance.facts
-        if not optimizers:
+        if not others:
             return self.backend.place(model)
         if self.options.sync_batchnorm:
             log.info(f"synchronised batch-norm layers: {synchronise_batchnorm(model, self.device)}")
-        self._updater = Updater(self.backend, model.train(), optimizers)
+
+        optimizers = [other for other in others if isinstance(other, Optimizer)]
+        schedulers = [other for other in others if isinstance(other, LRScheduler)]
+        self._updater = Updater(self.backend, model.train(), optimizers, schedulers)
+        self._checkpoints.schedulers = self._updater.schedulers
+        if self.options.ema_decay:
+            self._average = self._checkpoints.average = MovingAverage(self.backend, self.options.ema_decay)
+
         log.info("parameters: " + ", ".join(f"{name} {size:,}" for name, size in self._updater.group_sizes.items()))
         log.info(f"wrapper: {type(self.backend.model).__name__}")
-        return self.backend.model, *self.backend.optimizers
+        wrapped = iter(self.backend.optimizers)
+        return self.backend.model, *(next(wrapped) if isinstance(other, Optimizer) else other for other in others)
 
     def length(self, train_set: Samples) -> tuple[int, int]:
         """Return the steps of one epoch and of the whole run."""
@@ -225,8 +243,8 @@ class Run:
         self._updater.backward(terms, reduction == "sum", self._step.names[self._step.position], self.progress)
         self._monitor.stopwatch.mark("backward")
 
-    def update(self, optimizer: Optimizer, schedule: Schedule | None = None) -> dict[str, float]:
-        """Check the loss, clip, set the rates and step. With several optimizers, call this once for each.
+    def update(self, optimizer: Optimizer, schedule: Schedule | LRScheduler | None = None) -> dict[str, float]:
+        """Check the loss, clip, and step the optimizer and its scheduler. Call this once for each optimizer.
 
         Return the global batch's terms, which have been read from the device anyway.
         """
@@ -247,8 +265,10 @@ class Run:
     def evaluating(self) -> Iterator[Any]:
         """Yield the current model as a whole, ordinary module: in eval mode, without gradients, under autocast."""
         self._complete_step()
-        with self.backend.plain_model() as model, torch.no_grad(), self.backend.autocast():
-            yield model
+        with self.backend.plain_model(self._current_weights) as model, torch.no_grad(), self.backend.autocast():
+            with watching_for_copies(model) if self._step else nullcontext([]) as copies:
+                yield model
+            self._scored = copies[0] if copies else None
 
     def predictions(self, samples: Samples, collate: Collate | None = None, about: str = "") -> Predictions:
         """Return the writer for one pass over a dataset. Outside training, it goes on where the same command stopped.
@@ -290,9 +310,11 @@ class Run:
         won, progress.best = broadcast_object_list([result.improve(progress.best, progress.step), progress.best])
         if _is_due(progress.step, self._eval_every):  # a closing evaluation must not count in a later, longer run
             progress.evaluations_without_gain = 0 if won else progress.evaluations_without_gain + 1
+            score = broadcast_object_list([float(result.metrics[result.main])])[0]
+            self._updater.note_score(score, result.higher_is_better)
         scores = describe(result.losses | result.metrics)
         log.info(f"step {progress.step} {result.split}: {scores}{' (best)' if won else ''}")
-        self._monitor.write_row(progress.step, "eval", result.losses | result.metrics | self._rates())
+        self._monitor.write_row(progress.step, "eval", result.losses | result.metrics | self._updater.rates())
         for name in won:
             self._export(name, result.summary())
         if self.is_main:
@@ -413,25 +435,26 @@ class Run:
         self._folder.write_config()
         return True
 
-    def _rates(self) -> dict[str, float]:
-        rates = {f"lr_{g['name']}": g["lr"] for optimizer in self.backend.optimizers for g in optimizer.param_groups}
-        return {"lr": next(iter(rates.values())), **(rates if len(rates) > 1 else {})}
-
     def _complete_step(self) -> None:
         """Count and log the current step, once, as soon as the recipe has moved on from its updates."""
         if self._step is not None and self._step.number > self.progress.step:
             if not self._step.updates:
                 raise RuntimeError("a step must call run.update before it evaluates or ends")
             self.progress.step, self.progress.evaluated = self._step.number, False
-            self._monitor.rates = self._rates()
+            self._monitor.rates = self._updater.rates()
+            if self._average:
+                self._average.update()
             self._monitor.note_step(self.progress, self._step_terms)
             self._step_terms = {}
 
     def _out_of_patience(self, evaluations_without_gain: int) -> bool:
         return self.options.patience is not None and evaluations_without_gain > self.options.patience
 
-    def _finite_weights(self) -> dict[str, Tensor]:
-        weights = self.backend.weights()
+    def _current_weights(self) -> dict[str, Tensor]:
+        """Return the weights that are evaluated and exported."""
+        return self._average.weights() if self._average else self.backend.weights()
+
+    def _finite(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         broken = gather_object([name for name, tensor in weights.items() if not tensor.isfinite().all()])
         if broken:
             raise UserError(f"step {self.progress.step}: {broken[0]} is not finite. Earlier checkpoints are intact")
@@ -440,10 +463,10 @@ class Run:
     def _save(self) -> None:
         describe = partial(describe_model, self.backend.unsharded, self.provenance, self.exported_with)
         self.folder("checkpoints")
-        self._checkpoints.save(self.progress, self._finite_weights(), describe)
+        self._checkpoints.save(self.progress, self._finite(self.backend.weights()), describe)
 
     def _export(self, name: str, score: str | None) -> None:
-        weights = self._finite_weights()
+        weights = self._finite(self._scored.state_dict() if self._scored else self._current_weights())
         if self.is_main:
             model, facts = self.backend.unsharded, {"step": str(self.progress.step), "score": score}
             export(model, weights, self.output_dir / name, self.provenance, facts, self.exported_with)

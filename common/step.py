@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .engine.backend import Backend
+from .engine.backends import Backend
 from .engine.loading import DROPOUT, SHARED, reseed
 
 

@@ -7,16 +7,22 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import broadcast_object_list
+import numpy as np
+import torch
+from accelerate.utils import broadcast_object_list, patch_environment
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from .. import files
 from ..errors import UserError
-from .backend import Backend
+from . import schedulers
+from .backends import Backend
+from .ema import MovingAverage
 from .progress import Progress
 
 log = logging.getLogger(__name__)
@@ -28,6 +34,8 @@ STATE = "state.json"
 class Checkpoints:
     def __init__(self, folder: Path, backend: Backend) -> None:
         self.folder, self.backend, self.accelerator = folder, backend, backend.accelerator
+        self.schedulers: list[LRScheduler] = []
+        self.average: MovingAverage | None = None
         self._saved_step: int | None = None  # the last one that this launch wrote or loaded
 
     def steps(self) -> list[int]:
@@ -51,6 +59,11 @@ class Checkpoints:
         self.accelerator.wait_for_everyone()
         with files.writing(path):
             self.backend.save(draft, weights)
+            if self.average:
+                self.average.save(draft)
+            if main:
+                schedulers.save(self.schedulers, draft)
+                _require_loadable(draft)
         self.accelerator.wait_for_everyone()
         with files.writing(path):
             if main:
@@ -86,7 +99,11 @@ class Checkpoints:
     def restore(self, progress: Progress) -> None:
         """Load the checkpoint at `progress`, if training has begun, and clear away what a crash left behind."""
         if progress.step:
-            self.backend.load(self.path(progress.step))
+            with _plain_values_only():
+                self.backend.load(self.path(progress.step))
+                schedulers.load(self.schedulers, self.path(progress.step))
+            if self.average:
+                self.average.load(self.path(progress.step))
             self._saved_step = progress.step
         if self.accelerator.is_main_process:
             for draft in self.folder.glob(f".*{files.PARTIAL}"):
@@ -130,6 +147,27 @@ class Checkpoints:
             if step not in best:
                 # Hidden first, so that a kill here leaves no half checkpoint under a real name.
                 files.remove(self.path(step).rename(files.partial(self.path(step))))
+
+
+@contextmanager
+def _plain_values_only() -> Iterator[None]:
+    """Accelerate and DeepSpeed would unpickle anything. Allow tensors, plain values and NumPy's numbers."""
+    numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
+    builders = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
+    allowed: list[Any] = [np.ndarray, np.dtype, *numbers, *builders]
+    with patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"), torch.serialization.safe_globals(allowed):
+        yield
+
+
+def _require_loadable(folder: Path) -> None:
+    """Find out at the first save, not at a resume, that the recipe's own state cannot be restored."""
+    for path in [*folder.glob("custom_checkpoint_*.pkl"), *folder.glob("schedulers.*")]:
+        with _plain_values_only():
+            if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+                raise UserError(
+                    f"the state_dict of a scheduler or registered object holds a {min(classes)}, which a resume "
+                    "would not load. Keep it to tensors, arrays, numbers, text, lists and dicts"
+                )
 
 
 def _checksum(path: Path) -> str:

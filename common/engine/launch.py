@@ -17,6 +17,7 @@ from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, In
 
 from ..errors import UserError
 from ..options import RunOptions
+from .accelerator import RecipeAccelerator
 
 # One process may unpack videos or fill a cache for hours while the others wait. One that fails ends the launch anyway.
 _PATIENCE = timedelta(hours=24)
@@ -46,8 +47,8 @@ def make_accelerator(options: RunOptions) -> Accelerator:
     if options.gradient_accumulation_steps is None and str(configured).isdigit():
         options.gradient_accumulation_steps = int(str(configured))
 
-    accelerator = Accelerator(
-        # DeepSpeed and FSDP would cast the weights, which breaks batch norm; backend.py autocasts for them.
+    accelerator = RecipeAccelerator(
+        # DeepSpeed and FSDP would cast the weights, which breaks batch norm; backends/ autocasts for them.
         mixed_precision="no" if deepspeed or fsdp else requested_precision(),
         gradient_accumulation_steps=options.gradient_accumulation_steps or 1,
         kwargs_handlers=[

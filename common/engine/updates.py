@@ -12,10 +12,12 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..errors import UserError
-from .backend import Backend
+from .backends import Backend
 from .progress import Progress
+from .schedulers import keep_groups, schedulers_of
 
 # Updates done so far -> the factor on the optimizer's rates, for all groups or by group name.
 Schedule = Callable[[int], float | Mapping[str, float]]
@@ -34,13 +36,19 @@ class Outcome:
 
 
 class Updater:
-    def __init__(self, backend: Backend, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, backend: Backend, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler]
+    ) -> None:
         self.backend = backend
+        self.schedulers: list[LRScheduler] = []
         self.group_sizes: dict[str, int] = {}
         for optimizer in optimizers:
             # DeepSpeed fails on frozen parameters and on empty groups.
             for group in optimizer.param_groups:
                 group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+            for scheduler in schedulers_of(optimizer, schedulers):
+                keep_groups(scheduler, [bool(group["params"]) for group in optimizer.param_groups])
+                self.schedulers.append(scheduler)
             optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
             if not optimizer.param_groups:
                 raise UserError("an optimizer has no trainable parameter")
@@ -49,6 +57,8 @@ class Updater:
                 group["base_lr"] = group["lr"]
                 self.group_sizes[group["name"]] = sum(parameter.numel() for parameter in group["params"])
             _settle_gradients(optimizer)
+        if any(scheduler not in self.schedulers for scheduler in schedulers):
+            raise UserError("run.prepare was given a scheduler without its optimizer")
         self.group_sizes["frozen"] = sum(p.numel() for p in model.parameters() if not p.requires_grad)
         backend.prepare(model, optimizers)
         self._pending: list[tuple[dict[str, Tensor], list[str]]] = []
@@ -60,13 +70,18 @@ class Updater:
         shares = {name: value.detach().float() / (1 if summed else parts) for name, value in terms.items()}
         self._pending.append((shares, samples))
 
-    def update(self, optimizer: Any, schedule: Schedule | None, stop_signal: int, progress: Progress) -> Outcome:
+    def update(
+        self, optimizer: Any, schedule: Schedule | LRScheduler | None, stop_signal: int, progress: Progress
+    ) -> Outcome:
         accelerator, (pending, self._pending) = self.backend.accelerator, (self._pending, [])
         if len(pending) != self.backend.accumulation:
             raise RuntimeError("run.update needs exactly one run.backward for each batch of `for batch in step`")
-        factors = schedule(progress.step) if schedule else 1.0
+        if callable(schedule):
+            _apply(schedule(progress.step), optimizer, progress.step)
+        elif schedule is not None and schedule not in self.schedulers:
+            raise UserError("give the scheduler to run.prepare too, which saves it with the checkpoints")
         for group in optimizer.param_groups:
-            group["lr"] = group["base_lr"] * (factors[group["name"]] if isinstance(factors, Mapping) else factors)
+            group["used_lr"] = float(group["lr"])  # for the log; it is saved with the optimizer
         norm = self.backend.clip(optimizer, self._scale(progress))
 
         # The terms, the stop flag and the gradient's norm share one exchange and one read from the device.
@@ -86,7 +101,23 @@ class Updater:
             raise NonFinite(_describe(pending, progress.step + 1))
         if self.backend.precision == "fp16":
             _adapt_scale(progress, overflowed=not math.isfinite(gradient_norm))
+        if isinstance(schedule, LRScheduler) and not isinstance(schedule, ReduceLROnPlateau):
+            schedule.step()
         return Outcome(terms, round(signals / max(signalled, 1)))
+
+    def note_score(self, score: float, higher_is_better: bool) -> None:
+        """Step the schedulers that follow the validation score, and not the updates."""
+        for scheduler in self.schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                if (scheduler.mode == "max") != higher_is_better:
+                    raise UserError(f"ReduceLROnPlateau needs mode={'max' if higher_is_better else 'min'!r} here")
+                scheduler.step(score)
+
+    def rates(self) -> dict[str, float]:
+        """Return the learning rates that each group's last update used."""
+        groups = [group for optimizer in self.backend.optimizers for group in optimizer.param_groups]
+        rates = {f"lr_{group['name']}": group.get("used_lr", group["lr"]) for group in groups}
+        return {"lr": next(iter(rates.values())), **(rates if len(rates) > 1 else {})}
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -99,14 +130,28 @@ class Updater:
         yield
         del moments
         self._pending = []
-        for group in backend.optimizers[0].param_groups:
+        groups = [(group, group["lr"]) for group in backend.optimizers[0].param_groups]
+        for group, _ in groups:
             group["lr"] = 0.0
         backend.step(backend.optimizers[0], 0.0)  # DeepSpeed lets go of its gradients only in a step
+        for group, rate in groups:
+            group["lr"] = rate
         for buffer, saved in buffers:
             buffer.copy_(saved)
 
     def _scale(self, progress: Progress) -> float:
         return progress.loss_scale if self.backend.precision == "fp16" else 1.0
+
+
+def _apply(factors: float | Mapping[str, float], optimizer: Optimizer, done: int) -> None:
+    """Set each learning rate to its base times a schedule's factor. A rate that the recipe has set moves the base."""
+    for group in optimizer.param_groups:
+        last = group.get("used_lr")
+        if last and group["lr"] != last:
+            group["base_lr"] *= group["lr"] / last
+        elif last is None and done == 0 and group["lr"]:
+            group["base_lr"] = group["lr"]
+        group["lr"] = group["base_lr"] * (factors[group["name"]] if isinstance(factors, Mapping) else factors)
 
 
 def _settle_gradients(optimizer: Optimizer) -> None:

@@ -21,7 +21,9 @@ def fault(kind, step, *flags):
 STAGED = ("--unfreeze", 4, "--max_grad_norm", 0.5)
 NOISY = (*STAGED, "--live_norm", "--dropout", 0.2, "--gradient_accumulation_steps", 2)
 TWO = ("--second_optimizer", 4, "--gradient_accumulation_steps", 2)
+IDIOMS = ("--scheduler", "warm_cosine", "--ema_decay", 0.7, "--registered", "--rehearse")
 COMPARED = {
+    "idioms": [toy(*IDIOMS)],
     "staged": [toy(*STAGED)],
     "contrastive": [toy("--contrastive", "--sgd")],
     "sync_norm": [toy("--live_norm", "--sync_batchnorm", "--sgd")],
@@ -32,6 +34,12 @@ JOBS = COMPARED | {
     "still_frozen": [toy(*STAGED, "--save_every", 1, "--keep_checkpoints", 0, steps=5)],
     "moved": [toy(*STAGED, steps=5)],
     "moved_here": [toy(*STAGED)],
+    "idioms_resumed": [
+        toy(*IDIOMS, *fault("SIGUSR1", 3, "--fault_in_evaluation")),
+        toy(*IDIOMS, steps=5),
+        toy(*IDIOMS),
+    ],
+    "idioms_bf16": [toy(*IDIOMS, "--live_norm", steps=2, precision="bf16")],
     "unbroken": [toy(*NOISY)],
     "rehearsed": [toy(*NOISY, "--rehearse", steps=6), toy(*NOISY, "--rehearse")],
     "resumed_frozen": [toy(*NOISY, steps=2), toy(*NOISY)],
@@ -64,7 +72,18 @@ def launched(request, reference, tmp_path_factory):
     return request.param, launch_jobs(two_processes(request.param), JOBS, root)
 
 
-@pytest.mark.parametrize("job", ["staged", "contrastive", "sync_norm"])
+def test_a_scheduler_an_average_and_registered_state_survive_a_stop(launched):
+    _, root = launched
+    assert_identical(root / "idioms_resumed", root / "idioms", extra_evaluations=[5])
+
+
+def test_the_accelerators_autocast_follows_the_launch(launched):
+    _, root = launched
+    found = [(root / job / "autocast.txt").read_text() for job in ("idioms", "idioms_bf16")]
+    assert found == ["torch.float32", "torch.bfloat16"]
+
+
+@pytest.mark.parametrize("job", ["staged", "contrastive", "sync_norm", "idioms"])
 def test_equals_one_process(launched, reference, job):
     _, root = launched
     assert_same_run(root / job, reference / job)

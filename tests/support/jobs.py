@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
-from common.engine.backend import Backend
+from common.engine.backends import Backend
 from common.errors import UserError, script
 
 

@@ -1,0 +1,144 @@
+"""DeepSpeed's ZeRO stages."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...errors import UserError
+from ...options import RunOptions
+from .base import Backend
+
+log = logging.getLogger(__name__)
+
+
+class DeepSpeed(Backend):
+    """ZeRO. The engine is driven directly, because `accelerator.backward` would update before the loss is checked."""
+
+    sharded = True
+
+    def __init__(self, accelerator: Accelerator, options: RunOptions) -> None:
+        from transformers.integrations import unset_hf_deepspeed_config
+
+        super().__init__(accelerator, options)
+        unset_hf_deepspeed_config()  # or under ZeRO-3 transformers builds its models in shards, whatever the init flag
+        self.config = accelerator.deepspeed_plugin.deepspeed_config
+        zero = self.config.setdefault("zero_optimization", {"stage": 0})
+        self.stage = zero["stage"]
+        offloaded = [part for part in ("optimizer", "param") if zero.get(f"offload_{part}", {}).get("device") == "cpu"]
+        self.name = f"DeepSpeed ZeRO-{self.stage}" + (f" (offloading {' and '.join(offloaded)})" if offloaded else "")
+        self.layout = f"DeepSpeed ZeRO-{self.stage} shards of {accelerator.num_processes} processes"
+        if options.gradient_accumulation_steps is None and isinstance(
+            self.config.get("gradient_accumulation_steps"), int
+        ):
+            self.accumulation = self.config["gradient_accumulation_steps"]
+        for precision in ("bf16", "fp16"):
+            if self.config.get(precision, {}).get("enabled") is True:
+                accelerator.precision = precision
+
+    def prepare(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        if len(optimizers) > 1:
+            raise UserError(
+                "DeepSpeed holds one optimizer and this model trains with several: "
+                "use accelerate_configs/ddp.yaml or fsdp.yaml"
+            )
+        if self.config.keys() & {"optimizer", "scheduler", "torch_autocast"}:
+            raise UserError(
+                "remove `optimizer`, `scheduler` and `torch_autocast` from the DeepSpeed config: "
+                "the recipe's options and the launcher's mixed_precision set them"
+            )
+        if self.stage == 3 and self.options.compile:
+            raise UserError("--compile cannot see past ZeRO-3's hooks on every layer: use ZeRO-1, ZeRO-2 or FSDP")
+        if self.stage == 0 and self.precision == "fp16":
+            raise UserError("fp16 needs ZeRO stage 1, 2 or 3; stage 0 is what accelerate_configs/ddp.yaml does")
+        clipping = self.config.get("gradient_clipping")
+        if isinstance(clipping, int | float) and clipping not in (0, self.options.max_grad_norm):
+            log.warning(
+                f"--max_grad_norm {self.options.max_grad_norm} replaces DeepSpeed's gradient_clipping {clipping}"
+            )
+        self.accelerator.gradient_accumulation_steps = self.accumulation
+        parts = self.accumulation * self.accelerator.num_processes
+        self.config.update(
+            train_batch_size=self.options.batch_size,
+            train_micro_batch_size_per_gpu=self.options.batch_size // parts,
+            gradient_accumulation_steps=self.accumulation,
+            gradient_clipping=self.options.max_grad_norm,  # unset, DeepSpeed clips at 1
+            zero_force_ds_cpu_optimizer=False,  # offloading must not swap in another optimizer
+            bf16={"enabled": False},
+            fp16={"enabled": False},
+        )
+        # The default buckets take 2 GB each, whatever the model's size.
+        bucket = min(sum(parameter.numel() for parameter in model.parameters()) + 1, 25_000_000) // 2 * 2
+        zero = self.config["zero_optimization"]
+        for key, size in {"reduce_bucket_size": bucket, "stage3_prefetch_bucket_size": bucket}.items():
+            zero[key] = size if zero.get(key, "auto") == "auto" else zero[key]
+        if self.accelerator.device.type == "cuda":
+            zero.setdefault("overlap_comm", True)  # DDP and FSDP reduce during the backward pass by themselves
+        if zero.get("stage3_param_persistence_threshold") == "auto":
+            del zero["stage3_param_persistence_threshold"]
+        super().prepare(model, optimizers)
+
+    def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
+        self.model.set_gradient_accumulation_boundary(last)
+        return nullcontext()
+
+    def backward(self, loss: Tensor, scale: float) -> None:
+        if self.precision == "fp16":
+            self.model.optimizer.override_loss_scale(scale)
+        self.model.backward(loss)
+
+    def clip(self, optimizer: Any, scale: float) -> Tensor:
+        return torch.zeros(())  # the engine unscales, clips and checks inside its step
+
+    def step(self, optimizer: Any, norm: float) -> float:
+        self.model.step()
+        return float(self.model.get_global_grad_norm() or 0) if self.model.was_step_applied() else math.inf
+
+    def weights(self) -> dict[str, Tensor]:
+        from deepspeed import zero
+
+        with zero.GatheredParameters(list(self.module.parameters()), enabled=self.stage == 3):
+            return {name: tensor.to("cpu", copy=True) for name, tensor in self.module.state_dict().items()}
+
+    def shards(self) -> dict[str, Tensor]:
+        return super().shards() | {name: parameter.ds_tensor for name, parameter in self._partitioned().items()}
+
+    def joined(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
+        weights = super().joined(shards)
+        for name, parameter in self._partitioned().items():
+            flat = self.accelerator.gather(shards[name].to(self.accelerator.device))
+            weights[name] = flat[: parameter.ds_numel].view(parameter.ds_shape).to("cpu", copy=True)
+        return weights
+
+    def split(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        weights, processes = dict(weights), self.accelerator.num_processes
+        for name, parameter in self._partitioned().items():
+            padding = processes * parameter.ds_tensor.numel() - parameter.ds_numel
+            parts = nn.functional.pad(weights[name].flatten(), (0, padding)).chunk(processes)
+            weights[name] = parts[self.accelerator.process_index]
+        return super().split(weights)
+
+    def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        super().save(folder, weights)
+        self._save_weights(folder, weights)
+
+    def load(self, folder: Path) -> None:
+        from deepspeed.runtime.fp16.loss_scaler import LossScaler
+        from deepspeed.runtime.zero.config import ZeroStageEnum
+        from deepspeed.utils.tensor_fragment import fragment_address
+
+        with torch.serialization.safe_globals([LossScaler, ZeroStageEnum, fragment_address, set]):  # all that it stores
+            Accelerator.load_state(self.accelerator, str(folder))
+
+    def _partitioned(self) -> dict[str, Any]:
+        """ZeRO-3 empties each parameter, and keeps an equal, flat, padded part of it on each process."""
+        return dict(self.module.named_parameters(remove_duplicate=False)) if self.stage == 3 else {}
