@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -22,9 +21,10 @@ from . import files
 from .engine.backends import choose_backend
 from .engine.checkpoints import Checkpoints
 from .engine.ema import MovingAverage
-from .engine.folder import TRAINING, OutputFolder
+from .engine.folder import OutputFolder
 from .engine.launch import cores_per_process, make_accelerator
 from .engine.loading import Collate, Samples, evaluation_requests, load, training_requests
+from .engine.resuming import Resumption
 from .engine.signals import StopRequest
 from .engine.updates import NonFinite, Schedule, Updater
 from .engine.watching import watching_for_copies
@@ -34,8 +34,8 @@ from .inspecting import remembering
 from .monitor import Monitor, describe
 from .nn.sync_batchnorm import synchronise_batchnorm
 from .options import RunOptions
-from .pretrained import Pretrained, describe_model, export, push_folder
-from .provenance import Provenance, data_name, weights_name
+from .pretrained import Pretrained
+from .reporting.exports import Exports, require_finite
 from .reporting.outcome import Outcome, fingerprint_of
 from .reporting.predictions import UNFINISHED, Predictions
 from .reporting.profiling import Profiler
@@ -56,7 +56,7 @@ class _Stopped(Exception):
 
 
 class Run:
-    """Use it as a context manager. Every process calls every method, except for `save_picture`."""
+    """A context manager. Every process calls every method, except for `save_picture`, `folder` and `count`."""
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
@@ -78,8 +78,8 @@ class Run:
         self._stop = StopRequest()
         self._stop_signal = 0  # as agreed between the processes
         self._step: Step | None = None
-        self._average: MovingAverage | None = None
-        self._scored: nn.Module | None = None  # the recipe's own copy of the model, if that is what it evaluates
+        self._resumption = Resumption(options, self._folder, self._checkpoints)
+        self._exports = Exports(self.output_dir, self.backend)
         self._eval_every = self._total = self._passes = 0
         self._step_terms: dict[str, float] = {}
         self._loaders, self._reading = ExitStack(), ExitStack()
@@ -94,7 +94,8 @@ class Run:
                 self._reading.enter_context(without_splits())
             if self.options.allow_overlap:
                 self._reading.enter_context(allowing_overlap())
-            self._find_start()
+            self.provenance = self._exports.provenance = self._resumption.find_start()
+            self._outcome = Outcome(self.options, self._folder, self._monitor, self.provenance)
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -111,7 +112,7 @@ class Run:
                     self._save()
                 log.info(f"stopped at step {self.progress.step} and saved; the same command resumes")
             if isinstance(error, NonFinite):
-                self._keep_last_good(error)
+                error.args = (f"{error}; {self._exports.keep_last_good(self.progress.step)}",)
             if error is None or isinstance(error, _Stopped):
                 self._loaders.close()
                 for tracker in self.accelerator.trackers:
@@ -165,7 +166,7 @@ class Run:
         self._updater = Updater(self.backend, model.train(), optimizers, schedulers)
         self._checkpoints.schedulers = self._updater.schedulers
         if self.options.ema_decay:
-            self._average = self._checkpoints.average = MovingAverage(self.backend, self.options.ema_decay)
+            self._exports.average = self._checkpoints.average = MovingAverage(self.backend, self.options.ema_decay)
 
         log.info("parameters: " + ", ".join(f"{name} {size:,}" for name, size in self._updater.group_sizes.items()))
         log.info(f"wrapper: {type(self.backend.model).__name__}")
@@ -188,11 +189,17 @@ class Run:
         """
         options = self.options
         per_epoch, total = self.length(train_set)
-        self._push(None)  # a missing sign-in should not wait for the run's end
-        if not self._resume(train_set, validation, total):
-            self._push(self.output_dir / "best")
+        self._exports.beside = self.exported_with
+        self._exports.push(None)  # a missing sign-in should not wait for the run's end
+        datasets = [train_set] if validation is None else [train_set, validation]
+        progress = self._resumption.pick_up(len(train_set), fingerprint_of(*datasets), total)
+        if progress is None:
+            self._conclude()
             return
-        progress, stopwatch = self.progress, self._monitor.stopwatch
+
+        self.progress, stopwatch = progress, self._monitor.stopwatch
+        if hasattr(train_set, "contents"):
+            self.provenance.add_samples(train_set.contents)
         self._eval_every = per_epoch if options.eval_every is None else options.eval_every
         self._total = total
         save_every = per_epoch if options.save_every is None else options.save_every
@@ -203,7 +210,7 @@ class Run:
         if not progress.evaluated and (self._evaluation_due(progress.step) if progress.step else options.eval_first):
             yield self._make_step(progress.step, train_set, [])
         batches = self._loaders.enter_context(self._training_batches(train_set, collate, range(progress.step, total)))
-        while progress.step < total and not self._out_of_patience(progress.evaluations_without_gain):
+        while progress.step < total and not self._resumption.out_of_patience(progress.evaluations_without_gain):
             if self._stop_signal:
                 raise _Stopped
             self._profiler.next_round(total - progress.step)
@@ -216,7 +223,6 @@ class Run:
                 self._save()
         self._profiler.finish()
         self._finish(total)
-        self._push(self.output_dir / "best")
 
     def rehearsal(self, train_set: Samples, collate: Collate | None = None) -> Iterator[Any]:
         """Yield the first step's micro-batches for passes that change nothing, to learn now whether they fit in memory.
@@ -265,10 +271,10 @@ class Run:
     def evaluating(self) -> Iterator[Any]:
         """Yield the current model as a whole, ordinary module: in eval mode, without gradients, under autocast."""
         self._complete_step()
-        with self.backend.plain_model(self._current_weights) as model, torch.no_grad(), self.backend.autocast():
+        with self.backend.plain_model(self._exports.weights) as model, torch.no_grad(), self.backend.autocast():
             with watching_for_copies(model) if self._step else nullcontext([]) as copies:
                 yield model
-            self._scored = copies[0] if copies else None
+            self._exports.scored = copies[0] if copies else None
 
     def predictions(self, samples: Samples, collate: Collate | None = None, about: str = "") -> Predictions:
         """Return the writer for one pass over a dataset. Outside training, it goes on where the same command stopped.
@@ -316,7 +322,7 @@ class Run:
         log.info(f"step {progress.step} {result.split}: {scores}{' (best)' if won else ''}")
         self._monitor.write_row(progress.step, "eval", result.losses | result.metrics | self._updater.rates())
         for name in won:
-            self._export(name, result.summary())
+            self._exports.write(name, progress.step, result.summary())
         if self.is_main:
             self._outcome.write_results(result, result.pictures, step=progress.step)
         progress.evaluated = True
@@ -335,27 +341,6 @@ class Run:
             self._outcome.write_check(problems, pictures)
 
     # Internals
-
-    def _find_start(self) -> None:
-        """Find the run that this launch resumes, if any, and what the model that it starts from remembers."""
-        options, self._state = self.options, None
-        if options.mode == "train" and self._folder.holds_training():
-            self._state = self._checkpoints.newest()
-            newest = [self._checkpoints.path(self._state["progress"]["step"])] if self._state else []
-            # A run that was killed before its first checkpoint starts again, from its first weights.
-            exports = ["final", "best"] if newest else ["final"]
-            candidates = [*newest, *(self.output_dir / name for name in exports)]
-            whole = [path for path in candidates if (path / "config.json").is_file()]
-            options.resume_from = str(whole[0]) if whole else None
-
-        source = options.resume_from or options.weights
-        self.provenance = Provenance.read(source) if source else Provenance()
-        if options.mode == "train":
-            self.provenance.data = data_name(options.data)
-            self.provenance.val_size = getattr(options, "val_size", None)
-            if options.weights:
-                self.provenance.facts["started from"] = weights_name(options.weights)
-        self._outcome = Outcome(options, self._folder, self._monitor, self.provenance)
 
     def _begin_result(self, subject: str | None) -> None:
         self._folder.make_room(subject)
@@ -379,6 +364,7 @@ class Run:
                         raise _Stopped
                 yield from (batch for _, batch in islice(batches, 1))
         if self.options.mode != "train":
+            self._stop.release()  # the rows are on disk, so from here on a signal may end the process
             self._profiler.finish()
 
     def _resolve_hardware_options(self) -> None:
@@ -411,30 +397,6 @@ class Run:
         self._step = Step(number, epoch, self._evaluation_due(number), batches, labels, self.backend)
         return self._step
 
-    def _resume(self, train_set: Samples, validation: Samples | None, total: int) -> bool:
-        """Pick up the folder's run. Return False if it is finished, in which case nothing has been touched."""
-        datasets = [train_set] if validation is None else [train_set, validation]
-        finished = self._folder.claim(len(train_set), fingerprint_of(*datasets))
-        if finished and (finished["step"] >= total or self._out_of_patience(finished["evaluations_without_gain"])):
-            log.info(f"this run finished at step {finished['step']}; raise its length, or use a new --output_dir")
-            self._log_outcome()
-            return False
-        self.progress = self._checkpoints.position(self._state)
-        if finished and not self.progress.step:
-            raise UserError(f"{self._checkpoints.folder} is empty, so the finished run there cannot be extended")
-        if self.progress.step > total:
-            raise UserError(f"{self.output_dir} is at step {self.progress.step}, past the {total} steps asked for")
-        if hasattr(train_set, "contents"):
-            self.provenance.add_samples(train_set.contents)
-        self._folder.make_room(TRAINING)
-        self.accelerator.wait_for_everyone()
-        self._checkpoints.restore(self.progress)
-        if self.progress.step:
-            log.info(f"resuming from {self._checkpoints.path(self.progress.step)}")
-        self._folder.record(finished=None)
-        self._folder.write_config()
-        return True
-
     def _complete_step(self) -> None:
         """Count and log the current step, once, as soon as the recipe has moved on from its updates."""
         if self._step is not None and self._step.number > self.progress.step:
@@ -442,48 +404,15 @@ class Run:
                 raise RuntimeError("a step must call run.update before it evaluates or ends")
             self.progress.step, self.progress.evaluated = self._step.number, False
             self._monitor.rates = self._updater.rates()
-            if self._average:
-                self._average.update()
+            if self._exports.average:
+                self._exports.average.update()
             self._monitor.note_step(self.progress, self._step_terms)
             self._step_terms = {}
 
-    def _out_of_patience(self, evaluations_without_gain: int) -> bool:
-        return self.options.patience is not None and evaluations_without_gain > self.options.patience
-
-    def _current_weights(self) -> dict[str, Tensor]:
-        """Return the weights that are evaluated and exported."""
-        return self._average.weights() if self._average else self.backend.weights()
-
-    def _finite(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        broken = gather_object([name for name, tensor in weights.items() if not tensor.isfinite().all()])
-        if broken:
-            raise UserError(f"step {self.progress.step}: {broken[0]} is not finite. Earlier checkpoints are intact")
-        return weights
-
     def _save(self) -> None:
-        describe = partial(describe_model, self.backend.unsharded, self.provenance, self.exported_with)
         self.folder("checkpoints")
-        self._checkpoints.save(self.progress, self._finite(self.backend.weights()), describe)
-
-    def _export(self, name: str, score: str | None) -> None:
-        weights = self._finite(self._scored.state_dict() if self._scored else self._current_weights())
-        if self.is_main:
-            model, facts = self.backend.unsharded, {"step": str(self.progress.step), "score": score}
-            export(model, weights, self.output_dir / name, self.provenance, facts, self.exported_with)
-
-    def _push(self, folder: Path | None) -> None:
-        if self.options.push_to_hub and self.is_main:
-            push_folder(folder, self.options.push_to_hub, private=not self.options.push_public)
-            if folder is not None:
-                log.info(f"{folder} is on the Hub as {self.options.push_to_hub}")
-
-    def _keep_last_good(self, error: NonFinite) -> None:
-        try:
-            self._export("last_good", None)
-            error.args = (f"{error}; the weights from before it are in {self.output_dir / 'last_good'}",)
-        except UserError:  # the failed pass has spoilt batch-norm statistics
-            error.args = (f"{error}; earlier checkpoints are intact",)
-        self.accelerator.wait_for_everyone()
+        weights = require_finite(self.backend.weights(), self.progress.step)
+        self._checkpoints.save(self.progress, weights, self._exports.describe)
 
     def _finish(self, total: int) -> None:
         progress = self.progress
@@ -492,16 +421,17 @@ class Run:
         if progress.skipped_steps:
             log.info(f"{progress.skipped_steps} update(s) were skipped after an fp16 overflow")
         self._save()
-        self._export("final", self._outcome.own_score() if self.is_main else None)
+        self._exports.write("final", progress.step, self._outcome.own_score() if self.is_main else None)
         self._folder.record({"step": progress.step, "evaluations_without_gain": progress.evaluations_without_gain})
         for name, entry in progress.best.items():
             log.info(f"{self.output_dir / name}: {entry['score']:.4g} at step {entry['step']}")
-        self._log_outcome()
         self._step = None
+        self._conclude()
 
-    def _log_outcome(self) -> None:
+    def _conclude(self) -> None:
         if self.is_main:
             self._outcome.log_own_score()
+        self._exports.push("best")
 
 
 def _is_due(step: int, every: int) -> bool:

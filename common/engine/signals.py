@@ -27,6 +27,7 @@ class StopRequest:
     def release(self) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        self._previous = {}
 
     def received(self) -> int:
         """Return the number of the signal that this process has had, or 0."""
