@@ -1,6 +1,6 @@
 """Every recipe on every backend, against one process. Starting up is most of the cost, so a backend has one launch.
 
-`make test` has every backend on the first recipe, and DDP on each; `make test-all` has the whole table.
+`make test` has each engine on the first recipe, and DDP with resuming on each; `make test-all` has the whole table.
 """
 
 import functools
@@ -45,16 +45,27 @@ def reference(tmp_path_factory):
     return of
 
 
-def on_cells(basic):
-    """Parametrise a test over the table. `make test` runs the `basic` ones on the first recipe, and all under DDP."""
+def on_cells(*jobs, quick):
+    """Parametrise a test that reads `jobs` over the table. `quick(recipe, config)` picks the cells of `make test`."""
     cells = []
     for recipe in RECIPES:
         for config in ["one_process", *DISTRIBUTED]:
-            quick = config == "ddp" or (recipe is RECIPES[0] and (basic or config == "one_process"))
-            marks = [pytest.mark.xdist_group(config), *([] if quick else [pytest.mark.slow])]
+            marks = [pytest.mark.xdist_group(config), *([] if quick(recipe, config) else [pytest.mark.slow])]
             if not config.startswith(recipe.refuses):
-                cells.append(pytest.param((recipe, config, basic), id=f"{recipe.name}-{config}", marks=marks))
+                cells.append(pytest.param((recipe, config, jobs), id=f"{recipe.name}-{config}", marks=marks))
     return pytest.mark.parametrize("cell", cells, indirect=True)
+
+
+def first_recipe(recipe, config):
+    return recipe is RECIPES[0] and config in ("one_process", "ddp")
+
+
+def each_recipe(recipe, config):
+    return config == "ddp" or first_recipe(recipe, config)
+
+
+def each_recipe_and_engine(recipe, config):
+    return each_recipe(recipe, config) or (recipe is RECIPES[0] and config in ("deepspeed_zero3", "fsdp"))
 
 
 @pytest.fixture(scope="session")
@@ -66,9 +77,9 @@ def launched(tmp_path_factory, request):
     def of(config):
         jobs = {
             f"{recipe.name}/{name}": calls
-            for recipe, its_config, basic in selected
+            for recipe, its_config, needed in selected
             for name, calls in jobs_of(recipe).items()
-            if its_config == config and (not basic or name in ("plain", "accumulated"))
+            if its_config == config and name in needed
         }
         if config == "one_process":
             return run_all(jobs, tmp_path_factory.mktemp(config))
@@ -89,7 +100,7 @@ def cell(request, launched):
     return recipe, config, root / recipe.name
 
 
-@on_cells(basic=True)
+@on_cells("plain", quick=each_recipe_and_engine)
 def test_the_real_engine_runs(cell):
     _, config, root = cell
     for job in {root / "plain", *(path.parent for path in root.glob("*/seen.json"))}:
@@ -101,27 +112,27 @@ def test_the_real_engine_runs(cell):
         assert seen["stage"] == (int(config.partition("zero")[2][0]) if "zero" in config else None)
 
 
-@on_cells(basic=True)
+@on_cells("plain", quick=each_recipe_and_engine)
 def test_same_losses_rates_and_scores(cell, reference):
     recipe, _, root = cell
     assert_same_run(root / "plain", reference(recipe) / "plain")
 
 
-@on_cells(basic=True)
+@on_cells("accumulated", quick=each_recipe_and_engine)
 def test_same_weights_under_plain_sgd_with_accumulation(cell, reference):
     recipe, _, root = cell
     assert_same_run(root / "accumulated", reference(recipe) / "sgd")
     assert_close_weights(root / "accumulated", reference(recipe) / "sgd")
 
 
-@on_cells(basic=False)
+@on_cells("sgd", quick=first_recipe)
 def test_same_weights_under_plain_sgd(cell, reference):
     recipe, _, root = cell
     assert_same_run(root / "sgd", reference(recipe) / "sgd")
     assert_close_weights(root / "sgd", reference(recipe) / "sgd")
 
 
-@on_cells(basic=False)
+@on_cells("unbroken", "resumed", quick=each_recipe)
 def test_a_stop_inside_a_later_epoch_changes_no_bit(cell):
     _, _, root = cell
     assert 1 < rows(root / "resumed")[4]["epoch"] < 2
@@ -129,7 +140,7 @@ def test_a_stop_inside_a_later_epoch_changes_no_bit(cell):
     assert_identical(root / "resumed", root / "unbroken", extra_evaluations=[4])
 
 
-@on_cells(basic=False)
+@on_cells("unbroken", "recomputed", quick=first_recipe)
 def test_activation_checkpointing_changes_no_loss_or_gradient(cell):
     recipe, _, root = cell
     for found, expected in zip(rows(root / "recomputed", "train"), rows(root / "unbroken", "train")[:3], strict=True):
@@ -139,7 +150,7 @@ def test_activation_checkpointing_changes_no_loss_or_gradient(cell):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@on_cells(basic=False)
+@on_cells("plain", "bf16", "fp16", quick=first_recipe)
 def test_mixed_precision_is_in_force_and_close(cell, precision):
     _, _, root = cell
     found, exact = untimed(rows(root / precision)[0]), untimed(rows(root / "plain")[0])
@@ -149,7 +160,7 @@ def test_mixed_precision_is_in_force_and_close(cell, precision):
 
 
 @pytest.mark.parametrize("job", ["plain", "bf16"])
-@on_cells(basic=False)
+@on_cells("plain", "bf16", quick=first_recipe)
 def test_the_export_is_whole_and_opens_in_one_process(cell, reference, job, tmp_path):
     recipe, _, root = cell
     exported, expected = weights(root / job), weights(reference(recipe) / "plain")
@@ -162,7 +173,9 @@ def test_the_export_is_whole_and_opens_in_one_process(cell, reference, job, tmp_
         assert scores == pytest.approx(read(root / job, "results.json")["metrics"], rel=1e-5)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(r, id=r.name, marks=[] if r is RECIPES[0] else [pytest.mark.slow]) for r in RECIPES]
+)
 def test_loader_workers_change_no_bit(recipe, reference, tmp_path):
     run_all({"workers": [call(recipe.module, *recipe.flags, "--max_steps", 6, "--num_workers", 2)]}, tmp_path)
     assert_identical(tmp_path / "workers", reference(recipe) / "plain")

@@ -17,7 +17,9 @@ class Recipe:
 
     @property
     def sgd_flags(self):
-        return "--max_grad_norm", 0, "--seed", _SGD_SEEDS.get(self.name, 0)
+        # A barely trained heat map peaks on the flat strip at its border, where rounding picks the pixel.
+        scores = ("--scores", "retrieval") if self.name == "comma" else ()
+        return "--max_grad_norm", 0, "--seed", _SGD_SEEDS.get(self.name, 0), *scores
 
 
 # Under seed 0 these have a value on a threshold, where any other rounding flips it and the gradient jumps.
