@@ -33,13 +33,19 @@ class _Memory:
     contents: dict[ImageSource, str | None] = field(default_factory=dict)  # of this launch, which asks several times
 
     def recall(self, kind: str) -> dict[str, Any]:
+        if self.accelerator.in_turns:  # each process reads what those before it have found
+            self.kinds.pop(kind, None)
+            return self._read(kind)
         if kind not in self.kinds:
-            found: dict[str, Any] = {}
-            for path in self.folder.glob(f"{digest([kind])}-*.json") if self.accelerator.is_main_process else []:
-                with suppress(OSError, ValueError):  # its files are inspected again
-                    found |= json.loads(path.read_bytes())
-            self.kinds[kind] = broadcast_object_list([found])[0]
+            self.kinds[kind] = broadcast_object_list([self._read(kind) if self.accelerator.is_main_process else {}])[0]
         return self.kinds[kind]
+
+    def _read(self, kind: str) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for path in self.folder.glob(f"{digest([kind])}-*.json"):
+            with suppress(OSError, ValueError):  # its files are inspected again
+                found |= json.loads(path.read_bytes())
+        return found
 
     def store(self, kind: str, found: dict[str, Any]) -> None:
         if found and self.accelerator.is_main_process:
@@ -68,7 +74,9 @@ def inspect_all(
     must change when its meaning does. Inside a `Run`, every process must make the same call.
     """
     memory = _memories[-1] if _memories else None
-    rank, processes = (memory.accelerator.process_index, memory.accelerator.num_processes) if memory else (0, 1)
+    rank, processes = 0, 1
+    if memory and not memory.accelerator.in_turns:
+        rank, processes = memory.accelerator.process_index, memory.accelerator.num_processes
     known = memory.recall(kind) if memory else {}
 
     # Machines may see one file with other times, so the first process's view counts.

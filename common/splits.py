@@ -32,6 +32,10 @@ def allowing_overlap() -> Iterator[None]:
         _allowed.pop()
 
 
+def overlap_is_allowed() -> bool:
+    return bool(_allowed)
+
+
 class Chosen(NamedTuple, Generic[Item]):
     """What to evaluate."""
 
@@ -105,7 +109,11 @@ class Splitter(Generic[Item]):
                 first, second = sorted((leader(group), leader(owners.setdefault(content, group))))
                 leaders[second] = first
 
-        sides = hold_out(range(len(items)), size, lambda index: leader(groups[index]))
+        try:
+            sides = hold_out(range(len(items)), size, lambda index: leader(groups[index]))
+        except UserError as error:
+            joined = any(group != leader(group) for group in leaders)
+            raise UserError(f"{error}{'; identical files count as one' if joined else ''}") from None
         train, val = ([items[index] for index in side] for side in sides)
         if _allowed:
             self.require_apart({"train": train, "val": val}, "")

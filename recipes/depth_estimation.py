@@ -52,7 +52,6 @@ class Options(RunOptions):
     val_size: float = option(0.1, "sequences held out if the data has no validation split: a share or a count")
     extra_data: list[str] = option([], "more datasets, whose training splits are appended")
     train_on_test_drives: bool = option(False, "KITTI without lists: train on Eigen's test drives too")
-    allow_overlap: bool = option(False, "train without comparing the splits' contents; --mode eval always compares")
     camera: str | None = option(None, "a camera file for your own pictures (default: the nearest camera.yaml)")
     frame_stride: int = option(1, "frames between a picture and its neighbours; raise it for slow motion")
     kitti_camera: Literal["niantic", "fixed", "corrected", "calibrated"] = option("niantic", "see the manual")
@@ -122,7 +121,7 @@ class Options(RunOptions):
 
     FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "cache_dir", "picture_every", "picture_tiles"}
     FREE_ON_RESUME |= {"save_depth", "save_depth_png"}
-    IN_FORMAT_1: ClassVar = {"train_on_test_drives": True, "allow_overlap": True}
+    IN_FORMAT_1: ClassVar = {"train_on_test_drives": True}
 
     def __post_init__(self) -> None:
         super().__post_init__()

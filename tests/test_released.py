@@ -12,7 +12,7 @@ import pytest
 
 from tests.recipes.loca import layouts
 from tests.support import jobs
-from tests.support.launching import ROOT, complete
+from tests.support.launching import ROOT, complete, launch_jobs, two_processes
 from tests.support.outputs import assert_identical, read
 from tests.support.recipes import RECIPES
 
@@ -139,6 +139,22 @@ def test_a_released_recipe_runs_on_todays_packages(recipe, kind, release, result
 
         begun = shutil.copytree(results(recipe) / "half", tmp_path / "begun")
         assert_identical(jobs.run(name, *recipe.flags, output=begun), run)
+
+
+@pytest.mark.slow
+def test_the_released_scripts_run_on_two_processes(release, tmp_path):
+    plan = {}
+    for name, recipe in {script_name(recipe): recipe for recipe in reversed(RECIPES)}.items():
+        shutil.copy(release / "recipes" / f"{name}.py", tmp_path)
+        run = jobs.run(recipe.module, *recipe.flags, "--mode", "check", output=tmp_path / name)
+        calls = [(*recipe.flags, "--max_steps", 1), evaluating(recipe, run), predicting(recipe, run)]
+        plan[name] = [jobs.call(name, *flags) for flags in calls]
+    launch_jobs(two_processes("ddp"), plan, tmp_path, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
+    for name in plan:
+        assert "error" not in read(tmp_path / name, "seen.json") and read(tmp_path / name, "predictions.jsonl")
+        assert [
+            read(path.parent, path.name)["samples"] for path in tmp_path.glob(f"{name}/earlier/*/results.json")
+        ] == [11, 11]
 
 
 @every_recipe

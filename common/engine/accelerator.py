@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -22,6 +23,7 @@ class RecipeAccelerator(Accelerator):
     """The engine reaches the refused methods through the parent class."""
 
     precision = "no"  # DeepSpeed and FSDP are told of none, as they would cast the weights
+    in_turns = False  # while the processes take turns, they cannot exchange anything
 
     prepare = _replaced_by("prepare", "call run.prepare, and move a model that is not trained to run.device")
     backward = _replaced_by("backward", "call run.backward(loss)")
@@ -31,6 +33,24 @@ class RecipeAccelerator(Accelerator):
     gather_for_metrics = _replaced_by("gather_for_metrics", "call run.gather(rows) after the last of run.batches")
     save_state = _replaced_by("save_state", "run.steps saves, also what register_for_checkpointing was given")
     load_state = _replaced_by("load_state", "run.steps resumes, also what register_for_checkpointing was given")
+
+    @contextmanager
+    def main_process_first(self) -> Iterator[None]:
+        with super().main_process_first(), self._taking_turns():
+            yield
+
+    @contextmanager
+    def local_main_process_first(self) -> Iterator[None]:
+        with super().local_main_process_first(), self._taking_turns():
+            yield
+
+    @contextmanager
+    def _taking_turns(self) -> Iterator[None]:
+        before, self.in_turns = self.in_turns, True
+        try:
+            yield
+        finally:
+            self.in_turns = before
 
     def autocast(self, autocast_handler: Any = None) -> torch.autocast:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16

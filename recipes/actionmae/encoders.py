@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from common.nn.convolution import Conv, convolve
 from common.nn.dropout import Dropout
 from common.nn.pooling import pool_stem
-from common.nn.recompute import norm_layers as norm_layers  # programs import these two from here
 from common.nn.recompute import recomputed
-from common.nn.recompute import scratch_statistics as scratch_statistics
 
 from .config import ActionMaeConfig
 

@@ -12,6 +12,7 @@ from typing import Any
 from common import files
 from common.errors import UserError, first_line
 from common.samples import require_split
+from common.splits import overlap_is_allowed
 from common.tables import is_table
 from common.weights import looks_like_hub_id
 
@@ -19,7 +20,7 @@ from .benchmarks import find_reader
 from .footage import Footage
 from .frame import Frame
 from .kitti import Kitti, is_kitti
-from .splits import FrameSplitter, hold_out_sequences
+from .splits import FrameSplitter
 from .table import read_frames
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,6 @@ class Reading:
     improved_truth: str | None = None
     skip_bad_samples: bool = False
     train_on_test_drives: bool = True
-    allow_overlap: bool = True
 
 
 def read_data(source: str, how: Reading, scratch: Path) -> dict[str, list[Frame]]:
@@ -61,7 +61,7 @@ def read_splits(
 ) -> dict[str, list[Frame]]:
     """Return unchecked frames as training divides them: with a validation split, and with --extra_data.
 
-    Unless overlap is allowed, the processes compare the files together, and all must make the same call.
+    The processes compare the files together, and all must make the same call.
     """
     with main_first():  # it unpacks the videos
         splits = read_data(source, how, scratch)
@@ -73,10 +73,8 @@ def read_splits(
 
     splitter = FrameSplitter(next(iter(splits.values())))
     if "train" in splits and "val" not in splits and (training or "test" in splits or how.split == "val"):
-        hold_out = hold_out_sequences if how.allow_overlap else splitter.hold_out
-        splits["train"], splits["val"] = hold_out(splits["train"], how.val_size)
-    if not how.allow_overlap:
-        _keep_apart(splits, extras, splitter, source)
+        splits["train"], splits["val"] = splitter.hold_out(splits["train"], how.val_size)
+    _keep_apart(splits, extras, splitter, source)
     for more in extras.values():
         splits["train"] += more["train"]
 
@@ -127,7 +125,7 @@ def _keep_apart(
         for split in sorted(splits.keys() - {"train"}):  # no official split excuses this overlap
             FrameSplitter().require_apart({split: splits[split], f"--extra_data {extra}": more["train"]}, source)
 
-    if "train" in splits and "val" in splits:
+    if "train" in splits and "val" in splits and not overlap_is_allowed():
         training = [] if splitter.benchmark else list(splits["train"])
         training += [frame for more in extras.values() for frame in more["train"]]
         splits["val"] = splitter.without_twins(splits["val"], training)

@@ -11,7 +11,7 @@ from typing import TypeVar
 from common.errors import UserError
 from common.provenance import Provenance
 from common.samples import hold_out, refuse
-from common.splits import Chosen, Splitter
+from common.splits import Chosen, Splitter, overlap_is_allowed
 
 from .frame import Frame
 
@@ -29,7 +29,7 @@ class FrameSplitter(Splitter[Frame]):
         super().__init__(lambda frame: frame.name, _views, benchmark=official)
 
     def require_apart(self, splits: Mapping[str, Sequence[Frame]], source: object) -> None:
-        if self.benchmark or len(splits) < 2:
+        if self.benchmark or overlap_is_allowed() or len(splits) < 2:
             return super().require_apart(splits, source)
 
         sequences: dict[tuple[str, str], list[list[str]]] = defaultdict(list)
@@ -43,6 +43,9 @@ class FrameSplitter(Splitter[Frame]):
 
     def hold_out(self, items: Sequence[Frame], size: float) -> tuple[list[Frame], list[Frame]]:
         """Hold out as `hold_out_sequences` does, with a sequence and its copies on one side."""
+        if overlap_is_allowed():
+            return hold_out_sequences(items, size)
+
         sequences: dict[str, list[list[str]]] = defaultdict(list)
         for frame, contents in zip(items, self.contents(items), strict=True):
             sequences[frame.sequence].append(contents)

@@ -28,6 +28,7 @@ def main():
     with Run(RunOptions(output_dir=sys.argv[1])) as run:
         with run.accelerator.main_process_first():
             time.sleep(4 * run.is_main)
+            assert inspect_all([3], lambda n: n if run.is_main else None, "in turns", lambda n: [str(n)]) == [3]
         inspected = []
         found = inspect_all(range(37), lambda n: inspected.append(n) or n * n, "squares", lambda n: [str(n)])
         assert found == [n * n for n in range(37)]

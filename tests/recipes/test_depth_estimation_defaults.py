@@ -72,7 +72,7 @@ def spoil_middle(path):
 
 
 def divided(root, **how):
-    how = Reading(allow_overlap=False, train_on_test_drives=False, **how)
+    how = Reading(train_on_test_drives=False, **how)
     return read_splits(str(root), how, root.parent / "scratch", True)
 
 

@@ -135,8 +135,8 @@ def test_data_may_move_but_not_change(tmp_path):
     moved = source.rename(tmp_path / "moved")
     assert rows(run(*TINY, "--data", moved, "--max_steps", 3, output=folder))[-1]["step"] == 3
     before = snapshot(folder)
-    for picture in (moved / "JPEGImages").glob("[a-z]*"):
-        Image.new("RGB", layouts.SIZE).save(picture)
+    for shade, picture in enumerate((moved / "JPEGImages").glob("[a-z]*")):
+        Image.new("RGB", layouts.SIZE, (shade, 0, 0)).save(picture)
     with pytest.raises(UserError, match=r"the content of --data .* has changed"):
         run(*TINY, "--data", moved, "--max_steps", 4, output=folder)
     assert snapshot(folder) == before
