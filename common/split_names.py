@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -18,6 +19,8 @@ _SPLITS = {
 # What people put beside a split's name. `test_tube` and `train_station` are classes.
 _FILLER = r"(?:[\W_\d]|(?:sub)?sets?|data|splits?|images?|imgs?|pictures|photos|videos|clips|frames|samples|files)*"
 _MARKED = re.compile(f"{_FILLER}({'|'.join(_SPLITS)}){_FILLER}")
+_USUAL_COLUMNS = ("subset", "set", "partition", "phase", "fold", "usage")
+_MOST_SPLITS = 12  # different words in a column of splits
 
 
 def split_named(name: str, more_splits: Sequence[str] = ()) -> str | None:
@@ -72,10 +75,20 @@ def split_column(columns: Mapping[str, Sequence[Any]], source: object, more_spli
             raise UserError(
                 f"{source}: the column `{name}` marks a split; replace it by `split`, of train, val or test"
             )
-        splits = [split_named(cell, more_splits) if isinstance(cell, str) else None for cell in filled]
-        mostly_splits = 2 * splits.count(None) < len(splits)
-        if mostly_splits and set(splits) != {"train"}:
+        if _holds_splits(name, filled, more_splits):
             found[name] = [isinstance(cell, str) and split_named(cell, more_splits) for cell in cells]
     if any(splits != next(iter(found.values())) for splits in found.values()):
         raise UserError(f"{source}: {' and '.join(found)} all hold splits; choose one with --columns split=COLUMN")
     return next(iter(found), None)
+
+
+def _holds_splits(name: str, cells: Sequence[Any], more_splits: Sequence[str]) -> bool:
+    """Its other words need not be splits: they are then refused by their rows, and not trained on."""
+    words = Counter(cell.strip().lower() for cell in cells if isinstance(cell, str))
+    if len(words) > _MOST_SPLITS:
+        return False
+    splits = {word: split for word in words if (split := split_named(word, more_splits))}
+    if "train" not in splits.values():
+        return bool(splits.keys() - {"valid", "dev"})  # alone, these two are more often a status
+    mostly_splits = 2 * sum(words[word] for word in splits) > len(cells)
+    return name in _USUAL_COLUMNS or len(set(splits.values())) > 1 or (mostly_splits and len(words) > 1)

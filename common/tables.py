@@ -21,7 +21,7 @@ from .split_names import split_column, split_named, splits_of_cells, splits_of_p
 from .weights import looks_like_hub_id
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".parquet"})
-_LABELS = ("label", "class", "category", "action")  # a class may be named train
+_LABELS = ("label", "class", "category", "action", "phrase", "text", "caption", "sentence")  # may say train
 
 _their_names: dict[str, str] = {}  # a column's name in the recipe -> its name in the user's table
 _unsplit: list[bool] = []

@@ -59,12 +59,15 @@ def test_folders_in_a_tables_paths_mark_splits_unless_all_rows_share_them(tmp_pa
 
 def test_a_class_may_be_named_train(tmp_path):
     assert table_splits(tmp_path, "image,label\na.png,train\nb.png,train\nc.png,bus") == [None] * 3
+    assert table_splits(tmp_path, "image,status,kind\na,valid,train\nb,valid,bus\nc,invalid,car") == [None] * 3
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("image,set\na,train\nb,test\nc,holdout", "line 4: split `holdout` is not"),
+        ("image,use\na,learn\nb,learn\nc,test", "line 2: split `learn` is not"),
+        ("image,subset\na,train\nb,held\nc,held", "line 3: split `held` is not"),
         ("image,split\na,train\nb,test\nc,", "line 4: the split is empty"),
         ("image,fold1,fold2\na,train,val\nb,val,train", "fold1 and fold2 all hold splits; choose one with --columns"),
         ("image,is_test\na,0\nb,1", "the column `is_test` marks a split"),
