@@ -46,7 +46,7 @@ class ArrayCache:
         if self.folder is None:
             return None
         try:
-            return np.asarray(np.load(_place(self.folder, key, version), mmap_mode="c"))
+            return np.asarray(files.map_array(_place(self.folder, key, version), "c"))
         except (OSError, ValueError, EOFError):
             return None
 

@@ -8,12 +8,14 @@ import os
 import re
 import shutil
 import stat
+import threading
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 from safetensors import SafetensorError
 
 from .engine.ledger import written_in
@@ -22,6 +24,7 @@ from .errors import UserError, first_line
 PARTIAL = ".partial"
 MOST_BYTES = 2_000_000_000  # of a file that is read whole; COCO's largest has a quarter of that
 
+_parsing = threading.Lock()
 _guards: list[Callable[[Path, bool], bool]] = []
 
 
@@ -62,6 +65,14 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})") from None
     except (RecursionError, ValueError) as error:
         raise UserError(f"{path}: not readable JSON ({first_line(error)})") from None
+
+
+def map_array(path: Path, mode: Literal["r", "c"] = "r") -> np.ndarray:
+    """Return a `.npy` file's numbers, which stay on the disk until they are used. Objects are a `ValueError`."""
+    # NumPy parses the header with `ast`, which fails now and then in two threads at once under Python 3.11.7.
+    with _parsing:
+        array: np.ndarray = np.lib.format.open_memmap(path, mode=mode)
+    return array
 
 
 def spelled(path: Path) -> Path:

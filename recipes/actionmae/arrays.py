@@ -23,7 +23,7 @@ def open_array(path: Path, modality: str) -> np.ndarray:
         raise UserError(f"{path}: no such file")
     try:
         is_npy = path.suffix.lower() == ".npy"
-        array: np.ndarray = np.load(path, mmap_mode="r", allow_pickle=False) if is_npy else _read_mat(path, modality)
+        array = files.map_array(path) if is_npy else _read_mat(path, modality)
         if array.dtype.kind not in "iuf":
             raise ValueError(f"it holds {array.dtype}")
     except UserError:

@@ -132,7 +132,7 @@ def picture_size(path: Path) -> tuple[int, int]:
 def read_depth_file(path: Path) -> np.ndarray:
     """Read `.npy` as it is, or a 16-bit PNG in KITTI's unit of 1/256."""
     if path.suffix.lower() == ".npy":
-        values = np.lib.format.open_memmap(path, mode="r")
+        values = files.map_array(path)
         require_small_map(values.shape, path)
         return np.asarray(values)
     with opened_map(path) as image:

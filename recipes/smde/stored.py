@@ -31,7 +31,7 @@ def read_stored(path: Path, frames: Sequence[Frame]) -> dict[str, Any]:
         maps.sort(key=lambda file: natural_key(file.relative_to(path).as_posix()))
     else:
         try:
-            maps = np.atleast_1d(np.lib.format.open_memmap(path, mode="r"))
+            maps = np.atleast_1d(files.map_array(path))
         except (ValueError, EOFError):
             raise UserError(f"{path}: not a plain `.npy` array") from None
         require_small_map(maps.shape[1:], path)
