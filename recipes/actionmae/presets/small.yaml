@@ -10,7 +10,7 @@ cache_frames: true
 val_size: 0.2
 augment_per: clip
 flip: 0
-jitter: 0.5
+jitter: 0
 batch_size: 8
 epochs: 30
 lr: 3e-4
