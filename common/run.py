@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -272,7 +272,10 @@ class Run:
         """Yield the current model as a whole, ordinary module: in eval mode, without gradients, under autocast."""
         self._complete_step()
         with self.backend.plain_model(self._exports.weights) as model, torch.no_grad(), self.backend.autocast():
-            with watching_for_copies(model) if self._step else nullcontext([]) as copies:
+            if self._step is None:
+                yield model
+                return
+            with watching_for_copies(model) as copies:
                 yield model
             self._exports.scored = copies[0] if copies else None
 
