@@ -139,7 +139,8 @@ def test_data_may_move_but_not_change(tmp_path):
         Image.new("RGB", layouts.SIZE, (shade, 0, 0)).save(picture)
     with pytest.raises(UserError, match=r"the content of --data .* has changed"):
         run(*TINY, "--data", moved, "--max_steps", 4, output=folder)
-    assert snapshot(folder) == before
+    changed = dict(snapshot(folder).items() ^ before.items())
+    assert {path.parent.name for path in changed} == {".inspected"}  # only the note that the new images decode
 
 
 @pytest.mark.parametrize(

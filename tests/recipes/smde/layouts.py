@@ -42,10 +42,10 @@ def video(path, frames=6):
     return path
 
 
-def pairs(root, frames=6):
+def pairs(root, frames=6, first_seed=0):
     """A wall at 3 m: with CAMERA, every pixel of the right view is 4 columns to the left."""
     for number in range(frames):
-        wall = texture(number, (SIZE[0] + 4, SIZE[1]))
+        wall = texture(first_seed + number, (SIZE[0] + 4, SIZE[1]))
         save(wall.crop((0, 0, *SIZE)), root / "left" / f"{number}.png")
         save(wall.crop((4, 0, SIZE[0] + 4, SIZE[1])), root / "right" / f"{number}.png")
     save(CAMERA, root / "camera.yaml")

@@ -136,8 +136,8 @@ def test_paired_videos(names, tmp_path):
 
 
 def test_validation_holds_out_whole_sequences(tmp_path):
-    for name in "abc":
-        layouts.pairs(tmp_path / "data" / name, 3)
+    for number, name in enumerate("abc"):
+        layouts.pairs(tmp_path / "data" / name, 3, first_seed=3 * number)
     splits = read(tmp_path / "data", training=True)
     assert (len(splits["train"]), len({frame.sequence for frame in splits["val"]}), len(splits["val"])) == (6, 1, 3)
     assert [f.name for f in read(tmp_path / "data", split="val")["val"]] == [f.name for f in splits["val"]]
