@@ -197,6 +197,7 @@ def test_the_demo_halves_the_baselines_error(tmp_path):
 @pytest.mark.slow
 def test_the_papers_preset_takes_a_step_at_full_size(tmp_path):
     flags = ("--config", "fsc147", "--weights", authors_file(tmp_path / "loca.pt", "few_shot"), "--max_steps", 1)
+    flags += ("--category", "cell")
     folder = run(*flags, "--data", layouts.voc(tmp_path / "data"), "--batch_size", 1, output=tmp_path / "run")
     assert Loca.from_pretrained(folder / "final").config == Loca.config_class()
     assert rows(folder)[0]["grad_norm"] > 0
