@@ -84,12 +84,16 @@ def save_picture(
             break
         image = _shrunk(image, 0.9 * math.sqrt(most / encoded.tell()))
 
-    # File systems limit a name's bytes, not its letters.
-    stem = re.sub(r"[^\w.-]+", "_", Path(name).stem)[:60].encode()[:120].decode(errors="ignore")
-    relative = f"pictures/{number:05d}_{stem}.jpg"
+    relative = f"pictures/{file_stem(number, name)}.jpg"
     with files.atomic(folder / relative) as draft:
         draft.write_bytes(encoded.getvalue())
     return relative
+
+
+def file_stem(number: int, name: str) -> str:
+    """Return the stem of a sample's files. File systems limit a name's bytes, not its letters."""
+    stem = re.sub(r"[^\w.-]+", "_", Path(name).stem)[:60].encode()[:120].decode(errors="ignore")
+    return f"{number:05d}_{stem}"
 
 
 def for_viewing(image: Image.Image, longest: int = _LONGEST) -> Image.Image:

@@ -20,7 +20,7 @@ from common.config import parse_options
 from common.errors import UserError, script
 from common.files import remove, write_json
 from common.options import RunOptions, option
-from common.results import Evaluation
+from common.results import Evaluation, file_stem
 from common.run import Run
 from common.samples import check_all, digest
 from recipes.smde import data, demo, outputs, pictures
@@ -281,7 +281,7 @@ def write_outputs(
     run: Run, options: Options, model: DepthModel, index: int, frame: Frame, depth: torch.Tensor, output: str
 ) -> dict[str, Any]:
     """Write depth [h, w] at the frame's own size, and return its row."""
-    depth, stem = resize(depth, frame.size[::-1]), outputs.file_stem(index, frame.name)
+    depth, stem = resize(depth, frame.size[::-1]), file_stem(index, frame.name)
     unit, camera = model.unit_for(frame.size, frame.camera, output), frame.camera
     row: dict[str, Any] = {"image": frame.name, "output": output, "camera": "given"}
     if camera is None:

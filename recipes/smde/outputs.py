@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,12 +22,6 @@ from .videos import video_of
 
 _STRIP = 2_000_000  # pixels
 _LEAST_PICTURE = 4096  # the bytes that the smallest file takes on a disk
-
-
-def file_stem(number: int, name: str) -> str:
-    """Return the stem of a sample's files. File systems limit a name's bytes, not its letters."""
-    stem = re.sub(r"[^\w.-]+", "_", Path(name).stem)[:60].encode()[:120].decode(errors="ignore")
-    return f"{number:05d}_{stem}"
 
 
 def picture_budgets(frames: Sequence[Frame]) -> list[int]:
