@@ -49,6 +49,7 @@ def parse_options(kind: type[Options], presets: Presets, argv: Sequence[str] | N
     kept = _kept(kind, values, Path(output_dir).expanduser(), {n: p for n, p in origins.items() if n not in flags})
     options = kind(**values | kept)
     options.output_dir, options.given = output_dir, set(values)
+    options.typed = set(flags)
     options.kept = {name: value for name, value in kept.items() if value != values.get(name, default_of(kind, name))}
 
     if options.mode != "predict" and options.data is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -11,10 +10,11 @@ import stat
 import threading
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import chardet
 import numpy as np
 from safetensors import SafetensorError
 
@@ -23,6 +23,9 @@ from .errors import UserError, first_line
 
 PARTIAL = ".partial"
 MOST_BYTES = 2_000_000_000  # of a file that is read whole; COCO's largest has a quarter of that
+
+# A longer list makes short Western files come out wrong.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 _parsing = threading.Lock()
 _guards: list[Callable[[Path, bool], bool]] = []
@@ -45,16 +48,10 @@ def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
 def read_text(path: Path, most: int = MOST_BYTES) -> str:
     """Return a file's text with plain newlines, from UTF-8, UTF-16 or Windows-1252."""
     raw = read_bytes(path, most)
-    encodings = ["utf-8-sig", "cp1252"]
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    for encoding in encodings:
-        try:
+    encoding = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=most)["encoding"]
+    if encoding is not None:
+        with suppress(UnicodeDecodeError):
             return re.sub(r"\r\n?", "\n", raw.decode(encoding)).rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
     raise UserError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252")
 
 
@@ -81,6 +78,12 @@ def spelled(path: Path) -> Path:
         return path
     forms = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
     return next((other for other in forms if other.exists()), path)
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """Return a sort key that ignores case and puts frame 9 before frame 10."""
+    parts = re.findall(r"(\d{1,18})|(\D+)", name)
+    return [(int(number or -1), text.lower()) for number, text in parts]
 
 
 def visible(folder: Path) -> list[Path]:

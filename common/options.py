@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -80,6 +80,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         self.given: set[str] = set()  # the options that a flag or a config file has set
+        self.typed: set[str] = set()  # those of them that were flags
         self.kept: dict[str, Any] = {}  # those that have the resumed run's value in place of today's default
         self.resume_from: str | None = None  # a folder of the resumed run to build the model from, like an export
         for name, value in self.as_dict().items():
@@ -95,6 +96,19 @@ class RunOptions:
         for name in names:
             if getattr(self, name) == 0:
                 raise UserError(f"--{name} must be above 0")
+
+    def adopt(self, values: Mapping[str, Any], source: object) -> None:
+        """Take the values that `source`, such as an export, decides. None may contradict the user."""
+        for name, value in values.items():
+            asked = getattr(self, name)
+            if name in self.given and asked not in (None, [], value):
+                raise UserError(f"{source} has {name} {value}, but the options ask for {asked}")
+            setattr(self, name, value)
+
+    def refuse_flags(self, names: Iterable[str], reason: str) -> None:
+        """Stop at a flag that would have no effect. A config file serves all modes, so it may."""
+        for name in sorted(self.typed.intersection(names)):
+            raise UserError(f"--{name} would have no effect: {reason}")
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

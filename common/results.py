@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from . import files
 from .images import ImageSource, size_on_disk
 
 _LONGEST = 2048  # pixels of a picture's side
+_EXAMPLES = 6  # pictures in each section of a report
 _BLOCK = 4096  # the bytes that the smallest file takes on a disk
 
 
@@ -65,6 +68,23 @@ class Evaluation:
                 best[folder] = {"step": step, "score": score}
                 won.append(folder)
         return won
+
+
+def example_pictures(
+    badness: Mapping[int, float], draw: Callable[[int], tuple[str, str, Image.Image]]
+) -> list[Picture]:
+    """Return a report's pictures: some from all over the samples, and the worst.
+
+    `badness` has every sample's index; one whose value is 0 or less is right, and never among the
+    worst. `draw(index)` gives a name, a caption and an image, and is called once for a sample.
+    """
+    stride = max(1, math.ceil(len(badness) / _EXAMPLES))
+    wrong = [index for index in badness if badness[index] > 0]
+    wrong.sort(key=lambda index: -badness[index])
+    sections = {"Samples": list(badness)[::stride], "Worst": wrong[:_EXAMPLES]}
+
+    draw_once = functools.cache(draw)
+    return [Picture(section, *draw_once(index)) for section, indices in sections.items() for index in indices]
 
 
 def save_picture(

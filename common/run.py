@@ -136,6 +136,12 @@ class Run:
         self.accelerator.wait_for_everyone()
         return path
 
+    def data_source(self, generate: Callable[..., None], *sizes: int) -> str:
+        """Return `--data`, or for `--data demo` the folder that `generated` gives."""
+        if self.options.data == "demo":
+            return str(self.generated(generate, *sizes))
+        return str(self.options.data)
+
     def folder(self, name: str) -> Path:
         """Return a path in the output folder for files that outlast a result, such as a cache. It may not exist yet."""
         return self._folder.ledger.claim(name)

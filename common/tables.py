@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import files
-from .delimited import Columns, read_columns, tidy_name, tidy_names
-from .delimited import to_number as to_number
+from .delimited import Columns, read_columns, tidy_name, tidy_names, to_number
 from .errors import UserError, first_line
 from .images import ImageSource, is_image
 from .samples import refuse
@@ -65,6 +64,10 @@ class Row:
     values: dict[str, Any]  # from a text table, every value is text; an empty cell is None
     image: ImageSource
     name: str  # of the image
+
+    def number(self, column: str) -> float:
+        """Return a cell as a number, which may have a decimal comma."""
+        return to_number(self.values.get(column), f"{self.where}, column {column}")
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ import numpy as np
 
 from common import files
 from common.errors import UserError
+from common.files import natural
 from common.samples import digest
 from common.split_names import split_named, splits_of_paths
 from common.tables import is_table, read_records
@@ -27,7 +28,6 @@ from .benchmarks import NTU_ID, is_named_as_benchmark, read_benchmark
 from .clip import Clip, Collection, Stream
 from .config import MODALITY_WORDS, in_order, modality_named
 from .search import Search
-from .streams import natural
 
 log = logging.getLogger(__name__)
 

@@ -31,11 +31,6 @@ _MOST_PIXELS = 36_000_000  # of a frame; 8K video has 33 million
 _LARGE, _turn = 4_000_000, threading.Lock()
 
 
-def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key that puts frame 9 before frame 10."""
-    return [(int(number or -1), text.lower()) for number, text in re.findall(r"(\d{1,18})|(\D+)", name)]
-
-
 def files_of(stream: Stream) -> list[Path]:
     """Return a stream's one file, or its frames in order."""
     if not os.path.isdir(stream.path):  # noqa: PTH112 (a table's cell may be too long for a name)
@@ -52,7 +47,7 @@ def files_of(stream: Stream) -> list[Path]:
             frames = [path for path in frames if kinds[path] == counts[0][0]]
     if not frames:
         raise UserError(f"{stream.path}: no frames in this folder")
-    return sorted(frames, key=lambda path: natural(path.name))
+    return sorted(frames, key=lambda path: files.natural(path.name))
 
 
 def content_of(stream: Stream) -> str:

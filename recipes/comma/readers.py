@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from common import files
-from common.delimited import read_delimited
+from common.delimited import read_delimited, to_number
 from common.errors import UserError
 from common.pickles import read_plain_pickle
 from common.samples import check_all
 from common.split_names import split_named, splits_of_cells, splits_of_paths
-from common.tables import Row, is_table, read_table, to_number
+from common.tables import Row, is_table, read_table
 from common.video import is_video
 
 from .captions import CAPTION_SUFFIXES, WHOLE, Caption, seconds, timed

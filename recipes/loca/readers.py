@@ -18,11 +18,12 @@ import numpy as np
 from scipy import ndimage
 
 from common import files
+from common.delimited import to_number
 from common.errors import UserError
 from common.images import ImageSource, is_image, open_image
 from common.inspecting import inspect_all, passed
 from common.split_names import split_named, splits_of_paths, unclear_split
-from common.tables import Row, is_table, read_table, to_number
+from common.tables import Row, is_table, read_table
 
 from .model import require_few_exemplars
 from .scene import Scene, centres, to_array
@@ -356,7 +357,7 @@ def row_boxes(row: Row) -> np.ndarray:
 def _shapes(row: Row, column: str, coordinates: tuple[str, ...]) -> np.ndarray:
     listed = row.values.get(column)
     if any(row.values.get(name) is not None for name in coordinates):
-        listed = [[to_number(row.values.get(name), f"{row.where}, column {name}") for name in coordinates]]
+        listed = [[row.number(name) for name in coordinates]]
     elif isinstance(listed, str):
         try:
             listed = json.loads(listed)

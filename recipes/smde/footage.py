@@ -89,7 +89,7 @@ class Footage:
 
     def _pictures(self, source: Path) -> list[Path]:
         if source.is_dir():
-            return sorted(filter(is_image, files.visible(source)), key=lambda path: natural_key(path.name))
+            return sorted(filter(is_image, files.visible(source)), key=lambda path: files.natural(path.name))
         if not is_video(source):
             return [source]
         if self.scratch is None:
@@ -204,8 +204,3 @@ def _gaps(pictures: list[Path]) -> dict[int, Path]:
         for index, (match, step) in enumerate(zip(matches, steps, strict=False))
         if 2 * count > len(steps) and step > 1.5 * usual > 0
     }
-
-
-def natural_key(name: str) -> list[str | int]:
-    """Sort 2 before 10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from common import files
 from common.errors import UserError
+from common.files import natural
 
-from .footage import natural_key
 from .frame import Frame, Truth, read_depth_file, require_small_map
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def read_stored(path: Path, frames: Sequence[Frame]) -> dict[str, Any]:
         maps = [file for file in files.walk(path) if file.suffix.lower() == ".npy"]
         if named := _by_name(maps, path, frames):
             return named
-        maps.sort(key=lambda file: natural_key(file.relative_to(path).as_posix()))
+        maps.sort(key=lambda file: natural(file.relative_to(path).as_posix()))
     else:
         try:
             maps = np.atleast_1d(files.map_array(path))

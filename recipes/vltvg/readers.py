@@ -16,11 +16,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from common import files
+from common.delimited import to_number
 from common.errors import UserError
 from common.images import is_image
 from common.pickles import read_plain_pickle
 from common.split_names import split_named
-from common.tables import TABLE_SUFFIXES, Row, is_table, read_table, to_number
+from common.tables import TABLE_SUFFIXES, Row, is_table, read_table
 
 from .query import Box, BoxFormat, Query, corners
 
