@@ -12,13 +12,17 @@ if TYPE_CHECKING:
     from recipes.actionmae.model import ActionMae
 
 
-def _model_and_clip(device: torch.device, compiled: bool) -> tuple[ActionMae, dict[str, torch.Tensor]]:
+def _model_and_clip(
+    device: torch.device, compiled: bool
+) -> tuple[ActionMae, dict[str, torch.Tensor]]:
     from recipes.actionmae.catalog import NTU
     from recipes.actionmae.config import ActionMaeConfig
     from recipes.actionmae.model import ActionMae
 
     model = place(ActionMae(ActionMaeConfig(NTU[:60], ("rgb", "depth", "ir"))), device, compiled)
-    return model, {modality: torch.randn(1, 16, 3, 224, 224, device=device) for modality in model.encoders}
+    return model, {
+        modality: torch.randn(1, 16, 3, 224, 224, device=device) for modality in model.encoders
+    }
 
 
 def actionmae_train(device: torch.device, compiled: bool = False) -> Work:

@@ -34,7 +34,9 @@ def comma_train(device: torch.device, compiled: bool = False) -> Work:
 
 
 def comma_head(device: torch.device, batch: int = 16, compiled: bool = False) -> Work:
-    return _step(device, compiled, batch, False, grid=torch.rand(batch, 2, 7, 7, 1024, device=device))
+    return _step(
+        device, compiled, batch, False, grid=torch.rand(batch, 2, 7, 7, 1024, device=device)
+    )
 
 
 WORKLOADS = {work.__name__: work for work in (comma_train, comma_head)}

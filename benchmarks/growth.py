@@ -46,7 +46,11 @@ def train(recipe: str, folder: Path) -> list[float]:
     """Return the peak GB after a fifth of the steps and after all, with an evaluation and a checkpoint every tenth."""
     every = " ".join(f"--{name}_every {_STEPS // 10}" for name in ("log", "eval", "save"))
     launch(recipe, f"--max_steps {_STEPS} {every}", folder)
-    peaks = {row["step"]: row["peak_memory_gb"] for row in read_metrics(folder) if row["split"] == "train"}
+    peaks = {
+        row["step"]: row["peak_memory_gb"]
+        for row in read_metrics(folder)
+        if row["split"] == "train"
+    }
     return [peaks[_STEPS // 5], peaks[_STEPS]]
 
 
@@ -54,7 +58,11 @@ def evaluate(recipe: str, folder: Path) -> list[float]:
     """Return the seconds and the peak GB of `--mode eval`, for few samples and then for ten times as many."""
     figures = []
     for count in (_SAMPLES, 10 * _SAMPLES):
-        size = f"--demo_size {count + 1} --val_size {count}" if recipe == "template" else f"--demo_held_out {count}"
+        size = (
+            f"--demo_size {count + 1} --val_size {count}"
+            if recipe == "template"
+            else f"--demo_held_out {count}"
+        )
         flags = f"--mode eval --split val {size}"
         launch(recipe, flags, folder)  # this one also generates the data
         figures += [launch(recipe, flags, folder), peak_memory_gb(best_device())]
@@ -67,11 +75,15 @@ def large_batch(size: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=RECIPES, default=list(RECIPES), help="recipes to run")
+    parser.add_argument(
+        "--only", nargs="*", choices=RECIPES, default=list(RECIPES), help="recipes to run"
+    )
     parser.add_argument("--comma_batch", type=int, default=512, help="0 leaves that step out")
     arguments = parser.parse_args()
     titles = [f"GB at step {step}" for step in (_STEPS // 5, _STEPS)]
-    titles += [f"{unit}, {count} eval" for count in (_SAMPLES, 10 * _SAMPLES) for unit in ("CPU s", "GB")]
+    titles += [
+        f"{unit}, {count} eval" for count in (_SAMPLES, 10 * _SAMPLES) for unit in ("CPU s", "GB")
+    ]
     print(f"{'recipe':<12}" + "".join(f"{title:>18}" for title in titles))
     for recipe in arguments.only:
         figures = []

@@ -23,7 +23,9 @@ _NTU_FRAMES = 84  # about the mean length of a clip
 def photo(width: int, height: int, seed: int) -> Image.Image:
     """Blotches with grain, which compress about as badly as a photograph."""
     generator = np.random.default_rng(seed)
-    blotches = Image.fromarray(generator.integers(20, 230, (height // 16, width // 16, 3), np.uint8))
+    blotches = Image.fromarray(
+        generator.integers(20, 230, (height // 16, width // 16, 3), np.uint8)
+    )
     smooth = np.asarray(blotches.resize((width, height), Image.Resampling.BICUBIC)).clip(0, 245)
     return Image.fromarray(smooth + generator.integers(0, 10, smooth.shape, np.uint8))
 
@@ -39,9 +41,17 @@ def _kitti(folder: Path, cached: bool, zoomed: bool) -> Loader:
     for seed, path in enumerate(paths):
         photo(1242, 375, seed).save(path)
     frames = [Frame("", "", paths[0], kitti_camera(), paths[1], previous=paths[2], next=paths[3])]
-    size, needs, changes = (192, 640), Needs(("previous", "next", "other"), False, 3, True), Augmentation()
+    size, needs, changes = (
+        (192, 640),
+        Needs(("previous", "next", "other"), False, 3, True),
+        Augmentation(),
+    )
     if zoomed:
-        size, needs, changes = (384, 1280), Needs(("other",), True), Augmentation("swap", "gamma", 192, 640)
+        size, needs, changes = (
+            (384, 1280),
+            Needs(("other",), True),
+            Augmentation("swap", "gamma", 192, 640),
+        )
     cache = folder / "cache" if cached else None
     return TrainingSet(frames, DepthConfig("", *size), needs, changes, cache, on_device=True), None
 
@@ -86,7 +96,9 @@ def _write_avi(path: Path, scene: np.ndarray) -> None:
         container.mux(stream.encode())
 
 
-LOADERS: dict[str, Callable[[Path, bool], Loader]] = {f.__name__: f for f in (kitti_monodepth2, kitti_sdfa_net, ntu)}
+LOADERS: dict[str, Callable[[Path, bool], Loader]] = {
+    f.__name__: f for f in (kitti_monodepth2, kitti_sdfa_net, ntu)
+}
 
 
 def size_of(batch: Any) -> int:
@@ -109,7 +121,9 @@ def measure(name: str, cached: bool, epochs: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=LOADERS, default=list(LOADERS), help="loaders to run")
+    parser.add_argument(
+        "--only", nargs="+", choices=LOADERS, default=list(LOADERS), help="loaders to run"
+    )
     torch.set_num_threads(1)  # as in a worker
     print(f"{'sample':<20}{'ms, no cache':>14}{'ms, cached':>12}{'MB sent':>10}")
     for name in parser.parse_args().only:

@@ -51,7 +51,10 @@ def run_loop(run: Run, model: Any, dataset: Any) -> Iterator[None]:
 
 def time_all(run: Run, model: Any, dataset: Any, steps: int) -> dict[str, list[float]]:
     """Return the seconds of each loop's steps. `Trainer` owns its loop, so the others run in its callback."""
-    loops = {"bare": bare_loop(run, copy.deepcopy(model), dataset), "Run": run_loop(run, copy.deepcopy(model), dataset)}
+    loops = {
+        "bare": bare_loop(run, copy.deepcopy(model), dataset),
+        "Run": run_loop(run, copy.deepcopy(model), dataset),
+    }
     times: dict[str, list[float]] = {name: [] for name in (*loops, "Trainer")}
     marks = [time.perf_counter()]
 
@@ -69,7 +72,9 @@ def time_all(run: Run, model: Any, dataset: Any, steps: int) -> dict[str, list[f
                 lap(name)
 
     class Trainer(transformers.Trainer):
-        def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **more: Any) -> torch.Tensor:
+        def compute_loss(
+            self, model: Any, inputs: Any, *arguments: Any, **more: Any
+        ) -> torch.Tensor:
             return cross_entropy(template.logits_of(model, inputs), inputs["label"])
 
     arguments = transformers.TrainingArguments(
@@ -85,7 +90,9 @@ def time_all(run: Run, model: Any, dataset: Any, steps: int) -> dict[str, list[f
         dataloader_pin_memory=False,
         disable_tqdm=True,
     )
-    trainer = Trainer(model, arguments, torch.utils.data.default_collate, dataset, callbacks=[TakeTurns()])
+    trainer = Trainer(
+        model, arguments, torch.utils.data.default_collate, dataset, callbacks=[TakeTurns()]
+    )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     return {name: seconds[_WARM_UP:] for name, seconds in times.items()}
@@ -94,7 +101,12 @@ def time_all(run: Run, model: Any, dataset: Any, steps: int) -> dict[str, list[f
 def measure(source: str, batch_size: int, steps: int) -> dict[str, list[float]]:
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         size = batch_size * (steps + _WARM_UP + 1) + 1  # one epoch
-        settings: dict[str, Any] = {"batch_size": batch_size, "demo_size": size, "val_size": 1, "num_workers": 0}
+        settings: dict[str, Any] = {
+            "batch_size": batch_size,
+            "demo_size": size,
+            "val_size": 1,
+            "num_workers": 0,
+        }
         options = template.Options(data="demo", output_dir=scratch, model=source, **settings)
         with Run(options) as run:
             table = ImageTable(run, options, ["label"], template.generate)
@@ -111,7 +123,9 @@ def measure(source: str, batch_size: int, steps: int) -> dict[str, list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--model", default=template.Options.model, help="as the template's option; `tiny` is its demo's"
+        "--model",
+        default=template.Options.model,
+        help="as the template's option; `tiny` is its demo's",
     )
     parser.add_argument("--batch_size", type=int, default=template.Options.batch_size)
     parser.add_argument("--steps", type=int, default=100)
@@ -122,7 +136,9 @@ def main() -> None:
     for name, seconds in times.items():
         extra = [(own - base) / bare for own, base in zip(seconds, times["bare"], strict=True)]
         error = statistics.stdev(extra) / len(extra) ** 0.5
-        print(f"{name:<10}{1000 * statistics.fmean(seconds):>12.1f}{statistics.fmean(extra):>12.1%}{error:>16.1%}")
+        print(
+            f"{name:<10}{1000 * statistics.fmean(seconds):>12.1f}{statistics.fmean(extra):>12.1%}{error:>16.1%}"
+        )
 
 
 if __name__ == "__main__":

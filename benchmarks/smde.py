@@ -22,14 +22,23 @@ def _training(model: DepthModel, batch_size: int, device: torch.device, compiled
 
     needs, camera = place(model, device, compiled).needs(), model.config.camera
     views = [name + suffix for name in ("image", *needs.sources) for suffix in ("", "_aug")]
-    batch = {name: F.interpolate(torch.rand(batch_size, 3, 24, 80), SIZE, mode="bilinear") for name in views}
-    batch |= {f"image_{scale}": F.avg_pool2d(batch["image"], 2**scale) for scale in range(1, needs.pyramid + 1)}
+    batch = {
+        name: F.interpolate(torch.rand(batch_size, 3, 24, 80), SIZE, mode="bilinear")
+        for name in views
+    }
+    batch |= {
+        f"image_{scale}": F.avg_pool2d(batch["image"], 2**scale)
+        for scale in range(1, needs.pyramid + 1)
+    }
     batch["intrinsics"] = camera.matrix(*SIZE).repeat(batch_size, 1, 1)
     batch["baseline"] = torch.full((batch_size,), -0.54)
     batch["focal_baseline"] = torch.full((batch_size,), model.focal_baseline)
     batch = {name: value.to(device) for name, value in batch.items()}
     perceptual = Perceptual().to(device) if Perceptual.TERMS[0] in model.loss_weights else None
-    stages = [(stage, stage.optimizer(1e-4, 0.9)) for stage in model.stages(Plan(model.loss_weights, perceptual))]
+    stages = [
+        (stage, stage.optimizer(1e-4, 0.9))
+        for stage in model.stages(Plan(model.loss_weights, perceptual))
+    ]
 
     def step() -> None:
         shared = dict(batch)

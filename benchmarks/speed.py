@@ -26,7 +26,9 @@ from .workload import Work, best_device, own_process
 _REPETITIONS = 5
 # Each builds its model and inputs on a device, compiled or not, and returns the work of one repetition.
 WORKLOADS: dict[str, Callable[..., Work]] = {
-    name: build for task in (loca, vltvg, smde, actionmae, comma) for name, build in task.WORKLOADS.items()
+    name: build
+    for task in (loca, vltvg, smde, actionmae, comma)
+    for name, build in task.WORKLOADS.items()
 }
 
 
@@ -34,7 +36,10 @@ def yardstick(device: torch.device) -> Work:
     """A forward and backward pass of a stock ResNet-50, the unit that makes machines comparable."""
     import torchvision
 
-    model, images = torchvision.models.resnet50().to(device), torch.randn(8, 3, 224, 224, device=device)
+    model, images = (
+        torchvision.models.resnet50().to(device),
+        torch.randn(8, 3, 224, 224, device=device),
+    )
     return lambda: model(images).sum().backward()
 
 
@@ -52,7 +57,9 @@ def operations(work: Work) -> int:
     def product(_: Any, left: Any, right: Any, **settings: Any) -> int:
         return int(2 * math.prod(left) * right[-1])
 
-    aten = torch.ops.aten  # the counter knows only the GPU's fused attention, and no product in place
+    aten = (
+        torch.ops.aten
+    )  # the counter knows only the GPU's fused attention, and no product in place
     more = {
         aten._scaled_dot_product_flash_attention_for_cpu: attention(1),
         aten._scaled_dot_product_flash_attention_for_cpu_backward: attention(2.5),
@@ -73,7 +80,9 @@ def seconds_of(work: Work, device: torch.device) -> float:
 
 
 def median_seconds(work: Work, device: torch.device) -> float:
-    return statistics.median([seconds_of(work, device) for _ in range(1 + _REPETITIONS)][1:])  # after a warm-up
+    return statistics.median(
+        [seconds_of(work, device) for _ in range(1 + _REPETITIONS)][1:]
+    )  # after a warm-up
 
 
 def _tuned_device() -> torch.device:
@@ -123,7 +132,9 @@ def _matmul_rate() -> float:
 @functools.cache
 def _yardstick_process() -> ProcessPoolExecutor:
     """Not the parent, whose peak memory a new process would inherit."""
-    atexit.register(_yardstick_process.cache_clear)  # left to the interpreter's teardown, it prints a traceback
+    atexit.register(
+        _yardstick_process.cache_clear
+    )  # left to the interpreter's teardown, it prints a traceback
     return own_process()
 
 
@@ -139,7 +150,12 @@ def measure(name: str, compiled: bool = False) -> dict[str, Any]:
             units.append(_yardstick_process().submit(_yardstick_seconds).result())
         counted = None if compiled else process.submit(_operations, name).result()
     seconds = statistics.median(times)
-    row = {"workload": name, "seconds": seconds, "yardsticks": seconds / statistics.median(units), "peak_gb": memory}
+    row = {
+        "workload": name,
+        "seconds": seconds,
+        "yardsticks": seconds / statistics.median(units),
+        "peak_gb": memory,
+    }
     if counted is None:
         return row | {"compile_seconds": first - seconds}
     return row | {"matmul_share": counted / seconds / _best_rate()}
@@ -153,8 +169,12 @@ def _best_rate() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="workloads to run")
-    parser.add_argument("--compile", action="store_true", help="as the recipes' --compile does, from an empty cache")
+    parser.add_argument(
+        "--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="workloads to run"
+    )
+    parser.add_argument(
+        "--compile", action="store_true", help="as the recipes' --compile does, from an empty cache"
+    )
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     arguments, rows = parser.parse_args(), []
     title, last = ("compile seconds", "{compile_seconds:>17.0f}")
@@ -166,7 +186,10 @@ def main() -> None:
         line = "{workload:<20}{seconds:>10.3f}{yardsticks:>12.3f}{peak_gb:>10.2f}" + last
         print(line.format(**rows[-1]), flush=True)
         if arguments.json:
-            write_json(arguments.json, [{key: row[key] for key in row if key != "matmul_share"} for row in rows])
+            write_json(
+                arguments.json,
+                [{key: row[key] for key in row if key != "matmul_share"} for row in rows],
+            )
 
 
 if __name__ == "__main__":

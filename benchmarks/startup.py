@@ -31,10 +31,14 @@ def measure(rows: int) -> tuple[float, float]:
             Image.new("RGB", (640, 480), (number, 0, 0)).save(table.with_name(f"{number}.png"))
         with table.open("w") as file:
             file.write("image,phrase,x1,y1,x2,y2\n")
-            file.writelines(f"{n % 100}.png,thing number {n},{n % 300},20.5,400,410\n" for n in range(rows))
+            file.writelines(
+                f"{n % 100}.png,thing number {n},{n % 300},20.5,400,410\n" for n in range(rows)
+            )
         before, start = peak_memory_gb(torch.device("cpu")), time.process_time()
         splits = read_dataset(str(table), Layout(None, None, None, False))
-        assert sum(map(len, train_and_val(splits, ("train", "val"), str(table), 0.1, False))) == rows
+        assert (
+            sum(map(len, train_and_val(splits, ("train", "val"), str(table), 0.1, False))) == rows
+        )
         return time.process_time() - start, peak_memory_gb(torch.device("cpu")) - before
 
 
@@ -53,7 +57,8 @@ def measure_resume(images: int) -> list[tuple[float, float]]:
                 wall, processor = time.perf_counter(), time.process_time()
                 splits = data.read_splits(f"{scratch}/data", None, 0.2, training=True)
                 datasets = [
-                    data.CountingDataset(data.checked(s, None, False), LocaConfig(), 3) for s in splits.values()
+                    data.CountingDataset(data.checked(s, None, False), LocaConfig(), 3)
+                    for s in splits.values()
                 ]
                 assert sum(len(dataset.contents) for dataset in datasets) == images
                 times.append((time.perf_counter() - wall, time.process_time() - processor))
@@ -64,9 +69,7 @@ def _write_voc(root: Path, images: int) -> None:
     """JPEGs of 640x480 and about 100 kB, as photographs are, with three boxes each."""
     grain = np.random.default_rng(0).integers(0, 256, (120, 160, 3), dtype=np.uint8)
     Image.fromarray(grain).resize((640, 480)).save(encoded := io.BytesIO(), "JPEG")
-    box = (
-        "<object><name>cell</name><bndbox><xmin>9</xmin><ymin>9</ymin><xmax>50</xmax><ymax>50</ymax></bndbox></object>"
-    )
+    box = "<object><name>cell</name><bndbox><xmin>9</xmin><ymin>9</ymin><xmax>50</xmax><ymax>50</ymax></bndbox></object>"
     for folder in ("images", "annotations"):
         (root / folder).mkdir(parents=True)
     for number in range(images):
@@ -76,7 +79,9 @@ def _write_voc(root: Path, images: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="*", type=int, default=[100_000, 1_000_000], help="the tables' lengths")
+    parser.add_argument(
+        "--rows", nargs="*", type=int, default=[100_000, 1_000_000], help="the tables' lengths"
+    )
     parser.add_argument("--images", type=int, default=20_000, help="how many images are checked")
     arguments = parser.parse_args()
     with own_process() as process:

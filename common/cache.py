@@ -58,7 +58,9 @@ class ArrayCache:
         if self.folder is None:
             return array
         path = _place(self.folder, key, version)
-        draft = files.partial(path.with_suffix(f".{secrets.token_hex(8)}"))  # others may be writing the same entry
+        draft = files.partial(
+            path.with_suffix(f".{secrets.token_hex(8)}")
+        )  # others may be writing the same entry
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -74,7 +76,9 @@ class ArrayCache:
         except OSError as error:
             # Not a UserError, which --skip_bad_samples would take for the fault of one sample.
             raise OSError(
-                error.errno or 5, f"the cache could not be written ({first_line(error)})", str(self.folder)
+                error.errno or 5,
+                f"the cache could not be written ({first_line(error)})",
+                str(self.folder),
             ) from None
         return array
 

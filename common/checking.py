@@ -50,7 +50,9 @@ def check_data(
         log.warning(problem)
     run.write_check(problems, pictures)
     if problems:
-        raise UserError(f"{len(problems)} problem(s), all listed in {run.output_dir / 'problems.txt'}")
+        raise UserError(
+            f"{len(problems)} problem(s), all listed in {run.output_dir / 'problems.txt'}"
+        )
     log.info("no problems")
 
 

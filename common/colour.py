@@ -41,7 +41,11 @@ def jitter_of(steps: Iterable[tuple[str, float]] = ()) -> Tensor:
             rows[position][0] = amount
         else:  # how much of the pixel, of its grey and of the picture's mean grey is added to it
             change = amount - 1
-            rows[position] = [change, -change * (name == "saturation"), -change * (name == "contrast")]
+            rows[position] = [
+                change,
+                -change * (name == "saturation"),
+                -change * (name == "contrast"),
+            ]
         position += 1
     return torch.tensor(rows)
 
@@ -49,7 +53,9 @@ def jitter_of(steps: Iterable[tuple[str, float]] = ()) -> Tensor:
 def draw_jitter(ranges: ColorJitter) -> Tensor:
     """Draw as `ranges` would if it were called on a picture."""
     order, *amounts = ranges.get_params(*(getattr(ranges, name) for name in STEPS))
-    return jitter_of((STEPS[step], amounts[step]) for step in order.tolist() if amounts[step] is not None)
+    return jitter_of(
+        (STEPS[step], amounts[step]) for step in order.tolist() if amounts[step] is not None
+    )
 
 
 def jitter(images: Tensor, draws: Tensor, inside: Tensor | None = None) -> Tensor:
@@ -63,7 +69,9 @@ def jitter(images: Tensor, draws: Tensor, inside: Tensor | None = None) -> Tenso
     result = images.clone()
     for index in draws.flatten(1).any(1).nonzero()[:, 0].tolist():
         one, rows = slice(index, index + 1), draws[index].any(1).nonzero()[:, 0].tolist()
-        result[one] = _jitter(images[one].contiguous(), draws[one], None if inside is None else inside[one], rows)
+        result[one] = _jitter(
+            images[one].contiguous(), draws[one], None if inside is None else inside[one], rows
+        )
     return result
 
 
@@ -79,7 +87,9 @@ def _jitter(images: Tensor, draws: Tensor, inside: Tensor | None, rows: Iterable
             mean = grey.mean((2, 3), keepdim=True)
         else:
             mean = (grey * inside).sum((2, 3), keepdim=True) / inside.sum((2, 3), keepdim=True)
-        images = torch.addcmul(grey.mul_(of_grey).add_(of_mean * mean), images, 1 + first).clamp_(0, 1)
+        images = torch.addcmul(grey.mul_(of_grey).add_(of_mean * mean), images, 1 + first).clamp_(
+            0, 1
+        )
     return images if inside is None else images * inside
 
 

@@ -28,29 +28,46 @@ Presets = Path | Mapping[str, Mapping[str, Any]]  # a folder of YAML files, or e
 _MOST_BYTES = 10_000_000
 
 
-def parse_options(kind: type[Options], presets: Presets, argv: Sequence[str] | None = None) -> Options:
+def parse_options(
+    kind: type[Options], presets: Presets, argv: Sequence[str] | None = None
+) -> Options:
     """Return the options of this launch. `--config NAME` picks from `presets`."""
     parser = _Parser(kind, presets)
     flags = parser.read(sys.argv[1:] if argv is None else argv)
     if flags.get("mode", "train") == "train" and not flags.keys() & {"config", "data"}:
         flags["config"] = "demo"
     origins: dict[str, Path] = {}
-    values = _read_config(_locate(flags["config"], presets, Path()), parser, (), origins) if "config" in flags else {}
+    values = (
+        _read_config(_locate(flags["config"], presets, Path()), parser, (), origins)
+        if "config" in flags
+        else {}
+    )
     if "epochs" in flags:
         values.pop("max_steps", None)  # or the file's length would silently outrank the flag
     values |= flags
     if values.get("output_dir") is None:
         mode = values.get("mode", "train")
-        name = Path(values.get("config") or values.get("data") or "").stem if mode == "train" else mode
+        name = (
+            Path(values.get("config") or values.get("data") or "").stem if mode == "train" else mode
+        )
         output_dir = str(Path("runs", Path(sys.argv[0]).stem, name or "train"))
     else:
         output_dir = values["output_dir"]
 
-    kept = _kept(kind, values, Path(output_dir).expanduser(), {n: p for n, p in origins.items() if n not in flags})
+    kept = _kept(
+        kind,
+        values,
+        Path(output_dir).expanduser(),
+        {n: p for n, p in origins.items() if n not in flags},
+    )
     options = kind(**values | kept)
     options.output_dir, options.given = output_dir, set(values)
     options.typed = set(flags)
-    options.kept = {name: value for name, value in kept.items() if value != values.get(name, default_of(kind, name))}
+    options.kept = {
+        name: value
+        for name, value in kept.items()
+        if value != values.get(name, default_of(kind, name))
+    }
 
     if options.mode != "predict" and options.data is None:
         raise UserError(f"--mode {options.mode} needs --data")
@@ -85,7 +102,11 @@ def _kept(
         is_ours = is_in_package if record["format_version"] == 1 else is_shipped
         upgraded = {name for name, path in origins.items() if is_ours(path.resolve())}
     stored = stored_options(record, kind)
-    return {name: value for name, value in stored.items() if values.get(name) is None or name in upgraded}
+    return {
+        name: value
+        for name, value in stored.items()
+        if values.get(name) is None or name in upgraded
+    }
 
 
 class _Parser(HfArgumentParser):
@@ -113,7 +134,9 @@ class _Parser(HfArgumentParser):
         titles: dict[str, str] = {}
         for owner in reversed(self.kind.__mro__[:-1]):
             title = "Options"
-            for heading, name in re.findall(r"^    (?:# (.{1,30})$|(\w+): )", inspect.getsource(owner), re.MULTILINE):
+            for heading, name in re.findall(
+                r"^    (?:# (.{1,30})$|(\w+): )", inspect.getsource(owner), re.MULTILINE
+            ):
                 title = heading or title
                 titles.setdefault(name, title)
         formatter = self.formatter_class(prog=self.prog)
@@ -121,7 +144,9 @@ class _Parser(HfArgumentParser):
         formatter.add_text(self.description)
         for title in dict.fromkeys(titles.values()):
             formatter.start_section(title)
-            formatter.add_arguments(action for action in self._actions if titles.get(action.dest) == title)
+            formatter.add_arguments(
+                action for action in self._actions if titles.get(action.dest) == title
+            )
             formatter.end_section()
         formatter.add_text(self.epilog)
         return str(formatter.format_help())
@@ -133,7 +158,9 @@ class _Parser(HfArgumentParser):
         values, unknown = self.parse_known_args(argv)
         if unknown:
             flag = unknown[0].split("=")[0]
-            raise UserError(f"unknown option {flag}{_suggest(flag, (f'--{name}' for name in self.types))}")
+            raise UserError(
+                f"unknown option {flag}{_suggest(flag, (f'--{name}' for name in self.types))}"
+            )
         return vars(values)
 
     def read_entry(self, name: str, node: yaml.Node) -> Any:
@@ -155,7 +182,10 @@ class _Parser(HfArgumentParser):
 
 
 def _read_config(
-    path: Path | Mapping[str, Any], parser: _Parser, children: tuple[Path, ...], origins: dict[str, Path]
+    path: Path | Mapping[str, Any],
+    parser: _Parser,
+    children: tuple[Path, ...],
+    origins: dict[str, Path],
 ) -> dict[str, Any]:
     """Return the options of a config file and of those that it extends, and note in `origins` which gives each."""
     if not isinstance(path, Path):
@@ -163,14 +193,18 @@ def _read_config(
     if path.resolve() in children:
         raise UserError(f"{path}: `extends` leads back to this file")
     try:
-        document = yaml.compose(read_text(path, _MOST_BYTES).replace("\xa0", " "), Loader=yaml.SafeLoader)
+        document = yaml.compose(
+            read_text(path, _MOST_BYTES).replace("\xa0", " "), Loader=yaml.SafeLoader
+        )
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path}, line {line}: not valid YAML ({error.problem})") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path}: not valid YAML ({first_line(error)})") from None
     except RecursionError:
-        raise UserError(f"{path}: nested too deeply; expected lines of the form `option: value`") from None
+        raise UserError(
+            f"{path}: nested too deeply; expected lines of the form `option: value`"
+        ) from None
     if not isinstance(document, yaml.MappingNode):
         raise UserError(f"{path}: expected lines of the form `option: value`")
     values: dict[str, Any] = {}
@@ -205,7 +239,11 @@ def _locate(name: str, presets: Presets, beside: Path) -> Path | Mapping[str, An
 
 
 def _preset_names(presets: Presets) -> str:
-    return ", ".join(sorted((path.stem for path in presets.glob("*.yaml")) if isinstance(presets, Path) else presets))
+    return ", ".join(
+        sorted(
+            (path.stem for path in presets.glob("*.yaml")) if isinstance(presets, Path) else presets
+        )
+    )
 
 
 def _suggest(word: str, known: Iterable[str]) -> str:

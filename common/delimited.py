@@ -38,12 +38,16 @@ def read_columns(path: Path, known: Sequence[str]) -> tuple[Columns, list[int]]:
         if header is None:
             continue
         named = [index for index, name in enumerate(header) if name.strip()]
-        columns: Columns = {name: [] for name in tidy_names([header[index] for index in named], str(path))}
+        columns: Columns = {
+            name: [] for name in tidy_names([header[index] for index in named], str(path))
+        }
         lines = []
         for row in reader:
             cells = [cell.strip() or None for cell in row] + [None] * (len(header) - len(row))
             if any(cells[len(header) :]):
-                raise UserError(f"{path}, line {reader.line_num}: more cells than the header's {len(header)}")
+                raise UserError(
+                    f"{path}, line {reader.line_num}: more cells than the header's {len(header)}"
+                )
             if any(cells):
                 for index, column in zip(named, columns.values(), strict=True):
                     column.append(cells[index])
@@ -54,7 +58,8 @@ def read_columns(path: Path, known: Sequence[str]) -> tuple[Columns, list[int]]:
         return columns, lines
     wanted = f"{'an' if known[0][0] in 'aeiou' else 'a'} `{known[0]}` column"
     raise UserError(
-        f"{path}: no header row with {wanted}" + (f", or any of {', '.join(known[1:])}" if known[1:] else "")
+        f"{path}: no header row with {wanted}"
+        + (f", or any of {', '.join(known[1:])}" if known[1:] else "")
     )
 
 
@@ -62,11 +67,15 @@ def to_number(value: Any, where: str) -> float:
     """Return a cell as a number. A decimal comma is fine, except where it could as well mark thousands."""
     text = str(value).strip()
     if "," in text and _LIKE_THOUSANDS.fullmatch(text):
-        raise UserError(f"{where}: `{text}` is ambiguous; write {text.replace(',', '.')} or {text.replace(',', '')}")
+        raise UserError(
+            f"{where}: `{text}` is ambiguous; write {text.replace(',', '.')} or {text.replace(',', '')}"
+        )
     try:
         return float(text.replace(",", "."))
     except ValueError:
-        raise UserError(f"{where}: expected a number, found {'nothing' if value is None else f'`{text}`'}") from None
+        raise UserError(
+            f"{where}: expected a number, found {'nothing' if value is None else f'`{text}`'}"
+        ) from None
 
 
 def tidy_name(name: str) -> str:
@@ -82,8 +91,16 @@ def tidy_names(names: Sequence[str], source: str) -> list[str]:
 
 def _settle_commas(columns: Columns, lines: list[int], path: Path) -> None:
     """Where other numbers show that the file has decimal commas, 1,250 is a decimal too, and 1.250 is in doubt."""
-    numeric = [c for c in columns.values() if all(cell is None or cell.strip("-0123456789.,") == "" for cell in c)]
-    if not any(cell and "," in cell and _DECIMAL_COMMA.fullmatch(cell) for column in numeric for cell in column):
+    numeric = [
+        c
+        for c in columns.values()
+        if all(cell is None or cell.strip("-0123456789.,") == "" for cell in c)
+    ]
+    if not any(
+        cell and "," in cell and _DECIMAL_COMMA.fullmatch(cell)
+        for column in numeric
+        for cell in column
+    ):
         return
     for column in numeric:
         for index, cell in enumerate(column):

@@ -15,7 +15,9 @@ from typing import NoReturn
 import psutil
 import torch
 
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe.*peer|remote process exited")
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe.*peer|remote process exited"
+)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -50,7 +52,11 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
         except KeyboardInterrupt:
             _leave(130)
         except SystemExit as stop:
-            if torch.distributed.is_initialized() and isinstance(stop.code, int) and stop.code > 128:  # a signal
+            if (
+                torch.distributed.is_initialized()
+                and isinstance(stop.code, int)
+                and stop.code > 128
+            ):  # a signal
                 _leave_group(stop.code)
             raise
         except UserError as error:

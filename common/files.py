@@ -34,10 +34,14 @@ _guards: list[Callable[[Path, bool], bool]] = []
 def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
     try:
         status = path.stat()
-        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):  # a pipe or device may never end
+        if not (
+            stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
+        ):  # a pipe or device may never end
             raise UserError(f"{path}: not an ordinary file")
         if status.st_size > most:
-            raise UserError(f"{path}: its {status.st_size / 1e6:,.0f} MB are past the limit of {most / 1e6:,.0f} MB")
+            raise UserError(
+                f"{path}: its {status.st_size / 1e6:,.0f} MB are past the limit of {most / 1e6:,.0f} MB"
+            )
         return path.read_bytes()
     except FileNotFoundError:
         raise UserError(f"{path}: no such file") from None
@@ -59,7 +63,9 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})") from None
+        raise UserError(
+            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})"
+        ) from None
     except (RecursionError, ValueError) as error:
         raise UserError(f"{path}: not readable JSON ({first_line(error)})") from None
 
@@ -98,12 +104,16 @@ def walk(folder: Path) -> Iterator[Path]:
     def below(parent: Path) -> Iterator[Path]:
         for entry in _entries(parent):
             path = parent / entry.name
-            if not (path.is_dir() if entry.is_symlink() else entry.is_dir()):  # only a link costs a call to the disk
+            if not (
+                path.is_dir() if entry.is_symlink() else entry.is_dir()
+            ):  # only a link costs a call to the disk
                 yield path
                 continue
             real = path.resolve()
             inside = real.relative_to(root).parts if real.is_relative_to(root) else None
-            has_own_name = entry.is_symlink() and inside and not any(part.startswith(".") for part in inside)
+            has_own_name = (
+                entry.is_symlink() and inside and not any(part.startswith(".") for part in inside)
+            )
             if real not in entered and not has_own_name:
                 entered.add(real)
                 yield from below(path)
@@ -122,7 +132,8 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     return [
         entries[name]
         for name in sorted(entries.keys() - written_in(folder, entries))
-        if not name.startswith((".", "__MACOSX")) and not (entries[name].is_symlink() and _loops(folder / name))
+        if not name.startswith((".", "__MACOSX"))
+        and not (entries[name].is_symlink() and _loops(folder / name))
     ]
 
 
@@ -209,7 +220,10 @@ def write_json(path: Path, content: Any) -> None:
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> int:
     """Write JSON Lines, and return how many."""
     count = 0
-    with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+    with (
+        atomic(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace") as file,
+    ):
         for row in rows:
             file.write(json.dumps(row, ensure_ascii=False) + "\n")
             count += 1

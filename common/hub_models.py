@@ -24,7 +24,9 @@ def opening(source: str, what: str) -> Iterator[str]:
     except UserError:
         raise
     except Exception as error:  # the Hub's and the library's errors have no common base
-        raise UserError(f"{source}: not {what} in a folder or on the Hub ({first_line(error)})") from None
+        raise UserError(
+            f"{source}: not {what} in a folder or on the Hub ({first_line(error)})"
+        ) from None
     finally:
         transformers.logging.set_verbosity(verbosity)
 
@@ -37,7 +39,9 @@ def uncropped(processor: Any, config: Any) -> Any:
     if config.model_type == "timm_wrapper":
         config.pretrained_cfg = config.pretrained_cfg | {"crop_mode": "squash", "crop_pct": 1.0}
         return type(processor)(config.pretrained_cfg, architecture=config.architecture)
-    height, width = processor(Image.new("RGB", (64, 64)), return_tensors="pt").pixel_values.shape[-2:]
+    height, width = processor(Image.new("RGB", (64, 64)), return_tensors="pt").pixel_values.shape[
+        -2:
+    ]
     if getattr(processor, "crop_pct", None):  # ConvNeXt's and ResNet's crop whatever they are told
         statistics = {"image_mean": processor.image_mean, "image_std": processor.image_std}
         return transformers.ViTImageProcessor(size={"height": height, "width": width}, **statistics)
@@ -48,8 +52,12 @@ def uncropped(processor: Any, config: Any) -> Any:
 def open_unfilled(kind: Any, name: str) -> Any:
     """Return the model of a folder's config with random weights, for a checkpoint to fill."""
     model = kind.from_config(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
-    if model.config.model_type == "timm_wrapper":  # only a model that was loaded under timm's names saves under them
-        return type(model).from_pretrained(None, config=model.config, state_dict=model.timm_model.state_dict())
+    if (
+        model.config.model_type == "timm_wrapper"
+    ):  # only a model that was loaded under timm's names saves under them
+        return type(model).from_pretrained(
+            None, config=model.config, state_dict=model.timm_model.state_dict()
+        )
     return model
 
 
@@ -63,8 +71,12 @@ def open_whole(kind: Any, name: str, new_head: bool = False, **config: Any) -> A
     unfilled = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     head = [key for key, _ in model.named_parameters()][-1].rpartition(".")[0] + "."
     wrong = (
-        [key for key in unfilled if not key.startswith(head)] if new_head else [*unfilled, *report["unexpected_keys"]]
+        [key for key in unfilled if not key.startswith(head)]
+        if new_head
+        else [*unfilled, *report["unexpected_keys"]]
     )
     if wrong:
-        raise UserError(f"{name} does not fit its model: {len(wrong)} tensor(s) missing or unexpected ({min(wrong)})")
+        raise UserError(
+            f"{name} does not fit its model: {len(wrong)} tensor(s) missing or unexpected ({min(wrong)})"
+        )
     return model

@@ -15,7 +15,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from . import files
 from .errors import UserError, first_line
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+IMAGE_SUFFIXES = frozenset(
+    {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
 MOST_PIXELS = 175_000_000  # just below where Pillow itself refuses
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Checks decode in several threads, which take turns at images of more pixels than this.
@@ -45,7 +47,9 @@ def size_on_disk(source: ImageSource) -> int:
 def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image:
     """Return the picture upright and in 8-bit RGB. Pass `content` if the source has been read already."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(read_source(source) if content is None else content))
+        image: Image.Image = Image.open(
+            io.BytesIO(read_source(source) if content is None else content)
+        )
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
         with _turn if image.width * image.height > _LARGE else nullcontext():
@@ -53,9 +57,13 @@ def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image
     except UnidentifiedImageError:
         raise UserError(f"{source}: not an image") from None
     except Image.DecompressionBombError:
-        raise UserError(f"{source}: the image is past the limit of {MOST_PIXELS / 1e6:g} megapixels") from None
+        raise UserError(
+            f"{source}: the image is past the limit of {MOST_PIXELS / 1e6:g} megapixels"
+        ) from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise UserError(f"{source}: the image is damaged or cut short ({first_line(error)})") from None
+        raise UserError(
+            f"{source}: the image is damaged or cut short ({first_line(error)})"
+        ) from None
 
 
 def _decoded(image: Image.Image) -> Image.Image:
@@ -73,7 +81,11 @@ def _decoded(image: Image.Image) -> Image.Image:
 
 def as_image(picture: str | Path | Image.Image) -> Image.Image:
     """Return an RGB picture from a path, or from one that is open already."""
-    return picture.convert("RGB") if isinstance(picture, Image.Image) else open_image(Path(picture).expanduser())
+    return (
+        picture.convert("RGB")
+        if isinstance(picture, Image.Image)
+        else open_image(Path(picture).expanduser())
+    )
 
 
 def unnormalised(image: ArrayLike) -> Image.Image:

@@ -30,14 +30,18 @@ class _Memory:
     folder: Path
     accelerator: Accelerator
     kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
-    contents: dict[ImageSource, str | None] = field(default_factory=dict)  # of this launch, which asks several times
+    contents: dict[ImageSource, str | None] = field(
+        default_factory=dict
+    )  # of this launch, which asks several times
 
     def recall(self, kind: str) -> dict[str, Any]:
         if self.accelerator.in_turns:  # each process reads what those before it have found
             self.kinds.pop(kind, None)
             return self._read(kind)
         if kind not in self.kinds:
-            self.kinds[kind] = broadcast_object_list([self._read(kind) if self.accelerator.is_main_process else {}])[0]
+            self.kinds[kind] = broadcast_object_list(
+                [self._read(kind) if self.accelerator.is_main_process else {}]
+            )[0]
         return self.kinds[kind]
 
     def _read(self, kind: str) -> dict[str, Any]:
@@ -49,7 +53,9 @@ class _Memory:
 
     def store(self, kind: str, found: dict[str, Any]) -> None:
         if found and self.accelerator.is_main_process:
-            files.write_text(self.folder / f"{digest([kind])}-{secrets.token_hex(8)}.json", json.dumps(found))
+            files.write_text(
+                self.folder / f"{digest([kind])}-{secrets.token_hex(8)}.json", json.dumps(found)
+            )
 
 
 _memories: list[_Memory] = []
@@ -66,7 +72,10 @@ def remembering(folder: Path, accelerator: Accelerator) -> Iterator[None]:
 
 
 def inspect_all(
-    items: Sequence[Item], inspect: Callable[[Item], Any], kind: str, about: Callable[[Item], Sequence[Any]]
+    items: Sequence[Item],
+    inspect: Callable[[Item], Any],
+    kind: str,
+    about: Callable[[Item], Sequence[Any]],
 ) -> list[Any]:
     """Return `inspect(item)` for each item, as JSON would, or the `UserError` that it raised.
 
@@ -82,7 +91,9 @@ def inspect_all(
     # Machines may see one file with other times, so the first process's view counts.
     keys = [digest(map(_version, about(item))) for item in items] if rank == 0 else []
     keys = broadcast_object_list([keys])[0] if processes > 1 else keys
-    new = list({key: item for key, item in zip(keys, items, strict=True) if key not in known}.items())
+    new = list(
+        {key: item for key, item in zip(keys, items, strict=True) if key not in known}.items()
+    )
 
     failed: dict[str, UserError] = {}
     for start in range(0, len(new), _ROUND * processes):
@@ -109,7 +120,9 @@ def content_digests(sources: Sequence[ImageSource]) -> list[str | None]:
     """Return a digest of each file's bytes, or None if it cannot be read. Every process must make the same call."""
     known = _memories[-1].contents if _memories else {}
     new = [source for source in sources if source not in known]
-    for source, found in zip(new, inspect_all(new, _content_digest, "content 1", lambda file: [file]), strict=True):
+    for source, found in zip(
+        new, inspect_all(new, _content_digest, "content 1", lambda file: [file]), strict=True
+    ):
         known[source] = None if isinstance(found, UserError) else found
     return [known[source] for source in sources]
 

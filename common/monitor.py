@@ -61,8 +61,12 @@ class Monitor:
         self._handlers: list[logging.Handler] = [logging.NullHandler()]
         if self.accelerator.is_main_process:
             self._handlers = [_Console(), self._file, self.warnings]
-        copied = [path.parent.name for path in Path(sys.argv[0]).parent.glob("*/__init__.py")]  # a script's own folder
-        self._loggers = [logging.getLogger(name) for name in {"common", "recipes", "__main__", *copied}]
+        copied = [
+            path.parent.name for path in Path(sys.argv[0]).parent.glob("*/__init__.py")
+        ]  # a script's own folder
+        self._loggers = [
+            logging.getLogger(name) for name in {"common", "recipes", "__main__", *copied}
+        ]
         for logger in self._loggers:
             logger.setLevel(logging.INFO)
             logger.propagate = False
@@ -87,19 +91,34 @@ class Monitor:
                 row
                 for row in read_metrics(self.folder)
                 if row["step"] < progress.step
-                or (row["step"] == progress.step and (row["split"] == "train" or progress.evaluated))
+                or (
+                    row["step"] == progress.step and (row["split"] == "train" or progress.evaluated)
+                )
             ]
             files.write_rows(self.folder / "metrics.jsonl", kept)
         self.accelerator.project_configuration.set_directories(str(self.folder))
         self.accelerator.log_with = self._trackers
-        settings = {k: v if isinstance(v, int | float) else str(v) for k, v in self.options.as_dict().items()}
+        settings = {
+            k: v if isinstance(v, int | float) else str(v)
+            for k, v in self.options.as_dict().items()
+        }
         name = "tensorboard" if self.options.log_with == ["tensorboard"] else Path(sys.argv[0]).stem
         if self.accelerator.is_main_process and self._trackers:
             self._ledger.claim(name)
             threading.excepthook = self._thread_failed
-        self.accelerator.init_trackers(name, settings, {"tensorboard": {"purge_step": progress.step + 1}})
-        hidden = None if self.accelerator.is_main_process else True  # None: hidden unless there is a terminal
-        self._bar = tqdm(total=total_steps, initial=progress.step, unit="step", disable=hidden, dynamic_ncols=True)
+        self.accelerator.init_trackers(
+            name, settings, {"tensorboard": {"purge_step": progress.step + 1}}
+        )
+        hidden = (
+            None if self.accelerator.is_main_process else True
+        )  # None: hidden unless there is a terminal
+        self._bar = tqdm(
+            total=total_steps,
+            initial=progress.step,
+            unit="step",
+            disable=hidden,
+            dynamic_ncols=True,
+        )
         self._epoch_start = time.monotonic()
 
     def note_step(self, progress: Progress, terms: Mapping[str, float]) -> None:
@@ -119,19 +138,25 @@ class Monitor:
             if self.steps_per_epoch > self.options.log_every:  # shorter epochs would drown the log
                 seconds = time.monotonic() - self._epoch_start
                 epoch = progress.step // self.steps_per_epoch
-                log.info(f"epoch {epoch} done in {seconds:.0f} s  {describe(_means(progress.since_epoch))}")
+                log.info(
+                    f"epoch {epoch} done in {seconds:.0f} s  {describe(_means(progress.since_epoch))}"
+                )
             progress.since_epoch, self._epoch_start = {}, time.monotonic()
 
     def watch(self, rounds: int, total: int, done: int) -> Iterator[int]:
         """Count down the rounds of an evaluation or prediction of `total` samples, showing how far it has come."""
         shown = self.accelerator.is_main_process and self.options.mode != "train"
         logged = time.monotonic()
-        with tqdm(total=total, initial=done, unit="sample", disable=None if shown else True, leave=False) as bar:
+        with tqdm(
+            total=total, initial=done, unit="sample", disable=None if shown else True, leave=False
+        ) as bar:
             for number in range(rounds):
                 yield rounds - number
                 reached = done + (total - done) * (number + 1) // rounds
                 bar.update(reached - bar.n)
-                if shown and (number == 0 or time.monotonic() > logged + 10):  # for logs, which have no bar
+                if shown and (
+                    number == 0 or time.monotonic() > logged + 10
+                ):  # for logs, which have no bar
                     log.info(f"{reached}/{total} samples")
                     logged = time.monotonic()
 
@@ -142,24 +167,34 @@ class Monitor:
             with files.writing(path):
                 with path.open("a", encoding="utf-8") as file:
                     file.write(json.dumps(row) + "\n")
-                self.accelerator.log({f"{split}/{name}": value for name, value in values.items()}, step=step)
+                self.accelerator.log(
+                    {f"{split}/{name}": value for name, value in values.items()}, step=step
+                )
 
     def close(self) -> None:
         self._bar.close()
         threading.excepthook = self._thread_hook
         for logger in self._loggers:
-            logger.handlers = [handler for handler in logger.handlers if handler not in self._handlers]
+            logger.handlers = [
+                handler for handler in logger.handlers if handler not in self._handlers
+            ]
             logger.propagate = True
         for handler in self._handlers:
             handler.close()
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
         # TensorBoard's writer hands a full disk on to its next caller, which reports it in one line.
-        if not (isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard")):
+        if not (
+            isinstance(failure.exc_value, OSError)
+            and type(failure.thread).__module__.startswith("tensorboard")
+        ):
             self._thread_hook(failure)
 
     def _log_training(self, progress: Progress) -> None:
-        seconds = {f"{phase}_seconds": s / self._timed_steps for phase, s in self.stopwatch.collect().items()}
+        seconds = {
+            f"{phase}_seconds": s / self._timed_steps
+            for phase, s in self.stopwatch.collect().items()
+        }
         per_step, self._timed_steps = sum(seconds.values()), 0
         speed, memory = self.options.batch_size / per_step, peak_memory_gb(self.accelerator.device)
         terms = _means(progress.since_log)
@@ -169,7 +204,9 @@ class Monitor:
         self.write_row(progress.step, "train", terms | self.rates | measured)
         self._bar.set_postfix_str(f"{speed:.1f} samples/s, loss {terms['loss']:.4g}", refresh=False)
         left = tqdm.format_interval(per_step * (self.total_steps - progress.step))
-        phases = "/".join(f"{seconds[f'{phase}_seconds'] * 1000:.0f}" for phase in ("data", "forward", "backward"))
+        phases = "/".join(
+            f"{seconds[f'{phase}_seconds'] * 1000:.0f}" for phase in ("data", "forward", "backward")
+        )
         log.info(
             f"step {progress.step}/{self.total_steps}  {describe(terms)}  lr {self.rates['lr']:.3g}  "
             f"{speed:.1f} samples/s  data/forward/backward {phases} ms  {memory:.1f} GB  ETA {left}"
@@ -183,7 +220,9 @@ class Monitor:
             except ValueError:
                 found = []
             if not found:
-                raise UserError(f"--log_with {name}: not an Accelerate tracker, or its package is not installed")
+                raise UserError(
+                    f"--log_with {name}: not an Accelerate tracker, or its package is not installed"
+                )
         trackers: list[Any] = filter_trackers(names, self.folder)
         return trackers
 
@@ -191,25 +230,36 @@ class Monitor:
         backend, options, device = self.backend, self.options, self.accelerator.device
         processes = self.accelerator.num_processes
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        precision = "fp32" if backend.precision == "no" else f"{backend.precision} autocast, fp32 weights"
+        precision = (
+            "fp32" if backend.precision == "no" else f"{backend.precision} autocast, fp32 weights"
+        )
         name = backend.name if options.mode == "train" else "a whole model in each process"
-        log.info(f"backend: {name} | processes: {processes} | device: {hardware} | precision: {precision}")
+        log.info(
+            f"backend: {name} | processes: {processes} | device: {hardware} | precision: {precision}"
+        )
         if options.mode == "train":
             micro_batch = options.batch_size // (processes * backend.accumulation)
             log.info(
                 f"batch: {options.batch_size} = {processes} process(es) x {backend.accumulation} accumulation "
                 f"step(s) x {micro_batch} sample(s)"
             )
-        libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchvision", "accelerate"))
+        libraries = ", ".join(
+            f"{name} {version(name)}" for name in ("torch", "torchvision", "accelerate")
+        )
         log.info(
             f"environment: Python {platform.python_version()}, {libraries}, {platform.system()} {platform.machine()}, "
             f"{torch.get_num_threads()} thread(s) and {options.num_workers} loader worker(s) per process"
         )
         log.info(f"config: {options.config or 'the defaults'} | output: {self.folder}")
         if options.kept:
-            log.info("as when this run began: " + " ".join(f"--{name} {value}" for name, value in options.kept.items()))
+            log.info(
+                "as when this run began: "
+                + " ".join(f"--{name} {value}" for name, value in options.kept.items())
+            )
         if options.config == "demo" and options.data == "demo":
-            log.info("This is the demo, on generated data. Pass --data or --config for your own run; see --help.")
+            log.info(
+                "This is the demo, on generated data. Pass --data or --config for your own run; see --help."
+            )
 
 
 class _Console(logging.Handler):

@@ -38,7 +38,9 @@ def read_plain_pickle(path: Path) -> Any:
 
 
 def _load(stream: io.BytesIO) -> Any:
-    return _PlainUnpickler(stream, encoding="latin-1").load()  # the one encoding that keeps Python 2's raw bytes
+    return _PlainUnpickler(
+        stream, encoding="latin-1"
+    ).load()  # the one encoding that keeps Python 2's raw bytes
 
 
 class _Dtype:
@@ -75,5 +77,7 @@ class _PlainUnpickler(pickle.Unpickler):
         }
         key = f"{module.partition('.')[0]}.{name}"  # NumPy has moved these between its submodules
         if key not in stand_ins:
-            raise UserError(f"holds a pickled {module}.{name}; only lists, dicts, text and numbers are loaded")
+            raise UserError(
+                f"holds a pickled {module}.{name}; only lists, dicts, text and numbers are loaded"
+            )
         return stand_ins[key]

@@ -66,7 +66,11 @@ class Pretrained(nn.Module):
         folder = fetch_folder(str(source))
         path = folder / "config.json"
         stored = files.read_json(path)
-        if not isinstance(stored, dict) or stored.get("model_type") != cls.model_type or "format_version" not in stored:
+        if (
+            not isinstance(stored, dict)
+            or stored.get("model_type") != cls.model_type
+            or "format_version" not in stored
+        ):
             raise UserError(f"{path}: not the config of an exported {cls.model_type} model")
         try:
             if stored["format_version"] > FORMAT_VERSION:
@@ -74,7 +78,9 @@ class Pretrained(nn.Module):
             model = cls(cls.config_class(**stored["model"] | changes))
         except (KeyError, TypeError, UserError) as error:
             raise UserError(f"{path}: {error}") from None
-        load_strictly(model, read_tensors(folder / "model.safetensors"), folder / "model.safetensors")
+        load_strictly(
+            model, read_tensors(folder / "model.safetensors"), folder / "model.safetensors"
+        )
         model.provenance = Provenance.read(folder)
         return model.eval()
 
@@ -93,7 +99,9 @@ def export(
     """
     with files.atomic(folder) as draft:
         draft.mkdir()
-        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
+        tensors = {
+            name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()
+        }
         if _is_native(model):
             cast(Any, model).save_pretrained(draft, state_dict=tensors)
         else:
@@ -104,13 +112,17 @@ def export(
         if isinstance(model, Pretrained):
             card += model.card() + "\n"
         listed = {"training data": provenance.data, **provenance.facts, **(facts or {})}
-        card += "".join(f"- {name.capitalize()}: {as_text(value)}\n" for name, value in listed.items() if value)
+        card += "".join(
+            f"- {name.capitalize()}: {as_text(value)}\n" for name, value in listed.items() if value
+        )
         (draft / "README.md").write_text(card, encoding="utf-8")
     if provenance.samples is None:
         files.remove(folder / SAMPLES_FILE)  # of the model that was here before
 
 
-def describe_model(model: nn.Module, provenance: Provenance, beside: Sequence[Any], folder: Path) -> None:
+def describe_model(
+    model: nn.Module, provenance: Provenance, beside: Sequence[Any], folder: Path
+) -> None:
     """Write all of an export but the weights and the card."""
     for companion in beside:
         companion.save_pretrained(folder)
@@ -141,7 +153,9 @@ def push_folder(folder: Path | None, repository: str, private: bool = True) -> N
         if folder is not None and not exposed:
             HfApi().upload_folder(repo_id=name, folder_path=folder, ignore_patterns=[SAMPLES_FILE])
     except Exception as error:  # its HTTP client's errors have no common base
-        raise UserError(f"{repository}: the Hub refused it ({first_line(error)}). `hf auth login` signs in") from None
+        raise UserError(
+            f"{repository}: the Hub refused it ({first_line(error)}). `hf auth login` signs in"
+        ) from None
     if exposed:
         raise UserError(
             f"{name} is a public repository, so nothing was uploaded. "

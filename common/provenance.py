@@ -17,19 +17,27 @@ from .engine.record import read_record
 from .errors import UserError, first_line
 from .weights import download, is_foreign_file, looks_like_hub_id
 
-SAMPLES_FILE = "training_samples.npy"  # never uploaded: it would tell whether a given file was trained on
+SAMPLES_FILE = (
+    "training_samples.npy"  # never uploaded: it would tell whether a given file was trained on
+)
 
 
 @dataclass
 class Provenance:
-    facts: dict[str, str] = field(default_factory=dict)  # for the card and the report: class, protocol, licence
+    facts: dict[str, str] = field(
+        default_factory=dict
+    )  # for the card and the report: class, protocol, licence
     baseline: Any = None  # the trivial predictor as fitted on the training data, in plain values
     data: str | None = None  # the last name of --data
     val_size: float | None = None
-    samples: set[int] | None = None  # the training files' digests, also those of the weights that it started from
+    samples: set[int] | None = (
+        None  # the training files' digests, also those of the weights that it started from
+    )
 
     def has_seen(self, contents: Iterable[str]) -> bool:
-        return self.samples is not None and any(int(content, 16) in self.samples for content in contents)
+        return self.samples is not None and any(
+            int(content, 16) in self.samples for content in contents
+        )
 
     def add_samples(self, contents: Iterable[str]) -> None:
         self.samples = (self.samples or set()) | {int(content, 16) for content in contents}
@@ -42,8 +50,15 @@ class Provenance:
     def write(self, folder: Path) -> None:
         """Add this to the config.json in `folder`, if the model has one, and write the samples beside it."""
         if (path := folder / "config.json").is_file():
-            entry = {"facts": self.facts, "baseline": self.baseline, "data": self.data, "val_size": self.val_size}
-            path.write_text(json.dumps(files.read_json(path) | {"provenance": entry}, indent=2) + "\n")
+            entry = {
+                "facts": self.facts,
+                "baseline": self.baseline,
+                "data": self.data,
+                "val_size": self.val_size,
+            }
+            path.write_text(
+                json.dumps(files.read_json(path) | {"provenance": entry}, indent=2) + "\n"
+            )
         if self.samples is not None:
             np.save(folder / SAMPLES_FILE, np.sort(np.fromiter(self.samples, np.uint64)))
 
@@ -58,14 +73,18 @@ class Provenance:
         if is_foreign_file(path) or not folder.is_dir():
             return cls()
 
-        config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else None
+        config = (
+            files.read_json(folder / "config.json") if (folder / "config.json").is_file() else None
+        )
         entry = config.get("provenance") if isinstance(config, dict) else None
         try:
             found = cls._from_format_1(folder) if entry is None else cls(**entry)
             if (folder / SAMPLES_FILE).is_file():
                 found.samples = set(np.load(folder / SAMPLES_FILE, allow_pickle=False).tolist())
         except (TypeError, ValueError, EOFError) as error:
-            raise UserError(f"{folder}: its provenance or {SAMPLES_FILE} is damaged ({first_line(error)})") from None
+            raise UserError(
+                f"{folder}: its provenance or {SAMPLES_FILE} is damaged ({first_line(error)})"
+            ) from None
         return found
 
     @classmethod

@@ -41,12 +41,18 @@ class Evaluation:
     baseline_name: str
     split: str = "val"
     losses: dict[str, float] = field(default_factory=dict)
-    outputs: dict[str, str] = field(default_factory=dict)  # name -> the metric that picks `best_<name>/`
+    outputs: dict[str, str] = field(
+        default_factory=dict
+    )  # name -> the metric that picks `best_<name>/`
     predictions: list[dict[str, Any]] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
-    timings: dict[str, float] = field(default_factory=dict)  # apart from `metrics`, which are the same in every run
+    timings: dict[str, float] = field(
+        default_factory=dict
+    )  # apart from `metrics`, which are the same in every run
     protocol: str = ""  # how the scores were taken, where a benchmark has several ways
-    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # heading -> rows, such as one per class
+    tables: dict[str, list[dict[str, Any]]] = field(
+        default_factory=dict
+    )  # heading -> rows, such as one per class
 
     def summary(self) -> str:
         return (
@@ -55,16 +61,30 @@ class Evaluation:
         ) + (f"; protocol: {self.protocol}" if self.protocol else "")
 
     def as_json(self) -> dict[str, Any]:
-        keys = ("split", "samples", "metrics", "main", "higher_is_better", "baseline", "baseline_name", "losses")
+        keys = (
+            "split",
+            "samples",
+            "metrics",
+            "main",
+            "higher_is_better",
+            "baseline",
+            "baseline_name",
+            "losses",
+        )
         optional = [key for key in ("protocol", "timings", "tables") if getattr(self, key)]
         return {key: getattr(self, key) for key in (*keys, *optional)}
 
     def improve(self, best: dict[str, dict[str, float]], step: int) -> list[str]:
         """Enter this evaluation into the table of best scores, and return the export folders that it wins."""
         won = []
-        for folder, metric in {"best": self.main, **{f"best_{k}": v for k, v in self.outputs.items()}}.items():
+        for folder, metric in {
+            "best": self.main,
+            **{f"best_{k}": v for k, v in self.outputs.items()},
+        }.items():
             score, sign = float(self.metrics[metric]), 1 if self.higher_is_better else -1
-            if math.isfinite(score) and (folder not in best or sign * score > sign * best[folder]["score"]):
+            if math.isfinite(score) and (
+                folder not in best or sign * score > sign * best[folder]["score"]
+            ):
                 best[folder] = {"step": step, "score": score}
                 won.append(folder)
         return won
@@ -84,11 +104,19 @@ def example_pictures(
     sections = {"Samples": list(badness)[::stride], "Worst": wrong[:_EXAMPLES]}
 
     draw_once = functools.cache(draw)
-    return [Picture(section, *draw_once(index)) for section, indices in sections.items() for index in indices]
+    return [
+        Picture(section, *draw_once(index))
+        for section, indices in sections.items()
+        for index in indices
+    ]
 
 
 def save_picture(
-    folder: Path, number: int, name: str, image: Image.Image, budget: ImageSource | int | None = None
+    folder: Path,
+    number: int,
+    name: str,
+    image: Image.Image,
+    budget: ImageSource | int | None = None,
 ) -> str:
     """Write a JPEG under `folder/pictures` and return its path from `folder`. `number` keeps names apart.
 
@@ -122,4 +150,6 @@ def for_viewing(image: Image.Image, longest: int = _LONGEST) -> Image.Image:
 
 
 def _shrunk(image: Image.Image, factor: float) -> Image.Image:
-    return image.resize((max(1, int(image.width * factor)), max(1, int(image.height * factor))), reducing_gap=2)
+    return image.resize(
+        (max(1, int(image.width * factor)), max(1, int(image.height * factor))), reducing_gap=2
+    )

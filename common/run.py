@@ -60,14 +60,20 @@ class Run:
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
-        self.problems: list[str] = []  # in `--mode check`, those of single samples, which then stop nothing
-        self.exported_with: list[Any] = []  # things with a `save_pretrained`, such as an image processor
+        self.problems: list[
+            str
+        ] = []  # in `--mode check`, those of single samples, which then stop nothing
+        self.exported_with: list[
+            Any
+        ] = []  # things with a `save_pretrained`, such as an image processor
         self.accelerator = make_accelerator(options)
         self.device: torch.device = self.accelerator.device
         self.is_main: bool = self.accelerator.is_main_process
         self.backend = choose_backend(self.accelerator, options)
         self._resolve_hardware_options()
-        self.draws = options.mode != "train" and options.save_pictures  # whether samples get files in pictures/
+        self.draws = (
+            options.mode != "train" and options.save_pictures
+        )  # whether samples get files in pictures/
         self._folder = OutputFolder(options, self.accelerator)
         self.output_dir = self._folder.path
         self._monitor = Monitor(self.output_dir, self.backend)
@@ -88,7 +94,9 @@ class Run:
     def __enter__(self) -> Run:
         try:
             self._reading.enter_context(files.guarded(self._folder.may_replace))
-            self._reading.enter_context(remembering(self.output_dir / ".inspected", self.accelerator))
+            self._reading.enter_context(
+                remembering(self.output_dir / ".inspected", self.accelerator)
+            )
             self._reading.enter_context(mapping_columns(self.options.columns))
             if self.options.mode == "predict":
                 self._reading.enter_context(without_splits())
@@ -110,7 +118,9 @@ class Run:
             elif isinstance(error, _Stopped):
                 if self.progress.step:
                     self._save()
-                log.info(f"stopped at step {self.progress.step} and saved; the same command resumes")
+                log.info(
+                    f"stopped at step {self.progress.step} and saved; the same command resumes"
+                )
             if isinstance(error, NonFinite):
                 error.args = (f"{error}; {self._exports.keep_last_good(self.progress.step)}",)
             if error is None or isinstance(error, _Stopped):
@@ -172,18 +182,27 @@ class Run:
         self._updater = Updater(self.backend, model.train(), optimizers, schedulers)
         self._checkpoints.schedulers = self._updater.schedulers
         if self.options.ema_decay:
-            self._exports.average = self._checkpoints.average = MovingAverage(self.backend, self.options.ema_decay)
+            self._exports.average = self._checkpoints.average = MovingAverage(
+                self.backend, self.options.ema_decay
+            )
 
-        log.info("parameters: " + ", ".join(f"{name} {size:,}" for name, size in self._updater.group_sizes.items()))
+        log.info(
+            "parameters: "
+            + ", ".join(f"{name} {size:,}" for name, size in self._updater.group_sizes.items())
+        )
         log.info(f"wrapper: {type(self.backend.model).__name__}")
         wrapped = iter(self.backend.optimizers)
-        return self.backend.model, *(next(wrapped) if isinstance(other, Optimizer) else other for other in others)
+        return self.backend.model, *(
+            next(wrapped) if isinstance(other, Optimizer) else other for other in others
+        )
 
     def length(self, train_set: Samples) -> tuple[int, int]:
         """Return the steps of one epoch and of the whole run."""
         per_epoch = len(train_set) // self.options.batch_size
         if per_epoch == 0:
-            raise UserError(f"--batch_size {self.options.batch_size} exceeds the {len(train_set)} training sample(s)")
+            raise UserError(
+                f"--batch_size {self.options.batch_size} exceeds the {len(train_set)} training sample(s)"
+            )
         return per_epoch, self.options.max_steps or self.options.epochs * per_epoch
 
     def steps(
@@ -211,17 +230,27 @@ class Run:
         save_every = per_epoch if options.save_every is None else options.save_every
         self._monitor.start(progress, total, per_epoch)
         self._stop.listen()
-        log.info(f"training on {len(train_set)} samples: {per_epoch} steps an epoch, {total} in all")
+        log.info(
+            f"training on {len(train_set)} samples: {per_epoch} steps an epoch, {total} in all"
+        )
 
-        if not progress.evaluated and (self._evaluation_due(progress.step) if progress.step else options.eval_first):
+        if not progress.evaluated and (
+            self._evaluation_due(progress.step) if progress.step else options.eval_first
+        ):
             yield self._make_step(progress.step, train_set, [])
-        batches = self._loaders.enter_context(self._training_batches(train_set, collate, range(progress.step, total)))
-        while progress.step < total and not self._resumption.out_of_patience(progress.evaluations_without_gain):
+        batches = self._loaders.enter_context(
+            self._training_batches(train_set, collate, range(progress.step, total))
+        )
+        while progress.step < total and not self._resumption.out_of_patience(
+            progress.evaluations_without_gain
+        ):
             if self._stop_signal:
                 raise _Stopped
             self._profiler.next_round(total - progress.step)
             stopwatch.restart()
-            step = self._make_step(progress.step + 1, train_set, list(islice(batches, self.backend.accumulation)))
+            step = self._make_step(
+                progress.step + 1, train_set, list(islice(batches, self.backend.accumulation))
+            )
             stopwatch.mark("data")
             yield step
             self._complete_step()
@@ -244,7 +273,9 @@ class Run:
         self._monitor.stopwatch.collect()
         log.info(f"a rehearsed step peaked at {peak_memory_gb(self.device):.1f} GB")
 
-    def backward(self, loss: Tensor | Mapping[str, Tensor], reduction: Literal["mean", "sum"] = "mean") -> None:
+    def backward(
+        self, loss: Tensor | Mapping[str, Tensor], reduction: Literal["mean", "sum"] = "mean"
+    ) -> None:
         """Back-propagate one micro-batch. A mapping holds the `loss` and any further terms to log.
 
         With "mean", the global batch's loss is the mean of the micro-batches' values; with "sum", their sum.
@@ -252,10 +283,14 @@ class Run:
         assert self._step is not None, "call run.backward inside `for step in run.steps(...)`"
         self._monitor.stopwatch.mark("forward")
         terms = {"loss": loss} if isinstance(loss, Tensor) else loss
-        self._updater.backward(terms, reduction == "sum", self._step.names[self._step.position], self.progress)
+        self._updater.backward(
+            terms, reduction == "sum", self._step.names[self._step.position], self.progress
+        )
         self._monitor.stopwatch.mark("backward")
 
-    def update(self, optimizer: Optimizer, schedule: Schedule | LRScheduler | None = None) -> dict[str, float]:
+    def update(
+        self, optimizer: Optimizer, schedule: Schedule | LRScheduler | None = None
+    ) -> dict[str, float]:
         """Check the loss, clip, and step the optimizer and its scheduler. Call this once for each optimizer.
 
         Return the global batch's terms, which have been read from the device anyway.
@@ -265,7 +300,9 @@ class Run:
             return {}
         outcome = self._updater.update(optimizer, schedule, self._stop.received(), self.progress)
         self._stop_signal = self._stop_signal or outcome.stop_signal
-        earlier = self._step_terms["loss"] if self._step.updates else 0.0  # a step's loss is the sum over its updates
+        earlier = (
+            self._step_terms["loss"] if self._step.updates else 0.0
+        )  # a step's loss is the sum over its updates
         self._step_terms |= outcome.terms | {"loss": earlier + outcome.terms["loss"]}
         self._step.updates += 1
         self._monitor.stopwatch.mark("update")
@@ -277,7 +314,11 @@ class Run:
     def evaluating(self) -> Iterator[Any]:
         """Yield the current model as a whole, ordinary module: in eval mode, without gradients, under autocast."""
         self._complete_step()
-        with self.backend.plain_model(self._exports.weights) as model, torch.no_grad(), self.backend.autocast():
+        with (
+            self.backend.plain_model(self._exports.weights) as model,
+            torch.no_grad(),
+            self.backend.autocast(),
+        ):
             if self._step is None:
                 yield model
                 return
@@ -285,7 +326,9 @@ class Run:
                 yield model
             self._exports.scored = copies[0] if copies else None
 
-    def predictions(self, samples: Samples, collate: Collate | None = None, about: str = "") -> Predictions:
+    def predictions(
+        self, samples: Samples, collate: Collate | None = None, about: str = ""
+    ) -> Predictions:
         """Return the writer for one pass over a dataset. Outside training, it goes on where the same command stopped.
 
         `about` is whatever else the rows depend on, besides the options, the files that they name and the samples.
@@ -293,7 +336,9 @@ class Run:
         journal = None
         if self.options.mode != "train":
             about += fingerprint_of(samples) or ""  # on every process, as they share the reading
-            subject = broadcast_object_list([self._outcome.subject(samples, about) if self.is_main else None])[0]
+            subject = broadcast_object_list(
+                [self._outcome.subject(samples, about) if self.is_main else None]
+            )[0]
             self._begin_result(subject)
             self._passes += 1
             journal = self.folder(UNFINISHED) / digest([subject, str(self._passes)])
@@ -310,7 +355,9 @@ class Run:
         """Return the rows of all processes, in the dataset's order. A sample may have any number of them."""
         return list(gather_object(list(rows)))
 
-    def save_picture(self, number: int, name: str, image: Image.Image, budget: ImageSource | int | None = None) -> str:
+    def save_picture(
+        self, number: int, name: str, image: Image.Image, budget: ImageSource | int | None = None
+    ) -> str:
         """Write the picture of sample `number`, no larger than the file `budget`. Return its path from the folder."""
         return save_picture(self.output_dir, number, name, image, budget)
 
@@ -322,14 +369,20 @@ class Run:
             return
         self._complete_step()
         progress = self.progress
-        won, progress.best = broadcast_object_list([result.improve(progress.best, progress.step), progress.best])
-        if _is_due(progress.step, self._eval_every):  # a closing evaluation must not count in a later, longer run
+        won, progress.best = broadcast_object_list(
+            [result.improve(progress.best, progress.step), progress.best]
+        )
+        if _is_due(
+            progress.step, self._eval_every
+        ):  # a closing evaluation must not count in a later, longer run
             progress.evaluations_without_gain = 0 if won else progress.evaluations_without_gain + 1
             score = broadcast_object_list([float(result.metrics[result.main])])[0]
             self._updater.note_score(score, result.higher_is_better)
         scores = describe(result.losses | result.metrics)
         log.info(f"step {progress.step} {result.split}: {scores}{' (best)' if won else ''}")
-        self._monitor.write_row(progress.step, "eval", result.losses | result.metrics | self._updater.rates())
+        self._monitor.write_row(
+            progress.step, "eval", result.losses | result.metrics | self._updater.rates()
+        )
         for name in won:
             self._exports.write(name, progress.step, result.summary())
         if self.is_main:
@@ -337,7 +390,10 @@ class Run:
         progress.evaluated = True
 
     def write_predictions(
-        self, rows: Iterable[dict[str, Any]], pictures: Sequence[Picture] = (), result: Evaluation | None = None
+        self,
+        rows: Iterable[dict[str, Any]],
+        pictures: Sequence[Picture] = (),
+        result: Evaluation | None = None,
     ) -> None:
         """Finish `--mode predict` or `--mode eval`: write predictions.jsonl, and a report that shows `pictures`."""
         self.accelerator.wait_for_everyone()  # the others may still be reading the unfinished rows
@@ -356,10 +412,18 @@ class Run:
         self._monitor.open_log()
         self.accelerator.wait_for_everyone()
 
-    def _batches(self, samples: Samples, collate: Collate | None, indices: Sequence[int]) -> Iterator[Any]:
-        size, processes = self.options.eval_batch_size or self._micro_batch, self.accelerator.num_processes
+    def _batches(
+        self, samples: Samples, collate: Collate | None, indices: Sequence[int]
+    ) -> Iterator[Any]:
+        size, processes = (
+            self.options.eval_batch_size or self._micro_batch,
+            self.accelerator.num_processes,
+        )
         requests = evaluation_requests(indices, size, self.accelerator.process_index, processes)
-        rounds, done = math.ceil(math.ceil(len(indices) / size) / processes), len(samples) - len(indices)
+        rounds, done = (
+            math.ceil(math.ceil(len(indices) / size) / processes),
+            len(samples) - len(indices),
+        )
         if done:
             log.info(f"going on after the {done} of {len(samples)} samples that are done")
 
@@ -367,8 +431,12 @@ class Run:
             for remaining in self._monitor.watch(rounds, len(samples), done):
                 if self.options.mode != "train":
                     self._profiler.next_round(remaining)
-                if self._step is not None or self._passes:  # an evaluation can outlast a scheduler's notice
-                    self._stop_signal = self._stop_signal or max(gather_object([int(self._stop.received())]))
+                if (
+                    self._step is not None or self._passes
+                ):  # an evaluation can outlast a scheduler's notice
+                    self._stop_signal = self._stop_signal or max(
+                        gather_object([int(self._stop.received())])
+                    )
                     if self._stop_signal:
                         raise _Stopped
                 yield from (batch for _, batch in islice(batches, 1))
@@ -389,21 +457,43 @@ class Run:
             options.num_workers = 0 if self.device.type == "cpu" else min(8, cores_per_process())
 
     def _load(self, samples: Samples, requests: Any, collate: Collate | None) -> Any:
-        return load(samples, requests, collate, self.options.seed, self.options.num_workers or 0, self.device)
+        return load(
+            samples,
+            requests,
+            collate,
+            self.options.seed,
+            self.options.num_workers or 0,
+            self.device,
+        )
 
     def _training_batches(self, train_set: Samples, collate: Collate | None, steps: range) -> Any:
-        place = self.accelerator.process_index, self.accelerator.num_processes, self.backend.accumulation
-        requests = training_requests(len(train_set), self.options.batch_size, self.options.seed, steps, *place)
+        place = (
+            self.accelerator.process_index,
+            self.accelerator.num_processes,
+            self.backend.accumulation,
+        )
+        requests = training_requests(
+            len(train_set), self.options.batch_size, self.options.seed, steps, *place
+        )
         return self._load(train_set, requests, collate)
 
     def _evaluation_due(self, number: int) -> bool:
         return number in (0, self._total) or _is_due(number, self._eval_every)
 
-    def _make_step(self, number: int, train_set: Samples, loaded: list[tuple[list[int], Any]]) -> Step:
+    def _make_step(
+        self, number: int, train_set: Samples, loaded: list[tuple[list[int], Any]]
+    ) -> Step:
         names = getattr(train_set, "names", None)
-        labels = [[f"#{i}" if names is None else str(names[i]) for i in indices] for indices, _ in loaded]
-        epoch, batches = max(number - 1, 0) // self.length(train_set)[0], [batch for _, batch in loaded]
-        self._step = Step(number, epoch, self._evaluation_due(number), batches, labels, self.backend)
+        labels = [
+            [f"#{i}" if names is None else str(names[i]) for i in indices] for indices, _ in loaded
+        ]
+        epoch, batches = (
+            max(number - 1, 0) // self.length(train_set)[0],
+            [batch for _, batch in loaded],
+        )
+        self._step = Step(
+            number, epoch, self._evaluation_due(number), batches, labels, self.backend
+        )
         return self._step
 
     def _complete_step(self) -> None:
@@ -426,12 +516,18 @@ class Run:
     def _finish(self, total: int) -> None:
         progress = self.progress
         if progress.step < total:
-            log.info(f"stopping early: {progress.evaluations_without_gain} evaluation(s) in a row without gain")
+            log.info(
+                f"stopping early: {progress.evaluations_without_gain} evaluation(s) in a row without gain"
+            )
         if progress.skipped_steps:
             log.info(f"{progress.skipped_steps} update(s) were skipped after an fp16 overflow")
         self._save()
-        self._exports.write("final", progress.step, self._outcome.own_score() if self.is_main else None)
-        self._folder.record({"step": progress.step, "evaluations_without_gain": progress.evaluations_without_gain})
+        self._exports.write(
+            "final", progress.step, self._outcome.own_score() if self.is_main else None
+        )
+        self._folder.record(
+            {"step": progress.step, "evaluations_without_gain": progress.evaluations_without_gain}
+        )
         for name, entry in progress.best.items():
             log.info(f"{self.output_dir / name}: {entry['score']:.4g} at step {entry['step']}")
         self._step = None

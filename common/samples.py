@@ -37,30 +37,41 @@ def refuse(problem: UserError) -> None:
     _collectors[-1].append(str(problem))
 
 
-def attempt_all(items: Sequence[Item], work: Callable[[Item], Checked]) -> list[Checked | UserError]:
+def attempt_all(
+    items: Sequence[Item], work: Callable[[Item], Checked]
+) -> list[Checked | UserError]:
     """Return `work(item)` for every item, or the `UserError` that it raised, using several threads."""
 
     def attempt(item: Item) -> Checked | UserError:
         try:
             return work(item)
         except UserError as error:
-            return UserError(str(error))  # without the frames, and the images, that the first one holds
+            return UserError(
+                str(error)
+            )  # without the frames, and the images, that the first one holds
 
     # Decoders release the interpreter's lock. A task for each of a million rows would take gigabytes.
     size = len(items) // 512 + 1
     with ThreadPoolExecutor(8) as pool:
-        parts = pool.map(lambda first: list(map(attempt, items[first : first + size])), range(0, len(items), size))
+        parts = pool.map(
+            lambda first: list(map(attempt, items[first : first + size])),
+            range(0, len(items), size),
+        )
         return [result for part in parts for result in part]
 
 
-def check_all(items: Sequence[Item], check: Callable[[Item], Checked], skip_bad: bool) -> list[Checked]:
+def check_all(
+    items: Sequence[Item], check: Callable[[Item], Checked], skip_bad: bool
+) -> list[Checked]:
     """Return `check(item)` for every item. One that raises `UserError` stops the run, or is left out and counted."""
     return usable(attempt_all(items, check), skip_bad)
 
 
 def usable(results: Sequence[Checked | UserError], skip_bad: bool) -> list[Checked]:
     """Return the results that are not errors, which stop the run or are counted."""
-    settle_problems([result for result in results if isinstance(result, UserError)], len(results), skip_bad)
+    settle_problems(
+        [result for result in results if isinstance(result, UserError)], len(results), skip_bad
+    )
     return [result for result in results if not isinstance(result, UserError)]
 
 
@@ -75,7 +86,9 @@ def settle_problems(problems: Sequence[UserError], total: int, skip_bad: bool) -
         return
     if not skip_bad or len(problems) == total:
         way_out = "" if len(problems) == total else "; --skip_bad_samples leaves those out"
-        raise UserError(f"{problems[0]} ({len(problems)} of {total} samples cannot be used{way_out})")
+        raise UserError(
+            f"{problems[0]} ({len(problems)} of {total} samples cannot be used{way_out})"
+        )
     for problem in problems:
         log.warning(f"skipped {problem}")
     log.warning(f"skipped {len(problems)} of {total} samples")
@@ -86,7 +99,9 @@ def require_split(splits: Collection[str], name: str, source: object, hint: str 
         raise UserError(f"{source} has no {name} split, only {' and '.join(splits)}{hint}")
 
 
-def hold_out(items: Sequence[Item], size: float, group: Callable[[Item], str]) -> tuple[list[Item], list[Item]]:
+def hold_out(
+    items: Sequence[Item], size: float, group: Callable[[Item], str]
+) -> tuple[list[Item], list[Item]]:
     """Return training and validation items. `size` counts groups, or is their share if below 1.
 
     The choice follows from the groups' names alone, so that no seed or file order leaks one side into the other.
@@ -94,13 +109,19 @@ def hold_out(items: Sequence[Item], size: float, group: Callable[[Item], str]) -
     groups = sorted({group(item) for item in items}, key=lambda name: digest([name]))
     count = max(1, round(size * len(groups) if size < 1 else size))
     if count >= len(groups):
-        raise UserError(f"--val_size {size:g} leaves none of the {len(groups)} sample(s) for training")
+        raise UserError(
+            f"--val_size {size:g} leaves none of the {len(groups)} sample(s) for training"
+        )
     held = set(groups[:count])
-    return [item for item in items if group(item) not in held], [item for item in items if group(item) in held]
+    return [item for item in items if group(item) not in held], [
+        item for item in items if group(item) in held
+    ]
 
 
 def digest(parts: Iterable[str | bytes]) -> str:
     hasher = hashlib.blake2b(digest_size=8)
     for part in parts:
-        hasher.update((part.encode(errors="backslashreplace") if isinstance(part, str) else part) + b"\0")
+        hasher.update(
+            (part.encode(errors="backslashreplace") if isinstance(part, str) else part) + b"\0"
+        )
     return hasher.hexdigest()

@@ -26,7 +26,9 @@ _MOST_SPLITS = 12  # different words in a column of splits
 def split_named(name: str, more_splits: Sequence[str] = ()) -> str | None:
     """Return "train", "val", "test" or one of `more_splits`, for any usual spelling, such as `Test_set`."""
     word = name.strip().lower()
-    return next((split for split in more_splits if split.lower() == word), None) or _usual_split(word)
+    return next((split for split in more_splits if split.lower() == word), None) or _usual_split(
+        word
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -66,19 +68,28 @@ def splits_of_cells(cells: Sequence[Any], source: object) -> list[str | None]:
     return [next(remaining) if cell else "train" for cell in cells]
 
 
-def split_column(columns: Mapping[str, Sequence[Any]], source: object, more_splits: Sequence[str] = ()) -> str | None:
+def split_column(
+    columns: Mapping[str, Sequence[Any]], source: object, more_splits: Sequence[str] = ()
+) -> str | None:
     """Return the name of the column that holds splits, in a table that has none named `split`."""
     found = {}
     for name, cells in columns.items():
         filled = [cell for cell in cells if cell not in (None, "")]
-        if re.fullmatch(r"is_?(train|val|test)\w*|train|test", name) and len(set(map(str, filled))) == 2:
+        if (
+            re.fullmatch(r"is_?(train|val|test)\w*|train|test", name)
+            and len(set(map(str, filled))) == 2
+        ):
             raise UserError(
                 f"{source}: the column `{name}` marks a split; replace it by `split`, of train, val or test"
             )
         if _holds_splits(name, filled, more_splits):
-            found[name] = [isinstance(cell, str) and split_named(cell, more_splits) for cell in cells]
+            found[name] = [
+                isinstance(cell, str) and split_named(cell, more_splits) for cell in cells
+            ]
     if any(splits != next(iter(found.values())) for splits in found.values()):
-        raise UserError(f"{source}: {' and '.join(found)} all hold splits; choose one with --columns split=COLUMN")
+        raise UserError(
+            f"{source}: {' and '.join(found)} all hold splits; choose one with --columns split=COLUMN"
+        )
     return next(iter(found), None)
 
 
@@ -91,4 +102,8 @@ def _holds_splits(name: str, cells: Sequence[Any], more_splits: Sequence[str]) -
     if "train" not in splits.values():
         return bool(splits.keys() - {"valid", "dev"})  # alone, these two are more often a status
     mostly_splits = 2 * sum(words[word] for word in splits) > len(cells)
-    return name in _USUAL_COLUMNS or len(set(splits.values())) > 1 or (mostly_splits and len(words) > 1)
+    return (
+        name in _USUAL_COLUMNS
+        or len(set(splits.values())) > 1
+        or (mostly_splits and len(words) > 1)
+    )

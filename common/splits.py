@@ -49,7 +49,9 @@ class Splitter(Generic[Item]):
     """The rules for one kind of sample, checked or not. Every process must make the same calls."""
 
     name: Callable[[Item], str]
-    files: Callable[[Item], Iterable[ImageSource]]  # two samples are the same if they share the content of any
+    files: Callable[
+        [Item], Iterable[ImageSource]
+    ]  # two samples are the same if they share the content of any
     group: Callable[[Item], str] | None = None  # what is held out together (default: the name)
     benchmark: bool = False  # an official split stays as it is, and its overlap is reported
 
@@ -90,7 +92,11 @@ class Splitter(Generic[Item]):
             elif _allowed:
                 log.warning(f"the score is too good, as {overlap}")
             else:
-                refuse(UserError(f"{source}: {overlap}. Keep each file, with all its labels, in one split"))
+                refuse(
+                    UserError(
+                        f"{source}: {overlap}. Keep each file, with all its labels, in one split"
+                    )
+                )
 
     def hold_out(self, items: Sequence[Item], size: float) -> tuple[list[Item], list[Item]]:
         """Return training and validation items, with whole groups and identical files on one side."""
@@ -104,7 +110,9 @@ class Splitter(Generic[Item]):
 
         # Groups that share a file become one, under the first of their names.
         owners: dict[str, str] = {}
-        for group, contents in zip(groups, self.contents(items), strict=True) if not _allowed else []:
+        for group, contents in (
+            zip(groups, self.contents(items), strict=True) if not _allowed else []
+        ):
             for content in contents:
                 first, second = sorted((leader(group), leader(owners.setdefault(content, group))))
                 leaders[second] = first
@@ -113,7 +121,9 @@ class Splitter(Generic[Item]):
             sides = hold_out(range(len(items)), size, lambda index: leader(groups[index]))
         except UserError as error:
             joined = any(group != leader(group) for group in leaders)
-            raise UserError(f"{error}{'; identical files count as one' if joined else ''}") from None
+            raise UserError(
+                f"{error}{'; identical files count as one' if joined else ''}"
+            ) from None
         train, val = ([items[index] for index in side] for side in sides)
         if _allowed:
             self.require_apart({"train": train, "val": val}, "")
@@ -129,31 +139,51 @@ class Splitter(Generic[Item]):
             result["train"], result["val"] = self.hold_out(result["train"], val_size)
         return result
 
-    def unseen(self, items: Sequence[Item], split: str, model: Provenance, training: Sequence[Item] = ()) -> list[Item]:
+    def unseen(
+        self, items: Sequence[Item], split: str, model: Provenance, training: Sequence[Item] = ()
+    ) -> list[Item]:
         """Return the items that the model was not trained on. A benchmark keeps those that its `training` has too."""
         seen = self._seen(items, model)
         if (self.benchmark or _allowed) and any(seen):
             official = set(self.all_contents(training))
-            seen = [was and official.isdisjoint(own) for was, own in zip(seen, self.contents(items), strict=True)]
+            seen = [
+                was and official.isdisjoint(own)
+                for was, own in zip(seen, self.contents(items), strict=True)
+            ]
         if items and all(seen):
             raise UserError(
                 f"the model was trained on all {len(items)} {split} sample(s), such as {self.name(items[0])}, so none "
                 "is held out. Give other data; --mode eval --split train scores a training split"
             )
         if any(seen):
-            log.warning(f"left out {sum(seen)} of {len(items)} {split} samples, which the model was trained on")
+            log.warning(
+                f"left out {sum(seen)} of {len(items)} {split} samples, which the model was trained on"
+            )
         return [item for item, was in zip(items, seen, strict=True) if not was]
 
     def for_evaluation(
-        self, splits: Mapping[str, Sequence[Item]], asked: str | None, val_size: float, model: Provenance, source: str
+        self,
+        splits: Mapping[str, Sequence[Item]],
+        asked: str | None,
+        val_size: float,
+        model: Provenance,
+        source: str,
     ) -> Chosen[Item]:
         """Return the split `asked` for, or else the test split, the validation split or all that is new to the model.
 
         `splits` are as the data gives them, with nothing held out.
         """
         self.require_apart(splits, source)
-        held_out = [name for name in ("test", "val", *splits) if name in splits and not name.startswith("train")]
-        split = asked or next(iter(held_out), None) or (None if "train" in splits else next(iter(splits)))
+        held_out = [
+            name
+            for name in ("test", "val", *splits)
+            if name in splits and not name.startswith("train")
+        ]
+        split = (
+            asked
+            or next(iter(held_out), None)
+            or (None if "train" in splits else next(iter(splits)))
+        )
         training = list(splits.get("train", []))
 
         if "train" in splits and "val" not in splits and split in (None, "train", "val"):
@@ -162,7 +192,9 @@ class Splitter(Generic[Item]):
         if str(split).startswith("train"):
             return Chosen(str(split), list(splits[str(split)]), training)
         official = training if self.benchmark else []
-        return Chosen(str(split), self.unseen(splits[str(split)], str(split), model, official), training)
+        return Chosen(
+            str(split), self.unseen(splits[str(split)], str(split), model, official), training
+        )
 
     def _divide(
         self, items: list[Item], asked: str | None, val_size: float, model: Provenance, source: str
@@ -189,10 +221,16 @@ class Splitter(Generic[Item]):
         return Chosen(asked or "all", items, [])
 
     def _seen(self, items: Sequence[Item], model: Provenance) -> list[bool]:
-        return list(map(model.has_seen, self.contents(items))) if model.samples else [False] * len(items)
+        return (
+            list(map(model.has_seen, self.contents(items)))
+            if model.samples
+            else [False] * len(items)
+        )
 
 
-def fitted(own: Item | None, stored: Item | None, on_scored: Callable[[], Item], name: str) -> tuple[Item, str]:
+def fitted(
+    own: Item | None, stored: Item | None, on_scored: Callable[[], Item], name: str
+) -> tuple[Item, str]:
     """Return a baseline and its name: that of the data's `own` training samples, or else the model's `stored` one.
 
     With neither, it is fitted on the scored samples, which flatters it, and the name says so.

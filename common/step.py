@@ -36,14 +36,23 @@ class Step:
         for position, batch in enumerate(self.batches):
             self.position = position
             # Dropout then needs no stored state, and a second pass before the update draws the same masks.
-            reseed(seed, DROPOUT, self.number, self.updates, first + position, device=accelerator.device)
+            reseed(
+                seed,
+                DROPOUT,
+                self.number,
+                self.updates,
+                first + position,
+                device=accelerator.device,
+            )
             with self._backend.micro_batch(last=position == len(self.batches) - 1):
                 yield batch
 
     def sum(self, values: Iterable[Tensor]) -> Tensor:
         """Return the sum over the global batch, in fp32 and without gradient, of a tensor for each of `batches`."""
         zero = torch.zeros((), device=self._backend.accelerator.device)
-        total: Tensor = self._backend.accelerator.reduce(sum((v.detach().float().sum() for v in values), zero), "sum")
+        total: Tensor = self._backend.accelerator.reduce(
+            sum((v.detach().float().sum() for v in values), zero), "sum"
+        )
         return total
 
     def concat(self, rows: Tensor) -> Tensor:
@@ -64,7 +73,9 @@ class Step:
 class _Concat(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
-        parts = [torch.empty_like(rows.contiguous()) for _ in range(torch.distributed.get_world_size())]
+        parts = [
+            torch.empty_like(rows.contiguous()) for _ in range(torch.distributed.get_world_size())
+        ]
         torch.distributed.all_gather(parts, rows.contiguous())
         return torch.cat(parts)
 

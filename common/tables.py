@@ -20,7 +20,16 @@ from .split_names import split_column, split_named, splits_of_cells, splits_of_p
 from .weights import looks_like_hub_id
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".parquet"})
-_LABELS = ("label", "class", "category", "action", "phrase", "text", "caption", "sentence")  # may say train
+_LABELS = (
+    "label",
+    "class",
+    "category",
+    "action",
+    "phrase",
+    "text",
+    "caption",
+    "sentence",
+)  # may say train
 
 _their_names: dict[str, str] = {}  # a column's name in the recipe -> its name in the user's table
 _unsplit: list[bool] = []
@@ -33,7 +42,9 @@ def mapping_columns(pairs: Sequence[str]) -> Iterator[None]:
         for pair in pairs:
             ours, _, theirs = map(tidy_name, pair.partition("="))
             if not (ours and theirs):
-                raise UserError(f"--columns {pair}: expected NAME=YOUR_COLUMN, such as image=file_name")
+                raise UserError(
+                    f"--columns {pair}: expected NAME=YOUR_COLUMN, such as image=file_name"
+                )
             _their_names[ours] = theirs
         yield
     finally:
@@ -86,7 +97,10 @@ class _StoredImage:
 
 
 def read_table(
-    source: str, image_aliases: Sequence[str] = (), more_splits: Sequence[str] = (), image_column: str = "image"
+    source: str,
+    image_aliases: Sequence[str] = (),
+    more_splits: Sequence[str] = (),
+    image_column: str = "image",
 ) -> Iterator[Row]:
     """Yield the rows of a table that has an `image` column: of paths from the table's folder, or of pictures.
 
@@ -102,9 +116,18 @@ def read_table(
     for where, split, values, table, part, index in _records(source, known, more_splits):
         column = next(name for name in known if name in values)
         cell = values.pop(column)
-        values = {name: _plain(value) if isinstance(value, str) else value for name, value in values.items()}
+        values = {
+            name: _plain(value) if isinstance(value, str) else value
+            for name, value in values.items()
+        }
         if isinstance(cell, dict) and (cell.get("bytes") or cell.get("path")):
-            yield Row(where, split, values, _StoredImage(table, column, index, where), f"{part or 'row'}_{index + 1}")
+            yield Row(
+                where,
+                split,
+                values,
+                _StoredImage(table, column, index, where),
+                f"{part or 'row'}_{index + 1}",
+            )
         elif cell and isinstance(cell, str):
             name = cell.strip().replace("\\", "/")
             yield Row(where, split, values, files.spelled(folder / name), name)
@@ -112,7 +135,9 @@ def read_table(
             refuse(UserError(f"{where}: `{column}` must name a file"))
 
 
-def read_records(source: str, known_columns: Sequence[str]) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
+def read_records(
+    source: str, known_columns: Sequence[str]
+) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
     """Yield the place, split and cells of each row of a table that has any of `known_columns`. Any cell may be empty.
 
     Class labels come as their names, and stored pictures and videos undecoded, as their `bytes` and `path`.
@@ -134,31 +159,56 @@ def _records(source: str, known: Sequence[str], more_splits: Sequence[str]) -> I
 
     splits = f"{', '.join(['train', 'val', *more_splits])} or test"
     parts = _open(source, [*known, *_their_names.values()])
-    if not _unsplit and (unknown := [part for part in parts if part and not split_named(part, more_splits)]):
+    if not _unsplit and (
+        unknown := [part for part in parts if part and not split_named(part, more_splits)]
+    ):
         raise UserError(f"{source}: split `{unknown[0]}` is not {splits}")
     for part, (table, lines) in parts.items():
         table = _renamed(table, source).with_format("arrow")
         if not set(known) & set(table.column_names):
             listed = ", ".join(table.column_names)
             raise UserError(f"{source}: no `{known[0]}` column among {listed}; {_hint(known[0])}")
-        classes = {name: kind.names for name, kind in table.features.items() if isinstance(kind, datasets.ClassLabel)}
-        marks = [""] * len(table) if _unsplit else _split_marks(table, part, classes, known, source, more_splits)
+        classes = {
+            name: kind.names
+            for name, kind in table.features.items()
+            if isinstance(kind, datasets.ClassLabel)
+        }
+        marks = (
+            [""] * len(table)
+            if _unsplit
+            else _split_marks(table, part, classes, known, source, more_splits)
+        )
         unmarked_is_unclear = "train" in {split_named(mark, more_splits) for mark in set(marks)}
-        for index, values in enumerate(row for batch in table.iter(256) for row in batch.to_pylist()):
-            where = f"{source}, " + (f"line {lines[index]}" if lines else f"{part} row {index + 1}".strip())
+        for index, values in enumerate(
+            row for batch in table.iter(256) for row in batch.to_pylist()
+        ):
+            where = f"{source}, " + (
+                f"line {lines[index]}" if lines else f"{part} row {index + 1}".strip()
+            )
             for name, labels in classes.items():
                 values[name] = None if values[name] in (None, -1) else labels[values[name]]
             values.pop("split", None)
             if marks[index] and not split_named(marks[index], more_splits):
                 refuse(UserError(f"{where}: split `{marks[index]}` is not {splits}"))
             elif not marks[index] and unmarked_is_unclear:
-                refuse(UserError(f"{where}: the split is empty, while other rows say train; write {splits}"))
+                refuse(
+                    UserError(
+                        f"{where}: the split is empty, while other rows say train; write {splits}"
+                    )
+                )
             else:
-                yield _Record(where, split_named(marks[index], more_splits), values, table, part, index)
+                yield _Record(
+                    where, split_named(marks[index], more_splits), values, table, part, index
+                )
 
 
 def _split_marks(
-    table: Any, part: str, classes: dict[str, list[str]], known: Sequence[str], source: str, more_splits: Sequence[str]
+    table: Any,
+    part: str,
+    classes: dict[str, list[str]],
+    known: Sequence[str],
+    source: str,
+    more_splits: Sequence[str],
 ) -> list[str]:
     """Return what names each row's split, or "": a column, the table's part, or else a folder in the row's path."""
     import pyarrow
@@ -167,7 +217,11 @@ def _split_marks(
     for name, kind in zip(table.column_names, table.data.schema.types, strict=True):
         if not pyarrow.types.is_nested(kind) and not pyarrow.types.is_binary(kind):
             cells = table.select_columns(name)[:].column(0).to_pylist()
-            columns[name] = [None if c in (None, -1) else classes[name][c] for c in cells] if name in classes else cells
+            columns[name] = (
+                [None if c in (None, -1) else classes[name][c] for c in cells]
+                if name in classes
+                else cells
+            )
 
     column = "split" if "split" in columns else None
     if column is None and not part:  # the parts of a Hub dataset outrank what its columns recall
@@ -176,7 +230,9 @@ def _split_marks(
     if column is not None:
         return [str(cell or part) for cell in columns[column]]
 
-    named = part or any(split_named(word, more_splits) for word in re.findall("[A-Za-z]+", Path(source).stem))
+    named = part or any(
+        split_named(word, more_splits) for word in re.findall("[A-Za-z]+", Path(source).stem)
+    )
     paths = [columns[name] for name in known if name in columns]
     if named or not paths:
         return [part] * len(table)
@@ -192,9 +248,13 @@ def _renamed(table: Any, source: str) -> Any:
     names = tidy_names(table.column_names, source)
     for ours, theirs in _their_names.items():
         if theirs not in names and ours not in names:
-            raise UserError(f"{source}: --columns names `{theirs}`, which is not among {', '.join(names)}")
+            raise UserError(
+                f"{source}: --columns names `{theirs}`, which is not among {', '.join(names)}"
+            )
     taken = {theirs: ours for ours, theirs in _their_names.items() if theirs in names}
-    names = [taken.get(name) or (f"unused_{name}" if name in taken.values() else name) for name in names]
+    names = [
+        taken.get(name) or (f"unused_{name}" if name in taken.values() else name) for name in names
+    ]
     return table.rename_columns(dict(zip(table.column_names, names, strict=True)))
 
 
@@ -212,7 +272,9 @@ def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]
     suffix = path.suffix.lower() if path.is_file() else ""
     try:
         if suffix in (".csv", ".tsv", ".json", ".jsonl"):
-            columns, lines = read_columns(path, known) if suffix.endswith("sv") else _read_json_columns(path)
+            columns, lines = (
+                read_columns(path, known) if suffix.endswith("sv") else _read_json_columns(path)
+            )
             return {"": (datasets.Dataset.from_dict(columns), lines)}
         if suffix == ".parquet":
             loaded = datasets.Dataset.from_parquet(str(path))
@@ -221,11 +283,21 @@ def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]
         elif is_table(source):
             loaded = datasets.load_dataset(source)
         else:
-            raise UserError(f"{source}: {'not a table or a folder' if path.exists() else 'no such file or folder'}")
+            raise UserError(
+                f"{source}: {'not a table or a folder' if path.exists() else 'no such file or folder'}"
+            )
     except UserError as error:
-        raise UserError(f"{error}; {_hint(known[0])}" if "no header row" in str(error) else str(error)) from None
-    except Exception as error:  # Arrow's, the Hub's and the library's own errors have no common base
-        what = "not a readable table" if path.exists() else "not a local path, and the Hub did not give it"
+        raise UserError(
+            f"{error}; {_hint(known[0])}" if "no header row" in str(error) else str(error)
+        ) from None
+    except (
+        Exception
+    ) as error:  # Arrow's, the Hub's and the library's own errors have no common base
+        what = (
+            "not a readable table"
+            if path.exists()
+            else "not a local path, and the Hub did not give it"
+        )
         raise UserError(f"{source}: {what} ({first_line(error)})") from None
     if not isinstance(loaded, datasets.DatasetDict):
         return {"": (loaded, [])}
@@ -243,7 +315,13 @@ def _folder_rows(root: Path) -> Iterator[Row]:
         if split:  # the class is below the split's folder, or else just above it
             place = next(place for place, folder in enumerate(folders) if split_named(folder))
             folders = folders[place + 1 :] or folders[:place][::-1]
-        yield Row(f"{root}, row {number}", split, {"label": _plain(folders[0]) if folders else None}, root / name, name)
+        yield Row(
+            f"{root}, row {number}",
+            split,
+            {"label": _plain(folders[0]) if folders else None},
+            root / name,
+            name,
+        )
 
 
 def _read_json_columns(path: Path) -> tuple[Columns, list[int]]:
@@ -259,16 +337,26 @@ def _read_json_columns(path: Path) -> tuple[Columns, list[int]]:
                 try:
                     rows.append(json.loads(line))
                 except json.JSONDecodeError as error:
-                    raise UserError(f"{path}, line {number}: not one JSON object per line ({error.msg})") from None
+                    raise UserError(
+                        f"{path}, line {number}: not one JSON object per line ({error.msg})"
+                    ) from None
                 except RecursionError:
                     raise UserError(f"{path}, line {number}: nested too deeply") from None
                 lines.append(number)
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{path}: expected JSON objects, one for each row")
-    columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+    columns = {
+        name: [row.get(name) for row in rows]
+        for name in dict.fromkeys(name for row in rows for name in row)
+    }
     for name, column in columns.items():
         try:
             pyarrow.array(column)
-        except (pyarrow.ArrowException, OverflowError):  # of mixed types: as text, each cell is judged with its row
-            columns[name] = [cell if isinstance(cell, str | None) else json.dumps(cell) for cell in column]
+        except (
+            pyarrow.ArrowException,
+            OverflowError,
+        ):  # of mixed types: as text, each cell is judged with its row
+            columns[name] = [
+                cell if isinstance(cell, str | None) else json.dumps(cell) for cell in column
+            ]
     return columns, lines

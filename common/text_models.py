@@ -21,19 +21,32 @@ def describe_text_model(source: str) -> tuple[dict[str, Any], Any]:
     with opening(source, "a text model") as name:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up when the files are missing
-        raise UserError(f"--text_encoder {source}: it has no vocabulary (vocab.txt or {TOKENIZER_FILE})")
+    if len(tokenizer) <= len(
+        tokenizer.all_special_ids
+    ):  # transformers makes one up when the files are missing
+        raise UserError(
+            f"--text_encoder {source}: it has no vocabulary (vocab.txt or {TOKENIZER_FILE})"
+        )
     return config.to_diff_dict() | {"model_type": config.model_type}, tokenizer
 
 
-def build_text_model(settings: Mapping[str, Any], max_tokens: int, dropout: float | None = None) -> Any:
+def build_text_model(
+    settings: Mapping[str, Any], max_tokens: int, dropout: float | None = None
+) -> Any:
     """Return an untrained encoder, without a pooler. `dropout` replaces the config's rates."""
     config = transformers.AutoConfig.for_model(**settings)
-    for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout"):
+    for name in (
+        "hidden_dropout_prob",
+        "attention_probs_dropout_prob",
+        "dropout",
+        "attention_dropout",
+    ):
         if dropout is not None and hasattr(config, name):
             setattr(config, name, dropout)
     if config.is_encoder_decoder:
-        raise UserError(f"the text encoder must be like BERT; {config.model_type} is an encoder and a decoder")
+        raise UserError(
+            f"the text encoder must be like BERT; {config.model_type} is an encoder and a decoder"
+        )
     if max_tokens > getattr(config, "max_position_embeddings", max_tokens):
         raise UserError(
             f"{max_tokens} tokens are asked for, but the text encoder reads {config.max_position_embeddings}"
@@ -46,10 +59,14 @@ def build_text_model(settings: Mapping[str, Any], max_tokens: int, dropout: floa
 def read_text_model(source: str) -> dict[str, Tensor]:
     """Return the pretrained tensors."""
     with opening(source, "a text model") as name:
-        model, report = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+        model, report = transformers.AutoModel.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True
+        )
     # Left out, the tensors that transformers has made up fail the strict load.
     made_up = ("pooler.", *report["missing_keys"])
-    return {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(made_up)}
+    return {
+        name: tensor for name, tensor in model.state_dict().items() if not name.startswith(made_up)
+    }
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -68,7 +85,9 @@ def load_tokenizer(folder: Path) -> Any:
 
 def token_ids(tokenizer: Any, sentences: Sequence[str]) -> list[list[int]]:
     """Return each whole sentence's ids, with the tokenizer's start and end marks."""
-    ids: list[list[int]] = tokenizer([encodable(sentence) for sentence in sentences], verbose=False)["input_ids"]
+    ids: list[list[int]] = tokenizer(
+        [encodable(sentence) for sentence in sentences], verbose=False
+    )["input_ids"]
     return ids
 
 

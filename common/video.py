@@ -17,9 +17,16 @@ from PIL import Image
 from . import files
 from .errors import UserError, first_line
 
-VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"})
+VIDEO_SUFFIXES = frozenset(
+    {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
+)
 _PATIENCE_SECONDS = 60.0  # for one read, after which the file counts as unreadable
-_SEEK_RETREATS = (0, 2, 16, math.inf)  # some containers land after the time asked for, and need a longer run-up
+_SEEK_RETREATS = (
+    0,
+    2,
+    16,
+    math.inf,
+)  # some containers land after the time asked for, and need a longer run-up
 _thread = threading.local()
 
 
@@ -38,7 +45,9 @@ def read_frames(path: Path) -> Iterator[Image.Image]:
                 count += 1
                 yield _upright(frame)
         except av.FFmpegError as error:
-            raise UserError(f"{path}: not a readable video after frame {count} ({first_line(error)})") from None
+            raise UserError(
+                f"{path}: not a readable video after frame {count} ({first_line(error)})"
+            ) from None
     if not count:
         raise UserError(f"{path}: holds no video frames")
 
@@ -58,7 +67,9 @@ def sample_frames(path: Path, start: float, fps: float) -> Iterator[Image.Image]
                 yield picture
             shown, end = frame, time + length
         if shown is not None and start < end - 1e-6:
-            yield from itertools.repeat(_upright(shown), max(1, int((end - start) * fps + 0.500001)) - slot)
+            yield from itertools.repeat(
+                _upright(shown), max(1, int((end - start) * fps + 0.500001)) - slot
+            )
 
 
 def duration(path: Path) -> float:
@@ -68,7 +79,9 @@ def duration(path: Path) -> float:
             return float(stream.duration * stream.time_base)
         if stream.container.duration:
             return float(stream.container.duration / 1e6)
-        if not (end := max((time + length for time, length, _ in _timed_frames(stream, 0)), default=0.0)):
+        if not (
+            end := max((time + length for time, length, _ in _timed_frames(stream, 0)), default=0.0)
+        ):
             raise UserError(f"{path}: holds no video frames")
         return end
 
@@ -78,11 +91,15 @@ def write_video(path: Path, frames: Iterable[Image.Image], fps: float, **setting
     import av
 
     with files.atomic(path) as draft, av.open(str(draft), "w", format="mp4") as container:
-        stream: Any = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options=settings)
+        stream: Any = container.add_stream(
+            "libx264", Fraction(fps).limit_denominator(1001), options=settings
+        )
         for number, frame in enumerate(frames):
             if number == 0:
                 stream.width, stream.height = (side + side % 2 for side in frame.size)
-            container.mux(stream.encode(av.VideoFrame.from_image(frame.resize((stream.width, stream.height)))))
+            container.mux(
+                stream.encode(av.VideoFrame.from_image(frame.resize((stream.width, stream.height))))
+            )
         container.mux(stream.encode())
 
 
@@ -110,11 +127,16 @@ def opened(path: Path) -> Iterator[Any]:
     settings = {"protocol_whitelist": "file"}
     try:
         with av.open(
-            str(path.resolve()), options=settings, timeout=_PATIENCE_SECONDS, metadata_errors="replace"
+            str(path.resolve()),
+            options=settings,
+            timeout=_PATIENCE_SECONDS,
+            metadata_errors="replace",
         ) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise UserError(f"{path}: holds no video frames")
-            container.streams.video[0].codec_context.thread_count = 1  # loader workers are the parallelism
+            container.streams.video[
+                0
+            ].codec_context.thread_count = 1  # loader workers are the parallelism
             yield container.streams.video[0]
     except av.FFmpegError as error:
         raise UserError(f"{path}: not a readable video ({first_line(error)})") from None
@@ -139,7 +161,9 @@ def _timed_frames(stream: Any, start: float) -> Iterator[tuple[float, float, Any
         stream.container.seek(origin + int(target / unit) if target else 0, stream=stream)
         frames = decoded()
         first = next(frames, None)
-        if target == 0 or (first is not None and first[2].pts is not None and first[0] <= start + 1e-6):
+        if target == 0 or (
+            first is not None and first[2].pts is not None and first[0] <= start + 1e-6
+        ):
             yield from itertools.chain([first] if first else [], frames)
             return
 

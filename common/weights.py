@@ -50,13 +50,17 @@ def describe_source(source: str | Path) -> str:
         name = f"{name} from {address.hostname}"
     elif not Path(source).expanduser().exists() and looks_like_hub_id(str(source)):
         name = str(source)
-    licence = next((licence for pattern, licence in _LICENCES.items() if re.search(pattern, name)), None)
+    licence = next(
+        (licence for pattern, licence in _LICENCES.items() if re.search(pattern, name)), None
+    )
     return f"{name} ({licence or 'see its own licence'})"
 
 
 def is_foreign_file(path: Path) -> bool:
     """Return whether `path` is a checkpoint on its own, such as a paper's, and not part of an export."""
-    return path.is_file() and not (path.name == "model.safetensors" and path.with_name("config.json").is_file())
+    return path.is_file() and not (
+        path.name == "model.safetensors" and path.with_name("config.json").is_file()
+    )
 
 
 def fetch_folder(source: str, *more_files: str) -> Path:
@@ -66,7 +70,9 @@ def fetch_folder(source: str, *more_files: str) -> Path:
         return path.parent
     if path.is_dir():
         if not (path / "config.json").exists() and (path / "best").is_dir():
-            raise UserError(f"{source} is a run's folder; the models are in {path / 'best'} and {path / 'final'}")
+            raise UserError(
+                f"{source} is a run's folder; the models are in {path / 'best'} and {path / 'final'}"
+            )
         return path
     if not looks_like_hub_id(source):
         raise UserError(f"{source}: no such {'folder' if path.exists() else 'file or folder'}")
@@ -111,9 +117,13 @@ def _read(path: Path) -> Any:
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):
             safe = path.suffix == ".safetensors"
-            return load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
+            return (
+                load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
+            )
     except pickle.UnpicklingError:
-        raise UserError(f"{path}: not a checkpoint, or it holds pickled objects, which are never loaded") from None
+        raise UserError(
+            f"{path}: not a checkpoint, or it holds pickled objects, which are never loaded"
+        ) from None
     except Exception as error:  # a file cut short fails in many ways
         raise UserError(f"{path}: not a readable checkpoint ({first_line(error)})") from None
 
@@ -121,8 +131,14 @@ def _read(path: Path) -> Any:
 def _named(content: Any, path: Path, keys: tuple[str, ...]) -> dict[str, Tensor]:
     if isinstance(content, Mapping):
         content = next((content[key] for key in keys if key in content), content)
-    if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):
-        raise UserError(f"{path}: expected named tensors" + (f", bare or under `{keys[0]}`" if keys else ""))
+    if (
+        not isinstance(content, Mapping)
+        or not content
+        or not all(isinstance(v, Tensor) for v in content.values())
+    ):
+        raise UserError(
+            f"{path}: expected named tensors" + (f", bare or under `{keys[0]}`" if keys else "")
+        )
     return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}
 
 

@@ -31,28 +31,46 @@ def list_everything() -> None:
     # The scripts are read, not imported, which would take seconds.
     print("Recipes")
     for name, script in SCRIPTS.items():
-        summary = (ast.get_docstring(ast.parse(script.read_bytes())) or "").partition("\n")[0].partition(" docs/")[0]
+        summary = (
+            (ast.get_docstring(ast.parse(script.read_bytes())) or "")
+            .partition("\n")[0]
+            .partition(" docs/")[0]
+        )
         print(f"  {name}: {summary}\n    presets: {', '.join(presets_of(script))}")
     print("\nHardware configs")
     for path in sorted([*CONFIGS.glob("*.yaml"), *CONFIGS.glob("*.sh")]):
-        summary = next(line for line in path.read_text(encoding="utf-8").splitlines() if line.startswith("# "))
+        summary = next(
+            line for line in path.read_text(encoding="utf-8").splitlines() if line.startswith("# ")
+        )
         print(f"  {path.name}: {summary[2:]}")
 
 
 def copy(name: str, target: Path) -> None:
     """Write the script, its folder and the hardware configs. The copy imports that folder, and our `common`."""
     script, folder = SCRIPTS[name], folder_of(SCRIPTS[name])
-    sources = [script, *(path for path in (folder.rglob("*") if folder else []) if path.suffix in (".py", ".yaml"))]
+    sources = [
+        script,
+        *(
+            path
+            for path in (folder.rglob("*") if folder else [])
+            if path.suffix in (".py", ".yaml")
+        ),
+    ]
     copies = {target / source.relative_to(HERE): source for source in sources}
     if taken := [path for path in copies if path.exists()]:
         sys.exit(f"error: {taken[0]} exists already; nothing was copied")
     for path, source in copies.items():
         text = source.read_text(encoding="utf-8").replace(f"recipes/{script.name}", script.name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text.replace(f"recipes.{folder.name}", folder.name) if folder else text, encoding="utf-8")
+        path.write_text(
+            text.replace(f"recipes.{folder.name}", folder.name) if folder else text,
+            encoding="utf-8",
+        )
     (target / CONFIGS.name).mkdir(exist_ok=True)
     for source in [*CONFIGS.glob("*.yaml"), *CONFIGS.glob("*.sh")]:
-        if not (target / CONFIGS.name / source.name).exists():  # an earlier copy's may have been edited
+        if not (
+            target / CONFIGS.name / source.name
+        ).exists():  # an earlier copy's may have been edited
             shutil.copy(source, target / CONFIGS.name)
     print(f"Copied to {target}. There, run: accelerate launch {script.name}")
 
@@ -61,12 +79,16 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m recipes", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="show the recipes, their presets and the hardware configs")
-    copying = commands.add_parser("copy", help="write a recipe's script, its folder and the hardware configs")
+    copying = commands.add_parser(
+        "copy", help="write a recipe's script, its folder and the hardware configs"
+    )
     copying.add_argument("recipe", choices=SCRIPTS)
     copying.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     try:
-        list_everything() if arguments.command == "list" else copy(arguments.recipe, arguments.folder.expanduser())
+        list_everything() if arguments.command == "list" else copy(
+            arguments.recipe, arguments.folder.expanduser()
+        )
     except OSError as error:
         sys.exit(f"error: {error.filename}: {error.strerror}")
 

@@ -41,80 +41,141 @@ PRESETS = Path(str(files("recipes.comma") / "presets"))
 class Options(RunOptions):
     # Data
     video_root: str | None = option(None, "where the videos of --data are, if not beside its lists")
-    caption_root: str | None = option(None, "where HowTo100M's caption files are, if not beside its list")
-    eval_data: str | None = option(None, "another dataset, whose validation split scores the training")
-    split: Literal["train", "val", "test"] | None = option(None, "for --mode eval (default: test if there is one)")
-    val_size: float = option(0.1, "videos held out if the data has no validation split: a share or a count")
-    tolerate_dead_videos: bool | None = option(None, "count unreadable videos and go on (default: on a benchmark)")
+    caption_root: str | None = option(
+        None, "where HowTo100M's caption files are, if not beside its list"
+    )
+    eval_data: str | None = option(
+        None, "another dataset, whose validation split scores the training"
+    )
+    split: Literal["train", "val", "test"] | None = option(
+        None, "for --mode eval (default: test if there is one)"
+    )
+    val_size: float = option(
+        0.1, "videos held out if the data has no validation split: a share or a count"
+    )
+    tolerate_dead_videos: bool | None = option(
+        None, "count unreadable videos and go on (default: on a benchmark)"
+    )
     max_bad_share: float = option(0.2, "even then, stop once more than this share cannot be read")
-    epoch_of: Literal["captions", "videos"] = option("captions", "visit each caption, or a random one of each video")
+    epoch_of: Literal["captions", "videos"] = option(
+        "captions", "visit each caption, or a random one of each video"
+    )
     candidates: int = option(1, "neighbouring captions that count as matching a clip")
     min_time: float = option(5.0, "shorter captions are widened to this many seconds")
     crop: Literal["native", "square", "squash"] | None = option(
-        None, "train on a square unscaled, the largest one, or everything (default: squash; native on HowTo100M)"
+        None,
+        "train on a square unscaled, the largest one, or everything (default: squash; native on HowTo100M)",
     )
     random_crop: bool = option(True, "false crops the centre")
-    flip: bool | None = option(None, "mirror half of the training clips (default: only on HowTo100M)")
-    feature_cache: str | None = option(None, "a folder for the frozen video encoder's output; ends augmentation")
+    flip: bool | None = option(
+        None, "mirror half of the training clips (default: only on HowTo100M)"
+    )
+    feature_cache: str | None = option(
+        None, "a folder for the frozen video encoder's output; ends augmentation"
+    )
     phrase: list[str] = option([], "sentences to predict with")
     top: int = option(100, "clips to list for each sentence, when predicting on many videos")
     demo_train: int = option(2000, "training scenes that `--data demo` generates")
     demo_held_out: int = option(300, "its validation scenes")
 
     # Model
-    model: Literal["comma", "mil_nce"] = option("comma", "attention between regions and words, or a dot product")
-    encoders: str | None = option(None, "a MIL-NCE checkpoint or export, whose two encoders get a new head")
+    model: Literal["comma", "mil_nce"] = option(
+        "comma", "attention between regions and words, or a dot product"
+    )
+    encoders: str | None = option(
+        None, "a MIL-NCE checkpoint or export, whose two encoders get a new head"
+    )
     video_encoder: str = option("s3d", "s3d, s3d_plain, tiny, or a timm network's Hub id or folder")
     video_stage: int = option(0, "which of a timm network's feature maps, from 1; 0 is the last")
     frames_per_cell: int = option(8, "frames over which a timm network's maps are averaged")
-    text_encoder: str = option("word2vec", "word2vec, tiny, or a transformers encoder's Hub id or folder")
+    text_encoder: str = option(
+        "word2vec", "word2vec, tiny, or a transformers encoder's Hub id or folder"
+    )
     word2vec: str | None = option(None, "word2vec.pth, or a checkpoint that holds the table")
-    dictionary: str | None = option(None, "the table's words (default: s3d_dict.npy or dict.npy beside it)")
+    dictionary: str | None = option(
+        None, "the table's words (default: s3d_dict.npy or dict.npy beside it)"
+    )
     width: int = option(512, "channels of the joint space")
     num_frames: int = option(16, "frames of a clip")
     fps: float = option(5.0, "their rate")
     image_size: int = option(224, "their side")
     max_words: int = option(20, "longer sentences are cut")
     lowercase: bool = option(False, "lower-case sentences first")
-    any_case: bool | None = option(None, "look up unlisted words in lower case too (default: except on a benchmark)")
+    any_case: bool | None = option(
+        None, "look up unlisted words in lower case too (default: except on a benchmark)"
+    )
     kaiming_init: bool = option(False, "start untrained convolutions Kaiming-normal")
     zero_init_attention: bool = option(True, "start self-attention's output at zero")
 
     # Training
-    freeze_video: bool = option(True, "keep the video encoder, and its batch-norm statistics, as they are")
+    freeze_video: bool = option(
+        True, "keep the video encoder, and its batch-norm statistics, as they are"
+    )
     freeze_text: bool = option(True, "keep the text encoder as it is")
-    freeze_norm: bool = option(False, "keep the batch-norm statistics of a video encoder that trains")
-    batch_size: int = option(32, "the global batch, whose clips are each other's negatives; less for fewer samples")
+    freeze_norm: bool = option(
+        False, "keep the batch-norm statistics of a video encoder that trains"
+    )
+    batch_size: int = option(
+        32, "the global batch, whose clips are each other's negatives; less for fewer samples"
+    )
     epochs: int = option(10, "passes over the training set")
     optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "sgd has momentum 0.9")
     lr: float = option(1e-4, "the peak rate")
-    attention_lr: float | None = option(2.5e-6, "that of CoMMA's self-attention; null in a config file means --lr")
+    attention_lr: float | None = option(
+        2.5e-6, "that of CoMMA's self-attention; null in a config file means --lr"
+    )
     weight_decay: float = option(0.01, "on everything trainable")
-    warmup_steps: int | None = option(None, "steps over which the rate rises from 0 (default: a tenth of the run)")
-    decay_steps: int | None = option(None, "the step at which the cosine reaches 0 (default: the run's last)")
-    keep_checkpoints: int = option(20, "how many of the newest checkpoints stay, beside the best one; 0 keeps all")
+    warmup_steps: int | None = option(
+        None, "steps over which the rate rises from 0 (default: a tenth of the run)"
+    )
+    decay_steps: int | None = option(
+        None, "the step at which the cosine reaches 0 (default: the run's last)"
+    )
+    keep_checkpoints: int = option(
+        20, "how many of the newest checkpoints stay, beside the best one; 0 keeps all"
+    )
 
     # Evaluation
-    scores: Literal["all", "pointing", "retrieval"] = option("all", "`all` has pointing only where there are boxes")
-    pointing_protocol: Literal["complete", "released"] = option("complete", "released never feeds a last label's frame")
+    scores: Literal["all", "pointing", "retrieval"] = option(
+        "all", "`all` has pointing only where there are boxes"
+    )
+    pointing_protocol: Literal["complete", "released"] = option(
+        "complete", "released never feeds a last label's frame"
+    )
     eval_crop: Literal["square", "squash"] | None = option(
-        None, "retrieval sees the central square, or everything (default: squash; square on a benchmark)"
+        None,
+        "retrieval sees the central square, or everything (default: squash; square on a benchmark)",
     )
     eval_windows: int = option(10, "windows of each clip in retrieval")
     eval_clips: int | None = option(None, "thin the retrieval queries evenly to this many")
     eval_batch_size: int | None = option(8, "clips per process")
 
-    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "video_root", "caption_root", "max_bad_share"}
+    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {
+        "split",
+        "video_root",
+        "caption_root",
+        "max_bad_share",
+    }
     IN_FORMAT_1: ClassVar = {"tolerate_dead_videos": True, "any_case": False, "eval_crop": "square"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive(
-            "val_size", "candidates", "top", "demo_train", "demo_held_out", "frames_per_cell", "width"
+            "val_size",
+            "candidates",
+            "top",
+            "demo_train",
+            "demo_held_out",
+            "frames_per_cell",
+            "width",
         )
-        self.require_positive("num_frames", "fps", "max_words", "lr", "decay_steps", "eval_windows", "eval_clips")
+        self.require_positive(
+            "num_frames", "fps", "max_words", "lr", "decay_steps", "eval_windows", "eval_clips"
+        )
         if self.mode == "train" and self.batch_size < 2:
-            raise UserError("--batch_size must be at least 2: a clip's negatives are the other clips of its batch")
+            raise UserError(
+                "--batch_size must be at least 2: a clip's negatives are the other clips of its batch"
+            )
         if self.feature_cache and not self.freeze_video:
             raise UserError("--feature_cache needs --freeze_video")
 
@@ -129,7 +190,9 @@ def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, S
     unseen = splitting.unseen(splits["val"], splits["train"], run.provenance)
     validation = benchmark(options, model.config, unseen, "val")
     train_set = training_set(run, options, model, splits.pop("train"))
-    validation.retrieval_set.fingerprint += data.unread_captions(train_set.library)  # after what format 1 stored
+    validation.retrieval_set.fingerprint += data.unread_captions(
+        train_set.library
+    )  # after what format 1 stored
 
     # The run stores its warm-up, so that it stays the same when it is resumed or extended.
     _, total_steps = run.length(train_set)
@@ -137,17 +200,27 @@ def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, S
         options.warmup_steps = min(total_steps // 10, 5000)
     warmup_steps, decay_steps = options.warmup_steps, options.decay_steps or total_steps
     if warmup_steps > total_steps:
-        log.warning(f"{total_steps} steps end within the warm-up of {warmup_steps}, before the rate reaches --lr")
+        log.warning(
+            f"{total_steps} steps end within the warm-up of {warmup_steps}, before the rate reaches --lr"
+        )
 
     attention = [p for name, p in model.head.named_parameters() if "attention" in name]
     attention_lr = options.lr if options.attention_lr is None else options.attention_lr
     groups: list[dict[str, Any]] = [
-        {"name": "projections", "params": [*model.head.video.parameters(), *model.head.text.parameters()]},
+        {
+            "name": "projections",
+            "params": [*model.head.video.parameters(), *model.head.text.parameters()],
+        },
         {"name": "attention", "params": attention, "lr": attention_lr},
-        {"name": "encoders", "params": [*model.video_encoder.parameters(), *model.text_encoder.parameters()]},
+        {
+            "name": "encoders",
+            "params": [*model.video_encoder.parameters(), *model.text_encoder.parameters()],
+        },
     ]
     if options.optimizer == "sgd":
-        optimizer: torch.optim.Optimizer = torch.optim.SGD(groups, options.lr, 0.9, weight_decay=options.weight_decay)
+        optimizer: torch.optim.Optimizer = torch.optim.SGD(
+            groups, options.lr, 0.9, weight_decay=options.weight_decay
+        )
     else:
         adam = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam
         optimizer = adam(groups, options.lr, weight_decay=options.weight_decay, fused=True)
@@ -166,15 +239,23 @@ def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, S
         one_pass = len(step.batches) == 1
         with torch.set_grad_enabled(one_pass):
             outputs = [model(**batch["inputs"]) for batch in step]
-        shares = share_out(outputs, [batch["inputs"]["mask"] for batch in step.batches], score, step.concat)
+        shares = share_out(
+            outputs, [batch["inputs"]["mask"] for batch in step.batches], score, step.concat
+        )
         for batch, (clips, sentences, grid), share in zip(step, outputs, shares, strict=True):
             if not one_pass:
-                clips, sentences, _ = model(**batch["inputs"] | ({"grid": grid} if options.freeze_video else {}))
+                clips, sentences, _ = model(
+                    **batch["inputs"] | ({"grid": grid} if options.freeze_video else {})
+                )
             replaced = clips.new_full((), len(batch["problems"]) / options.batch_size)
-            run.backward({"loss": share.loss(clips, sentences), "replaced": replaced}, reduction="sum")
+            run.backward(
+                {"loss": share.loss(clips, sentences), "replaced": replaced}, reduction="sum"
+            )
         terms = run.update(optimizer, schedule)
 
-        stand_ins = replacements.add(step.batches, options.batch_size, run.gather if terms.get("replaced") else list)
+        stand_ins = replacements.add(
+            step.batches, options.batch_size, run.gather if terms.get("replaced") else list
+        )
         run.count("training samples could not be read and were replaced", stand_ins)
         if step.should_evaluate:
             run.report(validation.score(run))
@@ -182,8 +263,12 @@ def train(run: Run, options: Options, model: NarrationModel, splits: dict[str, S
 
 def evaluate(run: Run, options: Options) -> None:
     source = data_source(run, options)
-    splits = read_dataset(source, options.video_root, options.caption_root, options.skip_bad_samples)
-    name, split = splitting.for_evaluation(splits, options.split, options.val_size, run.provenance, source)
+    splits = read_dataset(
+        source, options.video_root, options.caption_root, options.skip_bad_samples
+    )
+    name, split = splitting.for_evaluation(
+        splits, options.split, options.val_size, run.provenance, source
+    )
     log.info(f"videos: {len(split.videos)} {name} from {source}")
 
     settle_defaults(options, split, split)
@@ -193,10 +278,14 @@ def evaluate(run: Run, options: Options) -> None:
 
 def benchmark(options: Options, config: NarrationConfig, split: Split, name: str) -> Benchmark:
     crop, any_case = options.eval_crop or "squash", bool(options.any_case)
-    return Benchmark(options, config, split, name, crop, any_case, tolerant=tolerates(options, split))
+    return Benchmark(
+        options, config, split, name, crop, any_case, tolerant=tolerates(options, split)
+    )
 
 
-def training_set(run: Run, options: Options, model: NarrationModel, split: Split) -> data.NarratedClips:
+def training_set(
+    run: Run, options: Options, model: NarrationModel, split: Split
+) -> data.NarratedClips:
     each_caption = options.epoch_of == "captions" or options.feature_cache is not None
     library = data.library_of(split.videos, each_caption, model.config.fps, options.max_bad_share)
     train_set = data.NarratedClips(
@@ -212,9 +301,15 @@ def training_set(run: Run, options: Options, model: NarrationModel, split: Split
 
     if options.feature_cache is not None:
         run.length(train_set)  # a batch that is too large should not wait for the cache
-        train_set.cache = cache = FeatureCache(options.feature_cache, model, train_set.sampling.crop)
-        added = cache.fill(run.prepare(model).eval(), run.batches(data.CacheGaps(train_set, cache), list))
-        log.info(f"feature cache: {sum(run.gather([added]))} of {library.clips} clips added to {options.feature_cache}")
+        train_set.cache = cache = FeatureCache(
+            options.feature_cache, model, train_set.sampling.crop
+        )
+        added = cache.fill(
+            run.prepare(model).eval(), run.batches(data.CacheGaps(train_set, cache), list)
+        )
+        log.info(
+            f"feature cache: {sum(run.gather([added]))} of {library.clips} clips added to {options.feature_cache}"
+        )
     return train_set
 
 
@@ -223,11 +318,15 @@ def fit_batch_size(run: Run, options: Options, samples: int) -> None:
     if options.batch_size != Options.batch_size or not 2 <= samples < options.batch_size:
         return
     options.batch_size = 2 ** int(math.log2(samples))
-    log.warning(f"--batch_size is {options.batch_size}, as there are only {samples} training samples")
+    log.warning(
+        f"--batch_size is {options.batch_size}, as there are only {samples} training samples"
+    )
 
     shares = run.accelerator.num_processes * (options.gradient_accumulation_steps or 1)
     if options.batch_size % shares:
-        raise UserError(f"{samples} training samples make a batch of {options.batch_size}, too few for {shares} shares")
+        raise UserError(
+            f"{samples} training samples make a batch of {options.batch_size}, too few for {shares} shares"
+        )
 
 
 def settle_defaults(options: Options, train: Split, scored: Split) -> None:
@@ -247,7 +346,11 @@ def settle_defaults(options: Options, train: Split, scored: Split) -> None:
 
 def tolerates(options: Options, split: Split) -> bool:
     """No copy of a benchmark from YouTube is whole, while a user's own unreadable video is a fault to mend."""
-    return split.layout != "own" if options.tolerate_dead_videos is None else options.tolerate_dead_videos
+    return (
+        split.layout != "own"
+        if options.tolerate_dead_videos is None
+        else options.tolerate_dead_videos
+    )
 
 
 def data_source(run: Run, options: Options) -> str:
@@ -259,12 +362,16 @@ def data_source(run: Run, options: Options) -> str:
 def read_splits(run: Run, options: Options) -> dict[str, Split]:
     """Return the splits of --data, kept apart and checked, with the validation split that training would use."""
     source = data_source(run, options)
-    splits = read_dataset(source, options.video_root, options.caption_root, options.skip_bad_samples)
+    splits = read_dataset(
+        source, options.video_root, options.caption_root, options.skip_bad_samples
+    )
     if options.mode == "train":
         require_split(splits, "train", options.data)
 
     def checked(split: Split) -> Split:
-        return split if tolerates(options, split) else checks.checked(split, options.skip_bad_samples)
+        return (
+            split if tolerates(options, split) else checks.checked(split, options.skip_bad_samples)
+        )
 
     if "train" in splits:
         splits["train"] = checked(splits["train"])
@@ -272,7 +379,9 @@ def read_splits(run: Run, options: Options) -> dict[str, Split]:
 
     if "train" in splits and options.eval_data is not None:
         others = read_dataset(options.eval_data, None, None, options.skip_bad_samples)
-        splits["val"] = checked(splitting.outside_validation(splits["train"], others, options.eval_data))
+        splits["val"] = checked(
+            splitting.outside_validation(splits["train"], others, options.eval_data)
+        )
     elif "val" in splits:
         splits["val"] = checked(splits["val"])
     elif "train" in splits and (options.mode == "train" or options.split in ("train", "val")):
@@ -280,7 +389,9 @@ def read_splits(run: Run, options: Options) -> dict[str, Split]:
 
     first = next(iter(splits.values()))
     settle_defaults(options, splits.get("train", first), splits.get("val", first))
-    log.info(f"videos: {', '.join(f'{len(split.videos)} {name}' for name, split in splits.items())} from {source}")
+    log.info(
+        f"videos: {', '.join(f'{len(split.videos)} {name}' for name, split in splits.items())} from {source}"
+    )
     return splits
 
 
@@ -289,7 +400,9 @@ def as_trained(options: Options, name: str, split: Split) -> data.NarratedClips:
         videos = checks.checked(split, skip_bad=True).videos
     else:
         videos = check_all(split.videos, data.playable, skip_bad=True)
-    config = NarrationConfig(num_frames=options.num_frames, fps=options.fps, image_size=options.image_size)
+    config = NarrationConfig(
+        num_frames=options.num_frames, fps=options.fps, image_size=options.image_size
+    )
     return data.NarratedClips(Library(videos), data.Sampling.of(options), config, Dictionary([]))
 
 
@@ -300,7 +413,14 @@ def main() -> None:
         if options.mode == "predict":
             run.prepare(build_model(options, list))
             with run.evaluating() as model:
-                found = answer(run, model, str(options.input), options.phrase, options.top, options.skip_bad_samples)
+                found = answer(
+                    run,
+                    model,
+                    str(options.input),
+                    options.phrase,
+                    options.top,
+                    options.skip_bad_samples,
+                )
             return run.write_predictions(*found)
         if options.mode == "eval":
             return evaluate(run, options)

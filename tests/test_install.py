@@ -17,7 +17,12 @@ from tests.support.outputs import read
 def call(*command, cwd):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=900
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
@@ -37,19 +42,45 @@ def test_an_installed_recipe_runs_with_its_presets(source, tmp_path):
     (packages,) = home.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     if source == "wheel":
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout, cwd=home)
+        call(
+            sys.executable,
+            "-m",
+            "pip",
+            "wheel",
+            "--no-deps",
+            "--wheel-dir",
+            tmp_path,
+            checkout,
+            cwd=home,
+        )
         (requirement,) = tmp_path.glob("*.whl")
     else:
-        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
+        for command in (
+            "init",
+            "add .",
+            "-c user.name=test -c user.email=test@example.org commit -m test",
+        ):
             call("git", *command.split(), cwd=checkout)
         requirement = f"git+file://{checkout}"
     call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement, cwd=home)
     shutil.rmtree(checkout)
 
-    assert Path(call(python, "-c", "import recipes; print(recipes.__file__)", cwd=home).strip()).is_relative_to(home)
+    assert Path(
+        call(python, "-c", "import recipes; print(recipes.__file__)", cwd=home).strip()
+    ).is_relative_to(home)
     call(python, "-m", "recipes", "copy", "depth_estimation", "mine", cwd=home)
-    assert (home / "mine" / "accelerate_configs" / "ddp.yaml").is_file() and any(home.glob("mine/smde/presets/*.yaml"))
+    assert (home / "mine" / "accelerate_configs" / "ddp.yaml").is_file() and any(
+        home.glob("mine/smde/presets/*.yaml")
+    )
     # The demo preset, cut short: another test trains it to the end.
     short = "--max_steps", 3, "--demo_train", 24
-    call(python, "-m", "accelerate.commands.launch", "-m", "recipes.object_counting", *short, cwd=home)
+    call(
+        python,
+        "-m",
+        "accelerate.commands.launch",
+        "-m",
+        "recipes.object_counting",
+        *short,
+        cwd=home,
+    )
     assert read(home / "runs" / "object_counting" / "demo", "results.json")["samples"] == 100

@@ -29,7 +29,10 @@ INPUTS = {
 
 
 def case(recipe):
-    marks = [pytest.mark.xdist_group(f"released-{recipe.name}"), *([] if recipe is RECIPES[0] else [pytest.mark.slow])]
+    marks = [
+        pytest.mark.xdist_group(f"released-{recipe.name}"),
+        *([] if recipe is RECIPES[0] else [pytest.mark.slow]),
+    ]
     return pytest.param(recipe, id=recipe.name, marks=marks)
 
 
@@ -39,7 +42,9 @@ every_recipe = pytest.mark.parametrize("recipe", [case(recipe) for recipe in REC
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
     """The released tree."""
-    archive = shutil.which("git") and subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    archive = shutil.which("git") and subprocess.run(
+        ["git", "archive", RELEASE], cwd=ROOT, capture_output=True
+    )
     if not archive or archive.returncode:
         pytest.skip(f"this copy of the project has no history up to {RELEASE}")
     folder = tmp_path_factory.mktemp("release")
@@ -65,7 +70,17 @@ def predicting(recipe, run):
 
 def evaluating(recipe, run):
     data = next(run.glob("demo_data*"))
-    return *recipe.flags, "--mode", "eval", "--weights", run / "final", "--data", data, "--split", "val"
+    return (
+        *recipe.flags,
+        "--mode",
+        "eval",
+        "--weights",
+        run / "final",
+        "--data",
+        data,
+        "--split",
+        "val",
+    )
 
 
 @pytest.fixture(scope="session")
@@ -85,7 +100,9 @@ def results(release, tmp_path_factory):
             "predict": predicting(recipe, root / "whole"),
         }
         if recipe is RECIPES[0]:
-            for path in list(layouts.voc(root / "voc").glob("*/[ad].*")):  # twins, which it could hold out
+            for path in list(
+                layouts.voc(root / "voc").glob("*/[ad].*")
+            ):  # twins, which it could hold out
                 shutil.copy(path, path.with_stem(f"{path.stem} copy"))
             own = (*recipe.flags, "--data", root / "voc", "--batch_size", 1, "--val_size", 3)
             calls |= {"own_whole": own, "own_half": (*own, "--max_steps", 4)}
@@ -102,7 +119,11 @@ def results(release, tmp_path_factory):
 def numbers(value):
     """Return all the numbers in rows, in order."""
     if isinstance(value, dict | list):
-        return [number for part in (value.values() if isinstance(value, dict) else value) for number in numbers(part)]
+        return [
+            number
+            for part in (value.values() if isinstance(value, dict) else value)
+            for number in numbers(part)
+        ]
     return [value] if isinstance(value, int | float) else []
 
 
@@ -110,19 +131,30 @@ def assert_same_answers(module, recipe, run, released, folder):
     scored = jobs.run(module, *evaluating(recipe, run), output=folder / "eval")
     found, expected = read(scored, "results.json"), read(released / "eval", "results.json")
     assert found["samples"] == expected["samples"] == 11
-    assert {name: found["metrics"][name] for name in expected["metrics"]} == pytest.approx(expected["metrics"])
+    assert {name: found["metrics"][name] for name in expected["metrics"]} == pytest.approx(
+        expected["metrics"]
+    )
 
     predicted = jobs.run(module, *predicting(recipe, run), output=folder / "predict")
-    rows, expected = read(predicted, "predictions.jsonl"), read(released / "predict", "predictions.jsonl")
-    documented = [{name: row[name] for name in old} for row, old in zip(rows, expected, strict=True)]
+    rows, expected = (
+        read(predicted, "predictions.jsonl"),
+        read(released / "predict", "predictions.jsonl"),
+    )
+    documented = [
+        {name: row[name] for name in old} for row, old in zip(rows, expected, strict=True)
+    ]
     assert numbers(expected) and numbers(documented) == pytest.approx(numbers(expected))
-    for path in (row[key] for row in rows for key in ("picture", "depth", "heat_map") if key in row):
+    for path in (
+        row[key] for row in rows for key in ("picture", "depth", "heat_map") if key in row
+    ):
         assert (predicted / path).is_file()
 
 
 @every_recipe
 @pytest.mark.parametrize("kind", ["copied", "bare"])
-def test_a_released_recipe_runs_on_todays_packages(recipe, kind, release, results, tmp_path, monkeypatch):
+def test_a_released_recipe_runs_on_todays_packages(
+    recipe, kind, release, results, tmp_path, monkeypatch
+):
     name, project = script_name(recipe), tmp_path / "project"
     if kind == "copied":
         run_released(release, "-m", "recipes", "copy", name, project)
@@ -147,13 +179,20 @@ def test_the_released_scripts_run_on_two_processes(release, tmp_path):
     for name, recipe in {script_name(recipe): recipe for recipe in reversed(RECIPES)}.items():
         shutil.copy(release / "recipes" / f"{name}.py", tmp_path)
         run = jobs.run(recipe.module, *recipe.flags, "--mode", "check", output=tmp_path / name)
-        calls = [(*recipe.flags, "--max_steps", 1), evaluating(recipe, run), predicting(recipe, run)]
+        calls = [
+            (*recipe.flags, "--max_steps", 1),
+            evaluating(recipe, run),
+            predicting(recipe, run),
+        ]
         plan[name] = [jobs.call(name, *flags) for flags in calls]
     launch_jobs(two_processes("ddp"), plan, tmp_path, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
     for name in plan:
-        assert "error" not in read(tmp_path / name, "seen.json") and read(tmp_path / name, "predictions.jsonl")
+        assert "error" not in read(tmp_path / name, "seen.json") and read(
+            tmp_path / name, "predictions.jsonl"
+        )
         assert [
-            read(path.parent, path.name)["samples"] for path in tmp_path.glob(f"{name}/earlier/*/results.json")
+            read(path.parent, path.name)["samples"]
+            for path in tmp_path.glob(f"{name}/earlier/*/results.json")
         ] == [11, 11]
 
 
@@ -172,16 +211,30 @@ def test_todays_recipe_opens_a_released_export(recipe, results, tmp_path):
 @every_recipe
 def test_a_released_config_file_repeats_its_run(recipe, results, tmp_path):
     whole = results(recipe) / "whole"
-    assert_identical(jobs.run(recipe.module, "--config", whole / "config.yaml", output=tmp_path), whole)
+    assert_identical(
+        jobs.run(recipe.module, "--config", whole / "config.yaml", output=tmp_path), whole
+    )
 
 
 @pytest.mark.parametrize("recipe", [case(RECIPES[0])])
-def test_a_released_run_on_own_data_keeps_its_mirroring_its_class_and_its_split(recipe, results, tmp_path):
+def test_a_released_run_on_own_data_keeps_its_mirroring_its_class_and_its_split(
+    recipe, results, tmp_path
+):
     root = results(recipe)
     run = shutil.copytree(root / "own_half", tmp_path / "run")
     jobs.run(recipe.module, *recipe.flags, "--data", root / "voc", "--batch_size", 1, output=run)
     assert_identical(run, root / "own_whole", extra_evaluations=[4])
-    jobs.run(recipe.module, *recipe.flags, "--data", root / "voc", "--batch_size", 1, "--epochs", 3, output=run)
+    jobs.run(
+        recipe.module,
+        *recipe.flags,
+        "--data",
+        root / "voc",
+        "--batch_size",
+        1,
+        "--epochs",
+        3,
+        output=run,
+    )
     assert read(run, "results.json")["warnings"][0].startswith("the score is too good")
 
 
@@ -191,4 +244,6 @@ def test_a_released_result_is_moved_aside_whole(recipe, results, tmp_path):
     before = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.s]*.*")}
     jobs.run(recipe.module, *evaluating(recipe, results(recipe) / "whole"), output=folder)
     assert len(before) == 5
-    assert before == {name: (folder / "earlier" / "0001_result" / name).read_bytes() for name in before}
+    assert before == {
+        name: (folder / "earlier" / "0001_result" / name).read_bytes() for name in before
+    }

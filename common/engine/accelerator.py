@@ -25,14 +25,24 @@ class RecipeAccelerator(Accelerator):
     precision = "no"  # DeepSpeed and FSDP are told of none, as they would cast the weights
     in_turns = False  # while the processes take turns, they cannot exchange anything
 
-    prepare = _replaced_by("prepare", "call run.prepare, and move a model that is not trained to run.device")
+    prepare = _replaced_by(
+        "prepare", "call run.prepare, and move a model that is not trained to run.device"
+    )
     backward = _replaced_by("backward", "call run.backward(loss)")
-    accumulate = _replaced_by("accumulate", "`for batch in step` accumulates, as --gradient_accumulation_steps says")
+    accumulate = _replaced_by(
+        "accumulate", "`for batch in step` accumulates, as --gradient_accumulation_steps says"
+    )
     clip_grad_norm_ = _replaced_by("clip_grad_norm_", "run.update clips to --max_grad_norm")
     clip_grad_value_ = _replaced_by("clip_grad_value_", "run.update clips to --max_grad_norm")
-    gather_for_metrics = _replaced_by("gather_for_metrics", "call run.gather(rows) after the last of run.batches")
-    save_state = _replaced_by("save_state", "run.steps saves, also what register_for_checkpointing was given")
-    load_state = _replaced_by("load_state", "run.steps resumes, also what register_for_checkpointing was given")
+    gather_for_metrics = _replaced_by(
+        "gather_for_metrics", "call run.gather(rows) after the last of run.batches"
+    )
+    save_state = _replaced_by(
+        "save_state", "run.steps saves, also what register_for_checkpointing was given"
+    )
+    load_state = _replaced_by(
+        "load_state", "run.steps resumes, also what register_for_checkpointing was given"
+    )
 
     @contextmanager
     def main_process_first(self) -> Iterator[None]:

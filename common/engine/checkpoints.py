@@ -45,12 +45,18 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step_{step}"
 
-    def save(self, progress: Progress, weights: dict[str, Tensor], describe: Callable[[Path], None]) -> None:
+    def save(
+        self, progress: Progress, weights: dict[str, Tensor], describe: Callable[[Path], None]
+    ) -> None:
         """Write a checkpoint, to which `describe` adds what makes it open as a model. Every process must call this."""
         path, main = self.path(progress.step), self.accelerator.is_main_process
-        if progress.step == self._saved_step:  # the tensors are there already, and only an evaluation is new
+        if (
+            progress.step == self._saved_step
+        ):  # the tensors are there already, and only an evaluation is new
             if main:
-                files.write_json(path / STATE, self._state(progress, files.read_json(path / STATE)["files"]))
+                files.write_json(
+                    path / STATE, self._state(progress, files.read_json(path / STATE)["files"])
+                )
             return
         draft = files.partial(path)
         with files.writing(path):
@@ -68,7 +74,10 @@ class Checkpoints:
         with files.writing(path):
             if main:
                 describe(draft)
-                written = {file.relative_to(draft).as_posix(): _checksum(file) for file in files.walk(draft)}
+                written = {
+                    file.relative_to(draft).as_posix(): _checksum(file)
+                    for file in files.walk(draft)
+                }
                 (draft / STATE).write_text(json.dumps(self._state(progress, written), indent=2))
                 files.publish(path)
                 self._prune(progress)
@@ -85,7 +94,9 @@ class Checkpoints:
         """Return where a run goes on from the result of `newest`."""
         if state is None:
             if self.steps():
-                raise UserError(f"{self.folder}: every checkpoint is damaged. Use a new --output_dir to start again")
+                raise UserError(
+                    f"{self.folder}: every checkpoint is damaged. Use a new --output_dir to start again"
+                )
             return Progress()
         progress = Progress(**state["progress"])
         if state["layout"] != self.backend.layout:
@@ -129,7 +140,9 @@ class Checkpoints:
             try:
                 state: dict[str, Any] = json.loads((self.path(step) / STATE).read_bytes())
                 if state["format_version"] > FORMAT_VERSION:
-                    raise UserError(f"{self.path(step)} has format {state['format_version']}, from a newer release")
+                    raise UserError(
+                        f"{self.path(step)} has format {state['format_version']}, from a newer release"
+                    )
                 if state.pop("checksum") != _state_checksum(state):
                     raise ValueError(f"{STATE} has changed")
                 for name, checksum in state["files"].items():
@@ -137,7 +150,9 @@ class Checkpoints:
                         raise ValueError(f"{name} has changed")
                 return state
             except (OSError, ValueError, KeyError, TypeError) as error:
-                log.warning(f"{self.path(step)} is damaged ({error}); trying the checkpoint before it")
+                log.warning(
+                    f"{self.path(step)} is damaged ({error}); trying the checkpoint before it"
+                )
         return None
 
     def _prune(self, progress: Progress) -> None:
@@ -155,7 +170,10 @@ def _plain_values_only() -> Iterator[None]:
     numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
     builders = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
     allowed: list[Any] = [np.ndarray, np.dtype, *numbers, *builders]
-    with patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"), torch.serialization.safe_globals(allowed):
+    with (
+        patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
+        torch.serialization.safe_globals(allowed),
+    ):
         yield
 
 

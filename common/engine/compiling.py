@@ -21,7 +21,9 @@ def compile_parts(model: nn.Module, device: torch.device) -> int:
     """
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     if device.type == "cpu" and shutil.which(compiler) is None:
-        raise UserError(f"--compile needs a C++ compiler on a CPU: install {compiler}, or name another in CXX")
+        raise UserError(
+            f"--compile needs a C++ compiler on a CPU: install {compiler}, or name another in CXX"
+        )
     parts = list(_parts(model)) or [model]
     for part in parts:
         part.compile()

@@ -35,7 +35,9 @@ class MovingAverage:
     def save(self, folder: Path) -> None:
         weights = self.weights()
         if self._backend.accelerator.is_main_process:
-            save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / _FILE)
+            save_file(
+                {name: tensor.contiguous() for name, tensor in weights.items()}, folder / _FILE
+            )
 
     def load(self, folder: Path) -> None:
         self._shards = self._backend.split(load_file(folder / _FILE))

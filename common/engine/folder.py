@@ -63,8 +63,14 @@ class OutputFolder:
 
     def claim(self, samples: int, fingerprint: str | None) -> dict[str, Any] | None:
         """Refuse a folder that holds another run. Return how this run ended, if it has."""
-        self._identity = record.identity(self.options, samples, fingerprint, describe_code(self.options))
-        found = record.read_record(self.path) if self.accelerator.is_main_process and self.holds_training() else None
+        self._identity = record.identity(
+            self.options, samples, fingerprint, describe_code(self.options)
+        )
+        found = (
+            record.read_record(self.path)
+            if self.accelerator.is_main_process and self.holds_training()
+            else None
+        )
         stored = broadcast_object_list([found])[0]
         if stored is None:
             return None
@@ -103,7 +109,9 @@ class OutputFolder:
     def own_score(self) -> Path | None:
         """Return the folder with the run's own results.json and report, which an evaluation may have moved."""
         for folder in (self.path, *sorted(self.path.glob(f"earlier/*_{TRAINING}"), reverse=True)):
-            if (folder / "results.json").is_file() and "step" in files.read_json(folder / "results.json"):
+            if (folder / "results.json").is_file() and "step" in files.read_json(
+                folder / "results.json"
+            ):
                 return folder
         return None
 
@@ -112,7 +120,10 @@ class OutputFolder:
     def may_replace(self, path: Path, writing: bool) -> bool:
         """The guard of `files`: return whether `path` is ours, and claim it if it is about to be written."""
         parts = path.absolute().parts
-        if parts[: len(self._absolute.parts)] != self._absolute.parts or parts == self._absolute.parts:
+        if (
+            parts[: len(self._absolute.parts)] != self._absolute.parts
+            or parts == self._absolute.parts
+        ):
             return True
         name = parts[len(self._absolute.parts)]
         if name.startswith("."):
@@ -130,7 +141,9 @@ class OutputFolder:
             return
         self._has_room = True
         training, note = self.holds_training(), self.path / ".result"
-        present = "" if (self.path / "predictions.jsonl").exists() else TRAINING  # format 1 left no note
+        present = (
+            "" if (self.path / "predictions.jsonl").exists() else TRAINING
+        )  # format 1 left no note
         if note.is_file():
             present = note.read_text()
         if subject == present and (training or subject != TRAINING):
@@ -138,7 +151,12 @@ class OutputFolder:
 
         patterns = [*RESULT, *CHECK]
         if not training:
-            patterns += [*LAUNCH, "last_good", "metrics.jsonl", "tensorboard"]  # of a launch that saved nothing
+            patterns += [
+                *LAUNCH,
+                "last_good",
+                "metrics.jsonl",
+                "tensorboard",
+            ]  # of a launch that saved nothing
         has_own_score = training and self.own_score() == self.path
         if not has_own_score:
             patterns += SCORE
@@ -151,13 +169,19 @@ class OutputFolder:
         note.write_text(subject or "")
 
     def _move_aside(self, names: set[str], kind: str) -> None:
-        draft = self.path / "earlier" / f".{kind}"  # what a kill leaves here joins the rest next time
+        draft = (
+            self.path / "earlier" / f".{kind}"
+        )  # what a kill leaves here joins the rest next time
         if not names and not draft.exists():
             return
         for flag in ("input", "data", "weights"):
             given = Path(getattr(self.options, flag) or "").expanduser().resolve()
-            if used := [name for name in names if given.is_relative_to((self.path / name).resolve())]:
-                raise UserError(f"--{flag} is in {self.path / used[0]}, an earlier result. Use another --output_dir")
+            if used := [
+                name for name in names if given.is_relative_to((self.path / name).resolve())
+            ]:
+                raise UserError(
+                    f"--{flag} is in {self.path / used[0]}, an earlier result. Use another --output_dir"
+                )
 
         earlier = self.ledger.claim("earlier")
         draft.mkdir(parents=True, exist_ok=True)
@@ -173,7 +197,11 @@ class OutputFolder:
     def _require_usable(self) -> None:
         self.ledger.adopt()
         self.ledger.require_free(_WRITES.get(self.options.mode, _OTHERWISE))
-        if self.options.mode == "train" and record.has_saved(self.path) and not self.holds_training():
+        if (
+            self.options.mode == "train"
+            and record.has_saved(self.path)
+            and not self.holds_training()
+        ):
             raise UserError(
                 f"{self.path} holds models or checkpoints, but not their run.json, and training would overwrite them. "
                 "Copy the run's whole folder, or use a new --output_dir"
@@ -198,7 +226,9 @@ class OutputFolder:
                     ) from None
                 time.sleep(0.2)
             except OSError as error:
-                log.warning(f"{self.path} cannot be locked ({error.strerror}): start only one launch at a time there")
+                log.warning(
+                    f"{self.path} cannot be locked ({error.strerror}): start only one launch at a time there"
+                )
                 return
 
     def _check_shared(self) -> None:
@@ -213,4 +243,6 @@ class OutputFolder:
         if self.accelerator.is_main_process:
             probe.unlink()
         if not all(seen):
-            raise UserError(f"--output_dir {self.path} must be on a file system that every machine shares")
+            raise UserError(
+                f"--output_dir {self.path} must be on a file system that every machine shares"
+            )

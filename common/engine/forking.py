@@ -41,7 +41,9 @@ class _Worker(ForkProcess):
                 child.kill()
                 child.wait()
             log.warning("a loader worker did not start, and is replaced")
-        raise RuntimeError(f"a loader worker failed to start {_ATTEMPTS} times; --num_workers 0 needs none")
+        raise RuntimeError(
+            f"a loader worker failed to start {_ATTEMPTS} times; --num_workers 0 needs none"
+        )
 
     def run(self) -> None:
         self.parent_end.close()

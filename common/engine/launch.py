@@ -55,7 +55,9 @@ def make_accelerator(options: RunOptions) -> Accelerator:
             # Besides allowing unused parameters, this stops DDP from regrouping its buckets after the first
             # step, which would make a resumed run add gradients in another order.
             DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
-            GradScalerKwargs(enabled=False),  # updates.py scales fp16 losses, alike on every backend
+            GradScalerKwargs(
+                enabled=False
+            ),  # updates.py scales fp16 losses, alike on every backend
             InitProcessGroupKwargs(backend=None, timeout=_PATIENCE),
         ],
     )
@@ -73,8 +75,12 @@ def tune_gpu(tf32: bool) -> None:
 
 
 def cores_per_process() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, psutil.cpu_count(logical=False) or cores) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    return min(cores, psutil.cpu_count(logical=False) or cores) // int(
+        os.environ.get("LOCAL_WORLD_SIZE", 1)
+    )
 
 
 def _is_set(variable: str) -> bool:
@@ -90,7 +96,9 @@ def _precision_was_chosen() -> bool:
     launcher = launcher_arguments()
     if launcher is None:
         return "ACCELERATE_MIXED_PRECISION" in os.environ
-    return launcher.mixed_precision is not None or _has_config(launcher)  # it sets the variable in any case
+    return launcher.mixed_precision is not None or _has_config(
+        launcher
+    )  # it sets the variable in any case
 
 
 def _has_config(launcher: argparse.Namespace) -> bool:
@@ -107,9 +115,13 @@ def _refuse_unsupported(deepspeed: bool, fsdp: bool) -> None:
     if deepspeed and importlib.util.find_spec("deepspeed") is None:
         raise UserError("this config needs DeepSpeed, which is installed on Linux only")
     if fsdp and os.environ.get("FSDP_VERSION", "1") != "2":
-        raise UserError("FSDP 1 is not supported: set `fsdp_version: 2`, as in accelerate_configs/fsdp.yaml")
+        raise UserError(
+            "FSDP 1 is not supported: set `fsdp_version: 2`, as in accelerate_configs/fsdp.yaml"
+        )
     if _is_set("ACCELERATE_USE_MEGATRON_LM") or _is_set("ACCELERATE_USE_PARALLELISM_CONFIG"):
-        raise UserError("Megatron-LM and `parallelism_config` are not supported: use DDP, DeepSpeed or FSDP")
+        raise UserError(
+            "Megatron-LM and `parallelism_config` are not supported: use DDP, DeepSpeed or FSDP"
+        )
 
 
 def _connect_cpu_processes(deepspeed: bool, fsdp: bool) -> None:
@@ -118,22 +130,37 @@ def _connect_cpu_processes(deepspeed: bool, fsdp: bool) -> None:
     if (deepspeed or fsdp) and not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo", timeout=_PATIENCE)
     if fsdp:
-        state.distributed_type = DistributedType.MULTI_GPU  # the only type that Accelerate promotes to FSDP
+        state.distributed_type = (
+            DistributedType.MULTI_GPU
+        )  # the only type that Accelerate promotes to FSDP
     if deepspeed:
         from deepspeed import ops
 
-        ops.__compatible_ops__["deepspeed_shm_comm"] = False  # optional, and takes minutes to compile
+        ops.__compatible_ops__["deepspeed_shm_comm"] = (
+            False  # optional, and takes minutes to compile
+        )
 
 
-def _check_processes(accelerator: Accelerator, launcher: argparse.Namespace | None, sharded: bool) -> None:
-    asked = int(os.environ.get("WORLD_SIZE", 0)) or (launcher and launcher.num_processes) or accelerator.num_processes
+def _check_processes(
+    accelerator: Accelerator, launcher: argparse.Namespace | None, sharded: bool
+) -> None:
+    asked = (
+        int(os.environ.get("WORLD_SIZE", 0))
+        or (launcher and launcher.num_processes)
+        or accelerator.num_processes
+    )
     if asked != accelerator.num_processes:
         raise UserError(
             f"the launch asks for {asked} processes, but this one would run as one of {accelerator.num_processes}. "
             f"Use --config_file accelerate_configs/ddp.yaml --num_processes {asked}, which also works without a GPU"
         )
-    if sharded and accelerator.distributed_type not in (DistributedType.DEEPSPEED, DistributedType.FSDP):
-        raise UserError("the launch asks for DeepSpeed or FSDP, but Accelerate did not start it on this device")
+    if sharded and accelerator.distributed_type not in (
+        DistributedType.DEEPSPEED,
+        DistributedType.FSDP,
+    ):
+        raise UserError(
+            "the launch asks for DeepSpeed or FSDP, but Accelerate did not start it on this device"
+        )
 
 
 def launcher_arguments() -> argparse.Namespace | None:
@@ -145,7 +172,9 @@ def launcher_arguments() -> argparse.Namespace | None:
     for position, word in enumerate(words[:4]):
         if Path(word).name in ("accelerate", "accelerate-launch", "accelerate.commands.launch"):
             rest = words[position + 1 :]
-            arguments = launch_command_parser().parse_args(rest[1:] if rest[0] == "launch" else rest)
+            arguments = launch_command_parser().parse_args(
+                rest[1:] if rest[0] == "launch" else rest
+            )
             if arguments.num_processes is None and _has_config(arguments):
                 arguments.num_processes = load_config_from_file(arguments.config_file).num_processes
             return arguments

@@ -14,8 +14,25 @@ from ..errors import UserError
 LEDGER = ".written"
 
 # What one training run consists of, and what one result does.
-RUN = ("run.json", "checkpoints", "best", "best_*", "final", "last_good", "metrics.jsonl", "tensorboard")
-RESULT = ("predictions.jsonl", "unfinished", "pictures", "depth", "heat_map_*.mp4", "cost.json", "profile")
+RUN = (
+    "run.json",
+    "checkpoints",
+    "best",
+    "best_*",
+    "final",
+    "last_good",
+    "metrics.jsonl",
+    "tensorboard",
+)
+RESULT = (
+    "predictions.jsonl",
+    "unfinished",
+    "pictures",
+    "depth",
+    "heat_map_*.mp4",
+    "cost.json",
+    "profile",
+)
 CHECK = ("problems.txt", "contact_sheet.png")
 SCORE = ("results.json", "report.html")
 LAUNCH = ("config.yaml", "log.txt")
@@ -42,7 +59,9 @@ def written_in(folder: Path, names: Iterable[str]) -> set[str]:
         patterns += [*RUN, *SCORE, *LAUNCH, "pictures", "profile", "earlier"]
     if logged and "predictions.jsonl" in names:
         patterns += [*RESULT, *SCORE, *LAUNCH, "earlier"]
-    return {name for name in names if matches(name, patterns) and not _holds_users_files(folder / name)}
+    return {
+        name for name in names if matches(name, patterns) and not _holds_users_files(folder / name)
+    }
 
 
 def _holds_users_files(path: Path) -> bool:

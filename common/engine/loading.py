@@ -57,20 +57,31 @@ class Request:
 
 
 def training_requests(
-    size: int, batch_size: int, seed: int, steps: range, process: int, processes: int, accumulation: int
+    size: int,
+    batch_size: int,
+    seed: int,
+    steps: range,
+    process: int,
+    processes: int,
+    accumulation: int,
 ) -> Iterator[Request]:
     """Yield this process's micro-batches for the given steps, counted from 0. An epoch drops its last partial batch."""
     order, ordered_epoch = np.arange(0), -1
     for step in steps:
         epoch, position = divmod(step, size // batch_size)
         if epoch != ordered_epoch:
-            order, ordered_epoch = np.random.default_rng([seed, ORDER, epoch]).permutation(size), epoch
+            order, ordered_epoch = (
+                np.random.default_rng([seed, ORDER, epoch]).permutation(size),
+                epoch,
+            )
         batch = order[position * batch_size : (position + 1) * batch_size]
         for indices in batch.reshape(processes, accumulation, -1)[process]:
             yield Request(epoch, indices.tolist())
 
 
-def evaluation_requests(indices: Sequence[int], batch_size: int, process: int, processes: int) -> list[Request]:
+def evaluation_requests(
+    indices: Sequence[int], batch_size: int, process: int, processes: int
+) -> list[Request]:
     """Return this process's run of consecutive batches. Nothing is padded, so each sample is seen exactly once."""
     starts = np.array_split(np.arange(0, len(indices), batch_size), processes)[process].tolist()
     return [Request(0, list(indices[start : start + batch_size])) for start in starts]
@@ -122,9 +133,14 @@ class _Batches(Dataset[Any]):
     def __getitem__(self, request: Request) -> tuple[list[int], Any]:
         states = random.getstate(), np.random.get_state(), torch.get_rng_state()
         try:
-            return request.indices, self.collate([self._draw(request.epoch, index) for index in request.indices])
+            return request.indices, self.collate(
+                [self._draw(request.epoch, index) for index in request.indices]
+            )
         except UserError as error:
-            return request.indices, error  # raised in a worker, its message would arrive wrapped in a traceback
+            return (
+                request.indices,
+                error,
+            )  # raised in a worker, its message would arrive wrapped in a traceback
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])

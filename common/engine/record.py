@@ -28,7 +28,9 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 def has_saved(folder: Path) -> bool:
     """A launch that failed before it saved anything leaves the folder free for any other run."""
-    return any(folder.glob("checkpoints/step_*")) or any((folder / name).is_dir() for name in ("best", "final"))
+    return any(folder.glob("checkpoints/step_*")) or any(
+        (folder / name).is_dir() for name in ("best", "final")
+    )
 
 
 def stored_options(record: Mapping[str, Any], kind: type[RunOptions]) -> dict[str, Any]:
@@ -49,8 +51,14 @@ def stored_config(record: Mapping[str, Any], folder: Path) -> str | None:
     return logged[1] if logged else None
 
 
-def identity(options: RunOptions, samples: int, fingerprint: str | None, code: Mapping[str, Any]) -> dict[str, Any]:
-    fixed = {name: value for name, value in options.as_dict().items() if name not in options.FREE_ON_RESUME}
+def identity(
+    options: RunOptions, samples: int, fingerprint: str | None, code: Mapping[str, Any]
+) -> dict[str, Any]:
+    fixed = {
+        name: value
+        for name, value in options.as_dict().items()
+        if name not in options.FREE_ON_RESUME
+    }
     return {
         "format_version": FORMAT_VERSION,
         "config": options.config,
@@ -64,7 +72,9 @@ def identity(options: RunOptions, samples: int, fingerprint: str | None, code: M
 def changes(record: Mapping[str, Any], now: Mapping[str, Any], options: RunOptions) -> list[str]:
     """Describe how the `identity` of this launch differs from the record, in options or else in data."""
     # An option that is newer than the record had its default then.
-    before = {field.name: default_of(type(options), field.name) for field in dataclasses.fields(options)}
+    before = {
+        field.name: default_of(type(options), field.name) for field in dataclasses.fields(options)
+    }
     before |= stored_options(record, type(options))
 
     stored, found = record["fingerprint"], now["fingerprint"]
@@ -85,4 +95,6 @@ def changes(record: Mapping[str, Any], now: Mapping[str, Any], options: RunOptio
 
 def default_of(kind: type[RunOptions], name: str) -> Any:
     field = next(field for field in dataclasses.fields(kind) if field.name == name)
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return (
+        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    )

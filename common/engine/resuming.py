@@ -32,12 +32,17 @@ class Resumption:
             if self._state:
                 newest = self.checkpoints.path(self._state["progress"]["step"])
                 candidates = [newest, *candidates, self.folder.path / "best"]
-            options.resume_from = next((str(path) for path in candidates if (path / "config.json").is_file()), None)
+            options.resume_from = next(
+                (str(path) for path in candidates if (path / "config.json").is_file()), None
+            )
 
         source = options.resume_from or options.weights
         provenance = Provenance.read(source) if source else Provenance()
         if options.mode == "train":
-            provenance.data, provenance.val_size = data_name(options.data), getattr(options, "val_size", None)
+            provenance.data, provenance.val_size = (
+                data_name(options.data),
+                getattr(options, "val_size", None),
+            )
             if options.weights:
                 provenance.facts["started from"] = weights_name(options.weights)
         return provenance
@@ -45,15 +50,23 @@ class Resumption:
     def pick_up(self, samples: int, fingerprint: str | None, total: int) -> Progress | None:
         """Return where training goes on; or None if the run is finished, in which case nothing has been touched."""
         finished = self.folder.claim(samples, fingerprint)
-        if finished and (finished["step"] >= total or self.out_of_patience(finished["evaluations_without_gain"])):
-            log.info(f"this run finished at step {finished['step']}; raise its length, or use a new --output_dir")
+        if finished and (
+            finished["step"] >= total or self.out_of_patience(finished["evaluations_without_gain"])
+        ):
+            log.info(
+                f"this run finished at step {finished['step']}; raise its length, or use a new --output_dir"
+            )
             return None
 
         progress = self.checkpoints.position(self._state)
         if finished and not progress.step:
-            raise UserError(f"{self.checkpoints.folder} is empty, so the finished run there cannot be extended")
+            raise UserError(
+                f"{self.checkpoints.folder} is empty, so the finished run there cannot be extended"
+            )
         if progress.step > total:
-            raise UserError(f"{self.folder.path} is at step {progress.step}, past the {total} steps asked for")
+            raise UserError(
+                f"{self.folder.path} is at step {progress.step}, past the {total} steps asked for"
+            )
 
         self.folder.make_room(TRAINING)
         self.folder.accelerator.wait_for_everyone()
@@ -65,4 +78,6 @@ class Resumption:
         return progress
 
     def out_of_patience(self, evaluations_without_gain: int) -> bool:
-        return self.options.patience is not None and evaluations_without_gain > self.options.patience
+        return (
+            self.options.patience is not None and evaluations_without_gain > self.options.patience
+        )

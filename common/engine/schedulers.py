@@ -11,7 +11,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 _FILE = "schedulers.bin"
-_PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+_PER_GROUP = (
+    "base_lrs",
+    "_last_lr",
+    "lr_lambdas",
+    "min_lrs",
+    "max_lrs",
+    "base_momentums",
+    "max_momentums",
+)
 
 
 def schedulers_of(optimizer: Optimizer, given: Sequence[LRScheduler]) -> list[LRScheduler]:
@@ -19,16 +27,27 @@ def schedulers_of(optimizer: Optimizer, given: Sequence[LRScheduler]) -> list[LR
     found = [scheduler for scheduler in given if scheduler.optimizer is optimizer]
     if found or "initial_lr" not in optimizer.param_groups[0]:  # the mark that a scheduler leaves
         return found
-    found = [item for item in gc.get_objects() if issubclass(type(item), LRScheduler) and item.optimizer is optimizer]
+    found = [
+        item
+        for item in gc.get_objects()
+        if issubclass(type(item), LRScheduler) and item.optimizer is optimizer
+    ]
     inner = [part for scheduler in found for part in _parts(scheduler) if part is not scheduler]
-    return sorted((scheduler for scheduler in found if scheduler not in inner), key=lambda item: type(item).__name__)
+    return sorted(
+        (scheduler for scheduler in found if scheduler not in inner),
+        key=lambda item: type(item).__name__,
+    )
 
 
 def keep_groups(scheduler: LRScheduler, kept: Sequence[bool]) -> None:
     """Make a scheduler forget the parameter groups that its optimizer is about to lose."""
     for part in _parts(scheduler):
         for name in vars(part).keys() & set(_PER_GROUP):
-            setattr(part, name, [value for value, keep in zip(getattr(part, name), kept, strict=True) if keep])
+            setattr(
+                part,
+                name,
+                [value for value, keep in zip(getattr(part, name), kept, strict=True) if keep],
+            )
 
 
 def save(schedulers: Sequence[LRScheduler], folder: Path) -> None:

@@ -21,8 +21,12 @@ class StopRequest:
 
     def listen(self) -> None:
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        heeded = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
-        self._previous = self._previous or {number: signal.signal(number, self._note) for number in heeded}
+        heeded = [
+            number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)
+        ]
+        self._previous = self._previous or {
+            number: signal.signal(number, self._note) for number in heeded
+        }
 
     def release(self) -> None:
         for number, handler in self._previous.items():

@@ -21,7 +21,11 @@ _IMPORT = re.compile(r"^ *(?:from|import) (recipes\.)?(\w+)", re.MULTILINE)
 def describe_code(options: RunOptions) -> dict[str, Any]:
     """Return the digest of the script and of each module of its own, and whether that is as it was shipped."""
     return {
-        name: {"file": path.name if name == _SCRIPT else name, "digest": _digest(path), "shipped": is_shipped(path)}
+        name: {
+            "file": path.name if name == _SCRIPT else name,
+            "digest": _digest(path),
+            "shipped": is_shipped(path),
+        }
         for name, path in _files(options).items()
     }
 
@@ -30,7 +34,9 @@ def edited_files(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
     """Return the files that differ between two results of `describe_code`, other than through an upgrade."""
     pairs = [(before[name], now[name]) for name in now if name in before]
     return [
-        new["file"] for old, new in pairs if old["digest"] != new["digest"] and not (old["shipped"] and new["shipped"])
+        new["file"]
+        for old, new in pairs
+        if old["digest"] != new["digest"] and not (old["shipped"] and new["shipped"])
     ]
 
 
@@ -45,7 +51,11 @@ def _files(options: RunOptions) -> dict[str, Path]:
     while unread:
         for installed, name in set(_IMPORT.findall(unread.pop().read_text(errors="replace"))):
             home = _PACKAGE / "recipes" if installed else script.parent
-            for path in [] if name == "common" else [*home.glob(f"{name}.py"), *home.glob(f"{name}/**/*.py")]:
+            for path in (
+                []
+                if name == "common"
+                else [*home.glob(f"{name}.py"), *home.glob(f"{name}/**/*.py")]
+            ):
                 if path not in found.values():
                     found[path.relative_to(home).as_posix()] = path
                     unread.append(path)
@@ -84,4 +94,6 @@ def _git(*words: str) -> set[Path] | None:
         listing = subprocess.run(command, cwd=_PACKAGE, capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
         return None
-    return {_PACKAGE / name for name in listing.decode(errors="surrogateescape").split("\0") if name}
+    return {
+        _PACKAGE / name for name in listing.decode(errors="surrogateescape").split("\0") if name
+    }

@@ -37,7 +37,11 @@ class Outcome:
 
 class Updater:
     def __init__(
-        self, backend: Backend, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler]
+        self,
+        backend: Backend,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[LRScheduler],
     ) -> None:
         self.backend = backend
         self.schedulers: list[LRScheduler] = []
@@ -45,41 +49,63 @@ class Updater:
         for optimizer in optimizers:
             # DeepSpeed fails on frozen parameters and on empty groups.
             for group in optimizer.param_groups:
-                group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+                group["params"] = [
+                    parameter for parameter in group["params"] if parameter.requires_grad
+                ]
             for scheduler in schedulers_of(optimizer, schedulers):
                 keep_groups(scheduler, [bool(group["params"]) for group in optimizer.param_groups])
                 self.schedulers.append(scheduler)
-            optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+            optimizer.param_groups[:] = [
+                group for group in optimizer.param_groups if group["params"]
+            ]
             if not optimizer.param_groups:
                 raise UserError("an optimizer has no trainable parameter")
             for group in optimizer.param_groups:
                 group.setdefault("name", f"group_{len(self.group_sizes)}")
                 group["base_lr"] = group["lr"]
-                self.group_sizes[group["name"]] = sum(parameter.numel() for parameter in group["params"])
+                self.group_sizes[group["name"]] = sum(
+                    parameter.numel() for parameter in group["params"]
+                )
             _settle_gradients(optimizer)
         if any(scheduler not in self.schedulers for scheduler in schedulers):
             raise UserError("run.prepare was given a scheduler without its optimizer")
-        self.group_sizes["frozen"] = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+        self.group_sizes["frozen"] = sum(
+            p.numel() for p in model.parameters() if not p.requires_grad
+        )
         backend.prepare(model, optimizers)
         self._pending: list[tuple[dict[str, Tensor], list[str]]] = []
 
-    def backward(self, terms: Mapping[str, Tensor], summed: bool, samples: list[str], progress: Progress) -> None:
+    def backward(
+        self, terms: Mapping[str, Tensor], summed: bool, samples: list[str], progress: Progress
+    ) -> None:
         parts = self.backend.accumulation * self.backend.accelerator.num_processes
         # Every backend averages over micro-batches and processes.
-        self.backend.backward(terms["loss"] * parts if summed else terms["loss"], self._scale(progress))
-        shares = {name: value.detach().float() / (1 if summed else parts) for name, value in terms.items()}
+        self.backend.backward(
+            terms["loss"] * parts if summed else terms["loss"], self._scale(progress)
+        )
+        shares = {
+            name: value.detach().float() / (1 if summed else parts) for name, value in terms.items()
+        }
         self._pending.append((shares, samples))
 
     def update(
-        self, optimizer: Any, schedule: Schedule | LRScheduler | None, stop_signal: int, progress: Progress
+        self,
+        optimizer: Any,
+        schedule: Schedule | LRScheduler | None,
+        stop_signal: int,
+        progress: Progress,
     ) -> Outcome:
         accelerator, (pending, self._pending) = self.backend.accelerator, (self._pending, [])
         if len(pending) != self.backend.accumulation:
-            raise RuntimeError("run.update needs exactly one run.backward for each batch of `for batch in step`")
+            raise RuntimeError(
+                "run.update needs exactly one run.backward for each batch of `for batch in step`"
+            )
         if callable(schedule):
             _apply(schedule(progress.step), optimizer, progress.step)
         elif schedule is not None and schedule not in self.schedulers:
-            raise UserError("give the scheduler to run.prepare too, which saves it with the checkpoints")
+            raise UserError(
+                "give the scheduler to run.prepare too, which saves it with the checkpoints"
+            )
         for group in optimizer.param_groups:
             group["used_lr"] = float(group["lr"])  # for the log; it is saved with the optimizer
         norm = self.backend.clip(optimizer, self._scale(progress))
@@ -89,7 +115,9 @@ class Updater:
         local = [torch.stack([terms[name] for terms, _ in pending]).sum() for name in names]
         local += [local[0].new_full((), stop_signal), local[0].new_full((), stop_signal > 0)]
         shared = accelerator.reduce(torch.stack(local), "sum")
-        *values, signals, signalled, gradient_norm = torch.cat([shared, norm.to(shared).view(1)]).tolist()
+        *values, signals, signalled, gradient_norm = torch.cat(
+            [shared, norm.to(shared).view(1)]
+        ).tolist()
         terms = dict(zip(names, values, strict=True))
         if not math.isfinite(terms["loss"]):
             raise NonFinite(_describe(pending, progress.step + 1))
@@ -110,12 +138,16 @@ class Updater:
         for scheduler in self.schedulers:
             if isinstance(scheduler, ReduceLROnPlateau):
                 if (scheduler.mode == "max") != higher_is_better:
-                    raise UserError(f"ReduceLROnPlateau needs mode={'max' if higher_is_better else 'min'!r} here")
+                    raise UserError(
+                        f"ReduceLROnPlateau needs mode={'max' if higher_is_better else 'min'!r} here"
+                    )
                 scheduler.step(score)
 
     def rates(self) -> dict[str, float]:
         """Return the learning rates that each group's last update used."""
-        groups = [group for optimizer in self.backend.optimizers for group in optimizer.param_groups]
+        groups = [
+            group for optimizer in self.backend.optimizers for group in optimizer.param_groups
+        ]
         rates = {f"lr_{group['name']}": group.get("used_lr", group["lr"]) for group in groups}
         return {"lr": next(iter(rates.values())), **(rates if len(rates) > 1 else {})}
 
@@ -133,7 +165,9 @@ class Updater:
         groups = [(group, group["lr"]) for group in backend.optimizers[0].param_groups]
         for group, _ in groups:
             group["lr"] = 0.0
-        backend.step(backend.optimizers[0], 0.0)  # DeepSpeed lets go of its gradients only in a step
+        backend.step(
+            backend.optimizers[0], 0.0
+        )  # DeepSpeed lets go of its gradients only in a step
         for group, rate in groups:
             group["lr"] = rate
         for buffer, saved in buffers:
@@ -151,7 +185,9 @@ def _apply(factors: float | Mapping[str, float], optimizer: Optimizer, done: int
             group["base_lr"] *= group["lr"] / last
         elif last is None and done == 0 and group["lr"]:
             group["base_lr"] = group["lr"]
-        group["lr"] = group["base_lr"] * (factors[group["name"]] if isinstance(factors, Mapping) else factors)
+        group["lr"] = group["base_lr"] * (
+            factors[group["name"]] if isinstance(factors, Mapping) else factors
+        )
 
 
 def _settle_gradients(optimizer: Optimizer) -> None:
@@ -187,10 +223,20 @@ def _adapt_scale(progress: Progress, overflowed: bool) -> None:
 
 
 def _describe(pending: list[tuple[dict[str, Tensor], list[str]]], step: int) -> str:
-    batches = gather_object([({name: float(v) for name, v in terms.items()}, samples) for terms, samples in pending])
+    batches = gather_object(
+        [({name: float(v) for name, v in terms.items()}, samples) for terms, samples in pending]
+    )
     guilty = [(terms, samples) for terms, samples in batches if not math.isfinite(terms["loss"])]
-    names = dict.fromkeys(name for terms, _ in guilty for name, value in terms.items() if not math.isfinite(value))
-    cause = f"the loss is not finite (terms: {', '.join(names)})" if guilty else "the gradient is not finite"
+    names = dict.fromkeys(
+        name for terms, _ in guilty for name, value in terms.items() if not math.isfinite(value)
+    )
+    cause = (
+        f"the loss is not finite (terms: {', '.join(names)})"
+        if guilty
+        else "the gradient is not finite"
+    )
     samples = [sample for _, samples in guilty or batches for sample in samples]
-    listed = ", ".join(samples[:32]) + (f" and {len(samples) - 32} more" if len(samples) > 32 else "")
+    listed = ", ".join(samples[:32]) + (
+        f" and {len(samples) - 32} more" if len(samples) > 32 else ""
+    )
     return f"step {step}: {cause} on the samples {listed}. No update was made"

@@ -15,7 +15,9 @@ def watching_for_copies(model: nn.Module) -> Iterator[list[nn.Module]]:
     """Yield a list that, afterwards, holds the recipe's own copy of `model` if that was run in its place."""
     called: dict[nn.Module, None] = {}
     copies: list[nn.Module] = []
-    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.setdefault(module)):
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda module, _: called.setdefault(module)
+    ):
         yield copies
 
     if not called or not called.keys().isdisjoint(model.modules()):

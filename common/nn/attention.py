@@ -24,13 +24,17 @@ class Attention(nn.Module):
         super().__init__()
         self.heads, self.dropout = heads, dropout
         self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
-        bound = math.sqrt(6 / (4 * width))  # Xavier's, for the three projections stacked into one matrix
+        bound = math.sqrt(
+            6 / (4 * width)
+        )  # Xavier's, for the three projections stacked into one matrix
         for projection in (self.query, self.key, self.value):
             nn.init.uniform_(projection.weight, -bound, bound)
         for projection in (self.query, self.key, self.value, self.output):
             nn.init.zeros_(projection.bias)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None
+    ) -> Tensor:
         """[B, Q, C] from query [B, Q, C], key and value [B, K, C], and key_mask [B, K], true at real keys."""
         q, k, v = map(self.split_heads, (self.query(query), self.key(key), self.value(value)))
         return self.attend(q, k, v, key_mask)
@@ -58,7 +62,9 @@ class Attention(nn.Module):
         else:
             mask = None if key_mask is None else key_mask[:, None, None]
             spare = q.shape[-1] - v.shape[-1]  # fused kernels need values as wide as the keys
-            mixed = F.scaled_dot_product_attention(q, k, F.pad(v, (0, spare)) if spare else v, mask, dropout)
+            mixed = F.scaled_dot_product_attention(
+                q, k, F.pad(v, (0, spare)) if spare else v, mask, dropout
+            )
         result: Tensor = self.output(mixed[..., : v.shape[-1]].transpose(1, 2).flatten(2))
         return result
 
@@ -95,7 +101,9 @@ class BlockedAttention(torch.autograd.Function):
         ctx.heads, ctx.seed, (ctx.least, ctx.gain) = q.shape[:2], seed, threshold(dropout)
         scale = q.shape[-1] ** -0.5 / math.log(2)  # powers of 2 are cheaper than those of e
         q, k, v = (tensor.flatten(0, 1).contiguous() for tensor in (q * scale, k, v))
-        output, peaks, sums = (q.new_empty(len(q), width, q.shape[1]) for width in (v.shape[-1], 1, 1))
+        output, peaks, sums = (
+            q.new_empty(len(q), width, q.shape[1]) for width in (v.shape[-1], 1, 1)
+        )
         values = v.mT.contiguous()
         for heads, rows, scores, kept in _blocks(q, k, ctx.least, seed):
             peaks[heads, :, rows] = peak = scores.amax(1, keepdim=True)
@@ -112,7 +120,12 @@ class BlockedAttention(torch.autograd.Function):
         gradient = gradient.flatten(0, 1).contiguous()
         row_sums = (gradient * output).sum(-1)[:, None]
         gradient = gradient * ctx.gain
-        dq, dk, dv, keys = q.new_empty(q.mT.shape), torch.zeros_like(k), torch.zeros_like(v), k.mT.contiguous()
+        dq, dk, dv, keys = (
+            q.new_empty(q.mT.shape),
+            torch.zeros_like(k),
+            torch.zeros_like(v),
+            k.mT.contiguous(),
+        )
         for heads, rows, scores, kept in _blocks(q, k, ctx.least, ctx.seed):
             probabilities = scores.sub_(log_sums[heads, :, rows]).exp2_()
             dropped_out = kept.mul_(probabilities)
@@ -125,11 +138,16 @@ class BlockedAttention(torch.autograd.Function):
         return *(tensor.unflatten(0, ctx.heads) for tensor in gradients), None, None
 
 
-def _blocks(q: Tensor, k: Tensor, least: int, seed: int) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+def _blocks(
+    q: Tensor, k: Tensor, least: int, seed: int
+) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
     """Yield a block's heads, its query rows, its scores and its 0/1 mask. The next block overwrites the last two."""
     head_count = min(len(q), max(2, _BLOCK_ELEMENTS // (q.shape[1] * k.shape[1])))
     row_count = min(q.shape[1], max(1, _BLOCK_ELEMENTS // (head_count * k.shape[1])))
-    most, generator = head_count * row_count * k.shape[1], np.random.Generator(np.random.SFC64(seed))
+    most, generator = (
+        head_count * row_count * k.shape[1],
+        np.random.Generator(np.random.SFC64(seed)),
+    )
     # Fresh draws for each score would take a fifth of the time. A block's draws are instead the XOR of two windows,
     # at random places, on two pools. That is uniform, and independent within the block. Two blocks repeat each other
     # only if their windows are equally far apart.
@@ -142,6 +160,8 @@ def _blocks(q: Tensor, k: Tensor, least: int, seed: int) -> Iterator[tuple[slice
             size = queries[:, 0].numel() * k.shape[1]
             scores, kept = buffers[:, :size].unflatten(1, (len(queries), k.shape[1], -1))
             first, second = generator.integers(pools.shape[1] - most, size=2).tolist()
-            torch.bitwise_xor(pools[0, first : first + size], pools[1, second : second + size], out=drawn[:size])
+            torch.bitwise_xor(
+                pools[0, first : first + size], pools[1, second : second + size], out=drawn[:size]
+            )
             kept.view(-1).copy_(drawn[:size]).ge_(least)
             yield heads, rows, torch.bmm(k[heads], queries, out=scores), kept

@@ -38,11 +38,18 @@ def is_plain() -> bool:
 def has_cpu_route(maps: Tensor) -> bool:
     if is_plain() or not maps.is_cpu:
         return False
-    return maps.dtype == torch.float32 and maps.stride(1) == 1 and not torch.is_autocast_enabled("cpu")
+    return (
+        maps.dtype == torch.float32 and maps.stride(1) == 1 and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def convolve(
-    maps: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int = 1, reflect: bool = False
+    maps: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: int,
+    dilation: int = 1,
+    reflect: bool = False,
 ) -> Tensor:
     """[N, C, H, W] -> [N, O, H / stride, W / stride], padded by half the kernel with zeros or by reflection."""
     if has_cpu_route(maps):
@@ -65,12 +72,24 @@ class _Convolve(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int, reflect: bool
+        ctx: Any,
+        maps: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: int,
+        dilation: int,
+        reflect: bool,
     ) -> Tensor:
         ctx.save_for_backward(maps, weight)
         ctx.settings = stride, dilation, reflect
         direct = not _suits_winograd(maps, weight, stride * dilation, 128)
-        if direct and reflect and weight.shape[2] == 3 and stride == dilation == 1 and maps.numel() > _PATCH_ELEMENTS:
+        if (
+            direct
+            and reflect
+            and weight.shape[2] == 3
+            and stride == dilation == 1
+            and maps.numel() > _PATCH_ELEMENTS
+        ):
             return _reflect_edges(maps, weight, bias)
         padded, padding = _pad(maps, weight, dilation, reflect)
         if direct:
@@ -82,7 +101,10 @@ class _Convolve(torch.autograd.Function):
     @torch.amp.autocast("cpu", enabled=False)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (maps, weight), (stride, dilation, reflect) = ctx.saved_tensors, ctx.settings
-        gradient, (padded, padding) = _channels_last(gradient), _pad(maps, weight, dilation, reflect)
+        gradient, (padded, padding) = (
+            _channels_last(gradient),
+            _pad(maps, weight, dilation, reflect),
+        )
         by_maps = by_weight = None
         if ctx.needs_input_grad[0]:
             if _suits_winograd(maps, weight, stride * dilation, 128):
@@ -91,17 +113,23 @@ class _Convolve(torch.autograd.Function):
                 by_maps = (gradient.permute(0, 2, 3, 1) @ weight.flatten(1)).permute(0, 3, 1, 2)
             else:
                 spare = [(side - 1) % stride for side in maps.shape[2:]]
-                by_maps = F.conv_transpose2d(gradient, weight, None, stride, padding, spare, 1, dilation)
+                by_maps = F.conv_transpose2d(
+                    gradient, weight, None, stride, padding, spare, 1, dilation
+                )
             if reflect:
                 margin = (padded.shape[3] - maps.shape[3]) // 2
                 by_maps = torch.ops.aten.reflection_pad2d_backward(by_maps, maps, [margin] * 4)
         if ctx.needs_input_grad[1]:
             by_weight = weight_gradient(padded, gradient, weight, stride, padding, dilation)
-        by_bias = gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(0) if ctx.needs_input_grad[2] else None
+        by_bias = (
+            gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(0) if ctx.needs_input_grad[2] else None
+        )
         return by_maps, by_weight, by_bias, None, None, None
 
 
-def weight_gradient(maps: Tensor, gradient: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> Tensor:
+def weight_gradient(
+    maps: Tensor, gradient: Tensor, weight: Tensor, stride: int, padding: int, dilation: int
+) -> Tensor:
     """Return the gradient at the weight of `F.conv2d`, from its input and the gradient at its output."""
     outputs, channels, side, _ = weight.shape
     if _suits_winograd(gradient, weight, stride * dilation, 32):
@@ -110,7 +138,11 @@ def weight_gradient(maps: Tensor, gradient: Tensor, weight: Tensor, stride: int,
         return conv2d_weight(maps, weight.shape, gradient, stride, padding, dilation).contiguous()
     reach, gradient = dilation * (side - 1) + 1, gradient.permute(0, 2, 3, 1)
     pixels = (F.pad(maps, [padding] * 4) if padding else maps).permute(0, 2, 3, 1)
-    patches = pixels.unfold(1, reach, stride).unfold(2, reach, stride)[..., ::dilation, ::dilation].movedim(3, -1)
+    patches = (
+        pixels.unfold(1, reach, stride)
+        .unfold(2, reach, stride)[..., ::dilation, ::dilation]
+        .movedim(3, -1)
+    )
     total = maps.new_zeros(outputs, side * side * channels)
     count, rows, columns, _ = gradient.shape
     for part in winograd.parts(count, rows, columns, max(1024, _PATCH_ELEMENTS // total.shape[1])):

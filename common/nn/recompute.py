@@ -21,7 +21,9 @@ def recompute_blocks(model: nn.Module) -> int:
     """
     count = 0
     for child in model.children():
-        if not (isinstance(model, _LISTS) and any(True for _ in child.children())) or isinstance(child, _LISTS):
+        if not (isinstance(model, _LISTS) and any(True for _ in child.children())) or isinstance(
+            child, _LISTS
+        ):
             count += recompute_blocks(child)
         elif any(parameter.requires_grad for parameter in child.parameters()):
             child.forward = partial(recomputed, child, child.forward)
@@ -39,11 +41,15 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
     def both_passes() -> tuple[Any, Any]:
         return nullcontext(), scratch_statistics(module)
 
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=both_passes)
+    return checkpoint(
+        partial(forward, **kwargs), *args, use_reentrant=False, context_fn=both_passes
+    )
 
 
 def norm_layers(module: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
-    return [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+    return [
+        layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+    ]
 
 
 @contextmanager

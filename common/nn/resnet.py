@@ -25,7 +25,9 @@ ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...], i
     "resnet101": (Bottleneck, (3, 4, 23, 3), 64),
 }
 
-_CPU_PIXELS = 500_000  # the first stage's maps of this many are reused by the allocator, not mapped anew
+_CPU_PIXELS = (
+    500_000  # the first stage's maps of this many are reused by the allocator, not mapped anew
+)
 
 _TRANSFORMERS_NAMES: dict[str, str | None] = {
     r"^resnet\.": "",
@@ -57,13 +59,20 @@ class FoldedConv(nn.Conv2d):
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
         super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
         nn.init.kaiming_normal_(self.weight, mode="fan_out", nonlinearity="relu")
-        for name, value in {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
+        for name, value in {
+            "weight": 1.0,
+            "bias": 0.0,
+            "running_mean": 0.0,
+            "running_var": 1.0,
+        }.items():
             self.register_buffer(f"norm_{name}", torch.full((outputs,), value))
 
     def forward(self, input: Tensor) -> Tensor:
         scale = self.norm_weight * torch.rsqrt(self.norm_running_var + 1e-5)
         bias = self.norm_bias - self.norm_running_mean * scale
-        return convolve(input, self.weight * scale.view(-1, 1, 1, 1), bias, self.stride[0], self.dilation[0])
+        return convolve(
+            input, self.weight * scale.view(-1, 1, 1, 1), bias, self.stride[0], self.dilation[0]
+        )
 
 
 class FrozenNormResNet(nn.Module):
@@ -74,17 +83,25 @@ class FrozenNormResNet(nn.Module):
         self.conv1 = FoldedConv(3, inputs, 7, 2)
         widths = [inputs << stage for stage in range(4)]
         self.channels = [width * kind.expansion for width in widths]
-        for stage, (width, outputs, depth) in enumerate(zip(widths, self.channels, depths, strict=True)):
+        for stage, (width, outputs, depth) in enumerate(
+            zip(widths, self.channels, depths, strict=True)
+        ):
             blocks = []
             for index in range(depth):
                 stride = 2 if stage and not index else 1
-                shortcut = FoldedConv(inputs, outputs, 1, stride) if stride > 1 or inputs != outputs else None
+                shortcut = (
+                    FoldedConv(inputs, outputs, 1, stride)
+                    if stride > 1 or inputs != outputs
+                    else None
+                )
                 blocks.append(_fold(kind(inputs, width, stride, shortcut, norm_layer=nn.Identity)))
                 inputs = outputs
             self.add_module(f"layer{stage + 1}", nn.Sequential(*blocks))
         if dilated:
             for index, block in enumerate(blocks):
-                for conv in (module for module in block.modules() if isinstance(module, FoldedConv)):
+                for conv in (
+                    module for module in block.modules() if isinstance(module, FoldedConv)
+                ):
                     conv.stride = (1, 1)
                     if index and conv.kernel_size == (3, 3):
                         conv.dilation = conv.padding = (2, 2)
@@ -92,7 +109,9 @@ class FrozenNormResNet(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3, H, W] -> the four stages' maps, at strides 4, 8, 16 and 32 (16 if dilated)."""
         images = images.contiguous(memory_format=torch.channels_last)
-        count = max(1, _CPU_PIXELS // images[0, 0].numel()) if has_cpu_route(images) else len(images)
+        count = (
+            max(1, _CPU_PIXELS // images[0, 0].numel()) if has_cpu_route(images) else len(images)
+        )
         parts = [self._first_stage(part) for part in images.split(count)]
         stages = [torch.cat(parts) if len(parts) > 1 else parts[0]]
         del parts
@@ -113,9 +132,13 @@ class FrozenNormResNet(nn.Module):
         """
 
         def measure(conv: FoldedConv, inputs: tuple[Tensor, ...]) -> None:
-            variance, mean = torch.var_mean(nn.Conv2d.forward(conv, inputs[0]), (0, 2, 3), correction=0)
+            variance, mean = torch.var_mean(
+                nn.Conv2d.forward(conv, inputs[0]), (0, 2, 3), correction=0
+            )
             conv.norm_running_mean.copy_(mean)
-            conv.norm_running_var.copy_(variance.clamp(min=1e-3))  # flat pictures must not cause huge gains
+            conv.norm_running_var.copy_(
+                variance.clamp(min=1e-3)
+            )  # flat pictures must not cause huge gains
 
         with ExitStack() as hooks, plainly():  # all pictures in one pass
             for module in self.modules():
@@ -127,7 +150,13 @@ class FrozenNormResNet(nn.Module):
 def _fold(block: nn.Module) -> nn.Module:
     for name, conv in list(block.named_children()):
         if type(conv) is nn.Conv2d:
-            setattr(block, name, FoldedConv(conv.in_channels, conv.out_channels, conv.kernel_size[0], conv.stride[0]))
+            setattr(
+                block,
+                name,
+                FoldedConv(
+                    conv.in_channels, conv.out_channels, conv.kernel_size[0], conv.stride[0]
+                ),
+            )
     # Untrained and without statistics to normalise by, a deep stack would double its variance at every block.
     last = block.get_submodule("conv3" if isinstance(block, Bottleneck) else "conv2")
     last.get_buffer("norm_weight").fill_(0.25)
@@ -141,7 +170,9 @@ def convert_resnet(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def architecture_of(tensors: Mapping[str, Tensor], source: str | Path) -> str:
     """Return the architecture that converted tensors belong to."""
-    blocks = {match.groups() for name in tensors if (match := re.match(r"layer(\d)\.(\d+)\.", name))}
+    blocks = {
+        match.groups() for name in tensors if (match := re.match(r"layer(\d)\.(\d+)\.", name))
+    }
     depths = tuple(sum(stage == str(number) for stage, _ in blocks) for number in range(1, 5))
     kind = Bottleneck if "layer1.0.conv3.weight" in tensors else BasicBlock
     for name, layout in ARCHITECTURES.items():

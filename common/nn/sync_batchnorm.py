@@ -30,16 +30,28 @@ class CpuSyncBatchNorm(nn.BatchNorm2d):
         """[N, C, ...] -> the same shape."""
         if not self.training or not torch.distributed.is_initialized():
             return super().forward(input)
-        values, axes, shape = input.float(), [0, *range(2, input.ndim)], [1, -1] + [1] * (input.ndim - 2)
-        sums = _Sum.apply(torch.cat([values.sum(axes), values.new_full((1,), values[:, 0].numel())]))
+        values, axes, shape = (
+            input.float(),
+            [0, *range(2, input.ndim)],
+            [1, -1] + [1] * (input.ndim - 2),
+        )
+        sums = _Sum.apply(
+            torch.cat([values.sum(axes), values.new_full((1,), values[:, 0].numel())])
+        )
         count = sums[-1].detach()
         mean = sums[:-1] / count
         centred = values - mean.view(shape)
         variance = _Sum.apply(centred.square().sum(axes)) / count
-        if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
+        if (
+            self.running_mean is not None
+            and self.running_var is not None
+            and self.num_batches_tracked is not None
+        ):
             with torch.no_grad():
                 self.num_batches_tracked += 1
-                momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+                momentum = (
+                    1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+                )
                 self.running_mean.lerp_(mean, momentum)
                 self.running_var.lerp_(variance * count / (count - 1), momentum)
         output: Tensor = centred * torch.rsqrt(variance + self.eps).view(shape)

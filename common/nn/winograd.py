@@ -12,7 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity. Points near 1 keep the rounding error small
+_POINTS = (
+    0,
+    2 / 3,
+    -2 / 3,
+    3 / 2,
+    -3 / 2,
+)  # and infinity. Points near 1 keep the rounding error small
 _TILES = 256  # worked on at a time, so that they stay in the cache
 
 
@@ -28,7 +34,9 @@ _INPUT, _KERNEL, _OUTPUT = (
 
 def convolve(maps: Tensor, weight: Tensor, padding: int, transposed: bool = False) -> Tensor:
     """`F.conv2d` of [N, C, H, W] and [O, C, 3, 3], channels last; or that convolution's transpose."""
-    kernels = ((_KERNEL.flip(1) if transposed else _KERNEL) @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
+    kernels = ((_KERNEL.flip(1) if transposed else _KERNEL) @ weight.reshape(-1, 9).T).view(
+        36, *weight.shape[:2]
+    )
     kernels, padding = (kernels, 2 - padding) if transposed else (kernels.mT, padding)
     height, width = (side + 2 * padding - 2 for side in maps.shape[2:])
     result = maps.new_empty(len(maps), -(-height // 4), 4, -(-width // 4), 4, kernels.shape[2])
@@ -36,7 +44,9 @@ def convolve(maps: Tensor, weight: Tensor, padding: int, transposed: bool = Fals
         target = result[part].transpose(2, 3)
         target.copy_(_transformed(_OUTPUT, (tiles @ kernels).transpose(0, 1)).view(target.shape))
     result = result.flatten(3, 4).flatten(1, 2)[:, :height, :width].permute(0, 3, 1, 2)
-    return result.contiguous(memory_format=torch.channels_last).detach()  # autograd must not take it for a view
+    return result.contiguous(
+        memory_format=torch.channels_last
+    ).detach()  # autograd must not take it for a view
 
 
 def weight_gradient(maps: Tensor, gradient: Tensor, padding: int) -> Tensor:
@@ -56,17 +66,26 @@ def parts(count: int, rows: int, columns: int, most: int) -> Iterator[tuple[slic
             yield slice(first, first + grids), slice(row, row + band)
 
 
-def _tiles(transform: Tensor, maps: Tensor, side: int, padding: int) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
+def _tiles(
+    transform: Tensor, maps: Tensor, side: int, padding: int
+) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
     """Yield each part's place and its transformed tiles [36, tiles, C]. Tiles start every 4 pixels."""
     count, channels, height, width = maps.shape
     below, right = (padding + (side - length - 2 * padding) % 4 for length in (height, width))
-    rows, columns = ((length + padding - side) // 4 + 1 for length in (height + below, width + right))
+    rows, columns = (
+        (length + padding - side) // 4 + 1 for length in (height + below, width + right)
+    )
     for images, band in parts(count, rows, columns, _TILES):
         top, bottom = 4 * band.start - padding, 4 * (min(band.stop, rows) - 1) + side - padding
         pixels = maps[images, :, max(top, 0) : bottom].permute(0, 2, 3, 1)
         margins = padding, right, max(-top, 0), max(bottom - height, 0)
         pixels = F.pad(pixels, (0, 0, *margins)) if any(margins) else pixels
-        tiles = pixels.unfold(1, side, 4).unfold(2, side, 4).movedim(3, -1).reshape(-1, side * side, channels)
+        tiles = (
+            pixels.unfold(1, side, 4)
+            .unfold(2, side, 4)
+            .movedim(3, -1)
+            .reshape(-1, side * side, channels)
+        )
         yield (images, band), _transformed(transform, tiles).transpose(0, 1)
 
 

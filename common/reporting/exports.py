@@ -26,7 +26,9 @@ class Exports:
     provenance: Provenance = field(default_factory=Provenance)
     beside: list[Any] = field(default_factory=list)  # things with a `save_pretrained`
     average: MovingAverage | None = None
-    scored: nn.Module | None = None  # the recipe's own copy of the model, if that is what it evaluates
+    scored: nn.Module | None = (
+        None  # the recipe's own copy of the model, if that is what it evaluates
+    )
 
     def weights(self) -> dict[str, Tensor]:
         """Return the weights that are evaluated. Every process must call this."""
@@ -37,7 +39,14 @@ class Exports:
         weights = require_finite(self.scored.state_dict() if self.scored else self.weights(), step)
         if self.backend.accelerator.is_main_process:
             facts = {"step": str(step), "score": score}
-            export(self.backend.unsharded, weights, self.folder / name, self.provenance, facts, self.beside)
+            export(
+                self.backend.unsharded,
+                weights,
+                self.folder / name,
+                self.provenance,
+                facts,
+                self.beside,
+            )
 
     def describe(self, checkpoint: Path) -> None:
         """Add what makes a checkpoint open as a model."""
@@ -57,13 +66,19 @@ class Exports:
         """Upload an export if the options ask for it. Without a name, only try the sign-in and the repository."""
         options = self.backend.options
         if options.push_to_hub and self.backend.accelerator.is_main_process:
-            push_folder(self.folder / name if name else None, options.push_to_hub, private=not options.push_public)
+            push_folder(
+                self.folder / name if name else None,
+                options.push_to_hub,
+                private=not options.push_public,
+            )
             if name:
                 log.info(f"{self.folder / name} is on the Hub as {options.push_to_hub}")
 
 
 def require_finite(weights: dict[str, Tensor], step: int) -> dict[str, Tensor]:
-    broken = gather_object([name for name, tensor in weights.items() if not tensor.isfinite().all()])
+    broken = gather_object(
+        [name for name, tensor in weights.items() if not tensor.isfinite().all()]
+    )
     if broken:
         raise UserError(f"step {step}: {broken[0]} is not finite. Earlier checkpoints are intact")
     return weights

@@ -25,24 +25,49 @@ from .report import contact_sheet, write_report
 log = logging.getLogger(__name__)
 
 # No row of a prediction or evaluation depends on these.
-_WITHOUT_EFFECT = {"config", "output_dir", "skip_bad_samples", "num_workers", "eval_batch_size", "batch_size"}
-_WITHOUT_EFFECT |= {"gradient_accumulation_steps", "compile", "profile", "log_with", "cache_dir", "cache_frames"}
+_WITHOUT_EFFECT = {
+    "config",
+    "output_dir",
+    "skip_bad_samples",
+    "num_workers",
+    "eval_batch_size",
+    "batch_size",
+}
+_WITHOUT_EFFECT |= {
+    "gradient_accumulation_steps",
+    "compile",
+    "profile",
+    "log_with",
+    "cache_dir",
+    "cache_frames",
+}
 
 
 class Outcome:
     """Only the first process calls these methods."""
 
-    def __init__(self, options: RunOptions, folder: OutputFolder, monitor: Monitor, provenance: Provenance) -> None:
-        self.options, self.folder, self.monitor, self.provenance = options, folder, monitor, provenance
+    def __init__(
+        self, options: RunOptions, folder: OutputFolder, monitor: Monitor, provenance: Provenance
+    ) -> None:
+        self.options, self.folder, self.monitor, self.provenance = (
+            options,
+            folder,
+            monitor,
+            provenance,
+        )
         self.path = folder.path
         self.title = Path(sys.argv[0]).stem.replace("_", " ").capitalize()
 
-    def write_results(self, result: Evaluation | None, pictures: Sequence[Picture], **more: Any) -> None:
+    def write_results(
+        self, result: Evaluation | None, pictures: Sequence[Picture], **more: Any
+    ) -> None:
         """Write results.json and the report. Both say what the model is, and what was skipped or guessed."""
         facts = {name: value for name, value in self.provenance.facts.items() if value}
         notes: dict[str, Any] = {"model": facts, "warnings": self.monitor.warnings.all()}
         if self.options.mode != "check":
-            files.write_json(self.path / "results.json", (result.as_json() if result else {}) | more | notes)
+            files.write_json(
+                self.path / "results.json", (result.as_json() if result else {}) | more | notes
+            )
         write_report(self.path, self.title, self.options.as_dict(), result, pictures, **notes)
 
     def write_predictions(
@@ -70,7 +95,9 @@ class Outcome:
         beside_training = self.folder.holds_training()
         if not beside_training:
             self.folder.make_room(None)
-        files.write_text(self.path / "problems.txt", "".join(f"{problem}\n" for problem in problems))
+        files.write_text(
+            self.path / "problems.txt", "".join(f"{problem}\n" for problem in problems)
+        )
         if pictures:
             with files.atomic(self.path / "contact_sheet.png") as draft:
                 contact_sheet(pictures).save(draft, "PNG")
@@ -83,7 +110,10 @@ class Outcome:
         """Return the summary of the training run's last evaluation."""
         if (folder := self.folder.own_score()) is None:
             return None
-        stored, names = files.read_json(folder / "results.json"), [f.name for f in dataclasses.fields(Evaluation)]
+        stored, names = (
+            files.read_json(folder / "results.json"),
+            [f.name for f in dataclasses.fields(Evaluation)],
+        )
         return Evaluation(**{name: stored[name] for name in names if name in stored}).summary()
 
     def log_own_score(self) -> None:
@@ -93,12 +123,18 @@ class Outcome:
 
     def subject(self, samples: Samples, about: str) -> str:
         """Return a digest of all that a result depends on: the options, the files that they name, code and samples."""
-        values = {name: value for name, value in self.options.as_dict().items() if name not in _WITHOUT_EFFECT}
+        values = {
+            name: value
+            for name, value in self.options.as_dict().items()
+            if name not in _WITHOUT_EFFECT
+        }
         named = []
         for name, value in values.items():
             for word in value if isinstance(value, list) else [value]:
                 named += _files_named(word, whole_folder=name == "weights")
-        code = repr(sorted((name, entry["digest"]) for name, entry in describe_code(self.options).items()))
+        code = repr(
+            sorted((name, entry["digest"]) for name, entry in describe_code(self.options).items())
+        )
         return digest([repr(values), stamp(named), code, about, *_names(samples)])
 
 

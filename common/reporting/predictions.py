@@ -39,11 +39,19 @@ class Predictions:
         journal: Path | None,
         skip_bad: bool,
     ) -> None:
-        self._loader, self._load, self._skip_bad = _Tolerant(samples, collate or default_collate), load, skip_bad
+        self._loader, self._load, self._skip_bad = (
+            _Tolerant(samples, collate or default_collate),
+            load,
+            skip_bad,
+        )
         self._journal = journal  # a folder; in training, rows stay in memory
-        self._entries: list[tuple[int, Row, Any]] = []  # a sample's index, a row, and its picture's name and caption
+        self._entries: list[
+            tuple[int, Row, Any]
+        ] = []  # a sample's index, a row, and its picture's name and caption
         self._problems: dict[int, UserError] = {}
-        self._sharp: dict[str, Image.Image] = {}  # for the report, where a file's budget need not hold
+        self._sharp: dict[
+            str, Image.Image
+        ] = {}  # for the report, where a file's budget need not hold
 
     def batches(self) -> Iterator[tuple[list[int], Any]]:
         """Yield the sample indices and the content of this process's batches, without those of an earlier launch."""
@@ -53,7 +61,9 @@ class Predictions:
             if loaded["indices"]:
                 yield loaded["indices"], loaded["batch"]
             if path:
-                self._append(path, [index for index in loaded["indices"] if index not in self._problems])
+                self._append(
+                    path, [index for index in loaded["indices"] if index not in self._problems]
+                )
 
         # A bad sample has cost the others nothing, even if it ends the launch here.
         problems = sorted(gather_object(list(self._problems.items())), key=lambda pair: pair[0])
@@ -65,7 +75,12 @@ class Predictions:
         self._entries.append((index, row, None))
 
     def add_picture(
-        self, number: int, name: str, image: Image.Image, caption: str, budget: ImageSource | int | None
+        self,
+        number: int,
+        name: str,
+        image: Image.Image,
+        caption: str,
+        budget: ImageSource | int | None,
     ) -> None:
         """Save the picture of the row just added, as its `picture`. `save_picture` explains the arguments."""
         assert self._journal is not None, "pictures are saved only if `run.draws`"
@@ -92,7 +107,12 @@ class Predictions:
             return []
         drawn = ((row["picture"], *label) for _, row, label in self._all_entries() if label)
         return [
-            Picture("Predictions", name, caption, self._sharp.get(path) or open_image(self._journal.parents[1] / path))
+            Picture(
+                "Predictions",
+                name,
+                caption,
+                self._sharp.get(path) or open_image(self._journal.parents[1] / path),
+            )
             for path, name, caption in islice(drawn, _SHOWN)
         ]
 
@@ -105,7 +125,9 @@ class Predictions:
         return list(broadcast_object_list([np.flatnonzero(~done).tolist()])[0])
 
     def _append(self, path: Path, done: list[int]) -> None:
-        entries = sorted((entry for entry in self._entries if entry[0] in done), key=lambda entry: entry[0])
+        entries = sorted(
+            (entry for entry in self._entries if entry[0] in done), key=lambda entry: entry[0]
+        )
         with files.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a", encoding="utf-8") as file:
@@ -117,7 +139,10 @@ class Predictions:
 
     def _all_entries(self) -> Iterator[Any]:
         # Each process of each launch has written its samples in order.
-        parts = [(entry for batch in _read(path) for entry in batch["entries"]) for path in self._journal_files()]
+        parts = [
+            (entry for batch in _read(path) for entry in batch["entries"])
+            for path in self._journal_files()
+        ]
         return heapq.merge(self._entries, *parts, key=lambda entry: entry[0])
 
 

@@ -46,5 +46,8 @@ class Profiler:
         with files.atomic(folder / f"trace_{self._process}.json") as draft:
             trace.export_chrome_trace(str(draft))
         order = "self_device_time_total" if self._cuda else "self_cpu_time_total"
-        files.write_text(folder / f"operators_{self._process}.txt", trace.key_averages().table(order, row_limit=40))
+        files.write_text(
+            folder / f"operators_{self._process}.txt",
+            trace.key_averages().table(order, row_limit=40),
+        )
         log.info(f"profile of {self._traced} step(s) or batch(es): {folder}")

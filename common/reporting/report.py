@@ -35,7 +35,9 @@ def write_report(
     rows = read_metrics(folder)
     charts = [_chart(rows, "train", "loss"), _chart(rows, "train", "lr")]
     if result:
-        shown = ["loss", *dict.fromkeys([result.main, *result.metrics])][:10]  # the table has them all
+        shown = ["loss", *dict.fromkeys([result.main, *result.metrics])][
+            :10
+        ]  # the table has them all
         charts += [_chart(rows, "eval", name, result.baseline.get(name)) for name in shown]
     sections: dict[str, list[dict[str, str]]] = {}
     for picture in pictures:
@@ -43,7 +45,9 @@ def write_report(
         sections.setdefault(picture.section, []).append(entry)
     environment = jinja2.Environment(autoescape=True)
     environment.filters["unplaced"] = _unplacing(options)
-    page = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).render(
+    page = environment.from_string(
+        Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
+    ).render(
         title=title,
         result=result,
         charts=[chart for chart in charts if chart],
@@ -64,25 +68,42 @@ def contact_sheet(pictures: Sequence[Picture]) -> Image.Image:
     first = pictures[0].image
     width = 280 if first.width < 1.6 * first.height else 560
     height, columns = min(400, max(40, width * first.height // first.width)), 1120 // width
-    sheet = Image.new("RGB", ((width + 8) * columns, (height + 56) * math.ceil(len(pictures) / columns)), "white")
+    sheet = Image.new(
+        "RGB", ((width + 8) * columns, (height + 56) * math.ceil(len(pictures) / columns)), "white"
+    )
     for number, picture in enumerate(pictures):
         cell = Image.new("RGB", (width, height + 52), "white")
         cell.paste(ImageOps.pad(picture.image.convert("RGB"), (width, height), color="white"))
-        lines = [f"{picture.section}: {picture.name}", *textwrap.wrap(picture.caption, width // 7, max_lines=2)]
-        ImageDraw.Draw(cell).text((0, height + 2), "\n".join(lines).encode(errors="replace").decode(), "black", font)
-        sheet.paste(cell, (4 + (width + 8) * (number % columns), 4 + (height + 56) * (number // columns)))
+        lines = [
+            f"{picture.section}: {picture.name}",
+            *textwrap.wrap(picture.caption, width // 7, max_lines=2),
+        ]
+        ImageDraw.Draw(cell).text(
+            (0, height + 2), "\n".join(lines).encode(errors="replace").decode(), "black", font
+        )
+        sheet.paste(
+            cell, (4 + (width + 8) * (number % columns), 4 + (height + 56) * (number // columns))
+        )
     return sheet
 
 
 def _unplacing(options: Mapping[str, Any]) -> Callable[[Any], str]:
     """Return a function that cuts the absolute paths in a text to their last names: people pass reports on."""
-    words = [word for value in options.values() for word in (value if isinstance(value, list) else [value])]
-    given = [os.path.expanduser(word) for word in words if isinstance(word, str) and len(word) < 4096]  # noqa: PTH111
+    words = [
+        word
+        for value in options.values()
+        for word in (value if isinstance(value, list) else [value])
+    ]
+    given = [
+        os.path.expanduser(word) for word in words if isinstance(word, str) and len(word) < 4096
+    ]  # noqa: PTH111
     # The folders that we know of may have spaces, which end any other path.
     paths = [path for path in (*map(Path, given), Path.cwd()) if path.is_absolute()]
     known = {str(folder) for path in paths for folder in (path, *path.parents)}
     folders = "|".join(re.escape(folder) for folder in sorted(known - {"/"}, key=len, reverse=True))
-    pattern = re.compile(rf"(?<![\w:/.])(?:(?:{folders or '~'}|~|[A-Za-z]:)(?=/))?(?:/[^\s/]+)*/(?=[^\s/])")
+    pattern = re.compile(
+        rf"(?<![\w:/.])(?:(?:{folders or '~'}|~|[A-Za-z]:)(?=/))?(?:/[^\s/]+)*/(?=[^\s/])"
+    )
 
     def unplaced(value: Any) -> str:
         if isinstance(value, str) and value in words and value.startswith(("/", "~")):
@@ -92,9 +113,13 @@ def _unplacing(options: Mapping[str, Any]) -> Callable[[Any], str]:
     return unplaced
 
 
-def _chart(rows: list[dict[str, Any]], split: str, name: str, baseline: float | None = None) -> dict[str, Any] | None:
+def _chart(
+    rows: list[dict[str, Any]], split: str, name: str, baseline: float | None = None
+) -> dict[str, Any] | None:
     points = [
-        (row["step"], row[name]) for row in rows if row["split"] == split and math.isfinite(row.get(name, math.nan))
+        (row["step"], row[name])
+        for row in rows
+        if row["split"] == split and math.isfinite(row.get(name, math.nan))
     ]
     if not points:
         return None
@@ -107,7 +132,9 @@ def _chart(rows: list[dict[str, Any]], split: str, name: str, baseline: float | 
 
     return {
         "title": f"{split} {name}",
-        "points": [(round(_WIDTH * step / max(last_step, 1), 1), height(value)) for step, value in points],
+        "points": [
+            (round(_WIDTH * step / max(last_step, 1), 1), height(value)) for step, value in points
+        ],
         "baseline": None if baseline is None else height(baseline),
         "low": low,
         "high": high,

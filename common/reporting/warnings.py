@@ -33,6 +33,12 @@ class Warnings(logging.Handler):
     def all(self) -> list[str]:
         counted = [f"{count} {what}" for what, count in self.progress.counts.items()]
         if self.progress.skipped_steps:
-            counted.append(f"{self.progress.skipped_steps} update(s) were skipped after an fp16 overflow")
-        more = ["log.txt has more warnings"] if max(self._counts.values(), default=0) > _MOST_OF_ONE_KIND else []
+            counted.append(
+                f"{self.progress.skipped_steps} update(s) were skipped after an fp16 overflow"
+            )
+        more = (
+            ["log.txt has more warnings"]
+            if max(self._counts.values(), default=0) > _MOST_OF_ONE_KIND
+            else []
+        )
         return [*counted, *self.progress.warnings, *more]

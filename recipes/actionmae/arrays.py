@@ -75,6 +75,8 @@ def _read_mat(path: Path, modality: str) -> np.ndarray:
     if name not in shapes:
         raise ValueError(f"it has no variable `{name}`")
     if math.prod(shapes[name]) > _MOST_IN_MAT:
-        raise UserError(f"{path}: `{name}` is past the limit of {_MOST_IN_MAT:,} numbers in a .mat; save it as .npy")
+        raise UserError(
+            f"{path}: `{name}` is past the limit of {_MOST_IN_MAT:,} numbers in a .mat; save it as .npy"
+        )
     variable = loadmat(io.BytesIO(content), variable_names=[name])[name]
     return np.moveaxis(np.atleast_3d(variable), -1, 0)  # MATLAB drops the last axis of one frame

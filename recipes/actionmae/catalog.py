@@ -4,12 +4,31 @@ from __future__ import annotations
 
 from typing import Literal, get_args
 
-Protocol = Literal["ntu60_cross_subject", "ntu60_cross_view", "ntu120_cross_subject", "ntu120_cross_setup"]
+Protocol = Literal[
+    "ntu60_cross_subject", "ntu60_cross_view", "ntu120_cross_subject", "ntu120_cross_setup"
+]
 PROTOCOLS = frozenset(get_args(Protocol))
 
 NTU_TRAINING_PERFORMERS = frozenset(
     {1, 2, 4, 5, 8, 9, *range(13, 20), 25, 27, 28, 31, 34, 35, 38}
-    | {45, 46, 47, 49, 50, *range(52, 60), 70, 74, 78, *range(80, 87), 89, *range(91, 96), 97, 98, 100, 103}
+    | {
+        45,
+        46,
+        47,
+        49,
+        50,
+        *range(52, 60),
+        70,
+        74,
+        78,
+        *range(80, 87),
+        89,
+        *range(91, 96),
+        97,
+        98,
+        100,
+        103,
+    }
 )
 
 

@@ -17,7 +17,14 @@ from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.options import RunOptions
 from common.provenance import Provenance
-from common.weights import describe_source, fetch_file, is_foreign_file, load_strictly, read_tensors, rename
+from common.weights import (
+    describe_source,
+    fetch_file,
+    is_foreign_file,
+    load_strictly,
+    read_tensors,
+    rename,
+)
 
 from . import catalog
 from .clip import Collection
@@ -72,7 +79,9 @@ _AUTHORS_NAMES: dict[str, str | None] = {
 
 def build_model(options: RunOptions, found: Collection | None) -> ActionMae:
     """Return the model that the options describe, and write back to them what `--weights` and the data decide."""
-    names = [field.name for field in dataclasses.fields(ActionMaeConfig) if hasattr(options, field.name)]
+    names = [
+        field.name for field in dataclasses.fields(ActionMaeConfig) if hasattr(options, field.name)
+    ]
     asked: dict[str, Any] = {name: getattr(options, name) for name in names}
     asked["modalities"] = in_order(asked["modalities"])
     given = {name for name in options.given & set(names) if asked[name] not in (None, ())}
@@ -85,7 +94,9 @@ def build_model(options: RunOptions, found: Collection | None) -> ActionMae:
         model = ActionMae(_config_for(found, asked))
     elif is_foreign_file(path):
         # Their crops are measured for the size of the input, whatever that is.
-        model = from_authors(read_tensors(path, "model"), path, found, **{"crop_size": asked["image_size"]} | free)
+        model = from_authors(
+            read_tensors(path, "model"), path, found, **{"crop_size": asked["image_size"]} | free
+        )
         model.provenance.facts["weights"] = describe_source(path)
     else:
         model = ActionMae.from_pretrained(source, **free)
@@ -99,13 +110,19 @@ def build_model(options: RunOptions, found: Collection | None) -> ActionMae:
             raise UserError(f"{source} has {name} {value}, but the options ask for {asked[name]}")
         setattr(options, name, list(value) if name == "modalities" else value)
 
-    if options.mode == "train" and found and (new := [c for c in found.classes if c not in model.config.classes]):
+    if (
+        options.mode == "train"
+        and found
+        and (new := [c for c in found.classes if c not in model.config.classes])
+    ):
         if options.resume_from:
             raise UserError(
                 f"{options.output_dir} holds another run: the content of --data {options.data} has changed, "
                 f"and now has the class `{new[0]}`. Undo that, or use a new --output_dir"
             )
-        raise UserError(f"{source} has no class `{new[0]}`; to learn other classes, use it as --warm_start")
+        raise UserError(
+            f"{source} has no class `{new[0]}`; to learn other classes, use it as --warm_start"
+        )
     return model
 
 
@@ -136,13 +153,18 @@ def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def from_authors(
-    tensors: Mapping[str, Tensor], source: str | Path, found: Collection | None = None, **settings: Any
+    tensors: Mapping[str, Tensor],
+    source: str | Path,
+    found: Collection | None = None,
+    **settings: Any,
 ) -> ActionMae:
     """The tensors tell the architecture. Class names and framing come from the data, or from the class count."""
     ours = convert(tensors)
     bias = ours.get("fusion.bias", ours.get("fusion.head.bias"))
     if bias is None or not _modalities(ours):
-        raise UserError(f"{source}: not an ActionMAE checkpoint in the authors' layout (it has no `fusion_module.fc`)")
+        raise UserError(
+            f"{source}: not an ActionMAE checkpoint in the authors' layout (it has no `fusion_module.fc`)"
+        )
     count = bias.shape[-1]
     benchmarks = {
         10: (tuple(catalog.NW_UCLA.values()), "nw_ucla"),
@@ -150,13 +172,17 @@ def from_authors(
         60: (catalog.NTU[:60], "ntu"),
         120: (catalog.NTU, "ntu"),
     }
-    classes, framing = benchmarks.get(count, (tuple(f"class {number + 1}" for number in range(count)), "ntu"))
+    classes, framing = benchmarks.get(
+        count, (tuple(f"class {number + 1}" for number in range(count)), "ntu")
+    )
     if found and len(found.classes) == count and set(found.classes) != set(classes):
         classes = found.classes
     linear = "concat" if "fusion_module.fc.bias" in tensors else "sum"
     layout: dict[str, Any] = {
         "modalities": _modalities(ours),
-        "model": "actionmae" if any(name.startswith("autoencoder.") for name in ours) else "baseline",
+        "model": "actionmae"
+        if any(name.startswith("autoencoder.") for name in ours)
+        else "baseline",
         "wiring": "released",
         "fusion": "transformer" if "fusion.class_token" in ours else linear,
         "size": "small" if any(".stages.1.2." in name for name in ours) else "tiny",
@@ -168,41 +194,64 @@ def from_authors(
     return model.eval()
 
 
-def start_encoders(model: ActionMae, warm_start: Sequence[str], backbone: str | None, pretrained: bool) -> list[str]:
+def start_encoders(
+    model: ActionMae, warm_start: Sequence[str], backbone: str | None, pretrained: bool
+) -> list[str]:
     """Fill frame encoders from other models, and the remaining ResNets from ImageNet. Return the modalities filled."""
     started: dict[str, str] = {}
     for source in warm_start:
         tensors = _read_donor(source)
         shared = [modality for modality in _modalities(tensors) if modality in model.encoders]
         if not shared:
-            raise UserError(f"--warm_start {source}: holds no encoder for any of {', '.join(model.encoders)}")
+            raise UserError(
+                f"--warm_start {source}: holds no encoder for any of {', '.join(model.encoders)}"
+            )
         for modality in shared:
             if modality in started:
-                raise UserError(f"--warm_start: {started[modality]} and {source} both hold a {modality} encoder")
+                raise UserError(
+                    f"--warm_start: {started[modality]} and {source} both hold a {modality} encoder"
+                )
             prefix, started[modality] = f"encoders.{modality}.frames.", source
-            part = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+            part = {
+                name.removeprefix(prefix): t
+                for name, t in tensors.items()
+                if name.startswith(prefix)
+            }
             _load(model.get_submodule(prefix[:-1]), part, f"the {modality} encoder of {source}")
     pictures = [modality for modality in model.encoders if modality not in (*started, "skeleton")]
     imagenet = _backbone_source(model, backbone, pretrained)
     if pictures and imagenet:
         try:
-            tensors = rename(read_tensors(fetch_file(imagenet), "state_dict", "model"), _RESNET_NAMES)
+            tensors = rename(
+                read_tensors(fetch_file(imagenet), "state_dict", "model"), _RESNET_NAMES
+            )
         except UserError as error:
-            raise UserError(f"{error}. Give --backbone FILE, or --pretrained_backbone false") from None
+            raise UserError(
+                f"{error}. Give --backbone FILE, or --pretrained_backbone false"
+            ) from None
         for modality in pictures:
             _load(model.get_submodule(f"encoders.{modality}.frames"), tensors, imagenet)
             started[modality] = imagenet
 
     _note_sources(model, started)
     for modality, source in started.items():
-        if source in warm_start and (earlier := Provenance.read(source).facts.get(f"{modality} encoder")):
+        if source in warm_start and (
+            earlier := Provenance.read(source).facts.get(f"{modality} encoder")
+        ):
             model.provenance.facts[f"{modality} encoder"] += f", which started from {earlier}"
-    log.info("frame encoders: " + ", ".join(f"{m} from {started.get(m, _RANDOM)}" for m in model.encoders))
+    log.info(
+        "frame encoders: "
+        + ", ".join(f"{m} from {started.get(m, _RANDOM)}" for m in model.encoders)
+    )
     return list(started)
 
 
 def started_earlier(
-    model: ActionMae, folder: Path, warm_start: Sequence[str], backbone: str | None, pretrained: bool
+    model: ActionMae,
+    folder: Path,
+    warm_start: Sequence[str],
+    backbone: str | None,
+    pretrained: bool,
 ) -> list[str]:
     """Return what `start_encoders` did when the run in `folder` began, in its order, without opening its sources."""
     facts = model.provenance.facts
@@ -211,16 +260,26 @@ def started_earlier(
         if imagenet := _backbone_source(model, backbone, pretrained):
             started |= {m: imagenet for m in model.encoders if m not in (*started, "skeleton")}
         _note_sources(model, started)
-    return [name.split()[0] for name, source in facts.items() if name.endswith(" encoder") and source != _RANDOM]
+    return [
+        name.split()[0]
+        for name, source in facts.items()
+        if name.endswith(" encoder") and source != _RANDOM
+    ]
 
 
-def _logged_warm_start(folder: Path, warm_start: Sequence[str], modalities: Sequence[str]) -> dict[str, str]:
+def _logged_warm_start(
+    folder: Path, warm_start: Sequence[str], modalities: Sequence[str]
+) -> dict[str, str]:
     """Return the source of each encoder that was warm-started: from the log, or else from the source itself."""
-    text = files.read_text(folder / "log.txt") if warm_start and (folder / "log.txt").is_file() else ""
+    text = (
+        files.read_text(folder / "log.txt") if warm_start and (folder / "log.txt").is_file() else ""
+    )
     lines = [f"{line}, " for line in re.findall(r"frame encoders: (.+)", text)]
     started: dict[str, str] = {}
     for source in warm_start:
-        logged = ([m for m in modalities if f"{m} from {source}, " in line] for line in reversed(lines))
+        logged = (
+            [m for m in modalities if f"{m} from {source}, " in line] for line in reversed(lines)
+        )
         held = next(filter(None, logged), None) or _modalities(_read_donor(source))
         started |= {modality: source for modality in held if modality in modalities}
     return started
@@ -245,9 +304,13 @@ def _note_sources(model: ActionMae, started: Mapping[str, str]) -> None:
 
 
 def _modalities(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
-    return in_order(match[1] for name in tensors if (match := re.match(r"encoders\.(\w+)\.class_token", name)))
+    return in_order(
+        match[1] for name in tensors if (match := re.match(r"encoders\.(\w+)\.class_token", name))
+    )
 
 
 def _load(module: nn.Module, tensors: Mapping[str, Tensor], source: str | Path) -> None:
-    counters = {name: t for name, t in module.state_dict().items() if name.endswith("num_batches_tracked")}
+    counters = {
+        name: t for name, t in module.state_dict().items() if name.endswith("num_batches_tracked")
+    }
     load_strictly(module, counters | dict(tensors), source)

@@ -19,8 +19,12 @@ class Stream:
     length: int = 0
     size: int = 0  # in bytes
     joints: int = 0
-    depth_range: tuple[float, float] | None = None  # of the whole clip; None gives each frame its own
-    faults: dict[str, int] = field(default_factory=dict)  # what was replaced or left out, and how often
+    depth_range: tuple[float, float] | None = (
+        None  # of the whole clip; None gives each frame its own
+    )
+    faults: dict[str, int] = field(
+        default_factory=dict
+    )  # what was replaced or left out, and how often
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,9 @@ class Clip:
     label: str | None = None
     split: str | None = None
     subject: str | None = None  # one subject's clips are held out together
-    contents: dict[str, str] | None = None  # the digest of each readable stream, also of those that a run leaves unused
+    contents: dict[str, str] | None = (
+        None  # the digest of each readable stream, also of those that a run leaves unused
+    )
 
 
 Splits = dict[str, list[Clip]]

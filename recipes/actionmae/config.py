@@ -10,7 +10,12 @@ from typing import Literal, get_args
 from common.errors import UserError
 
 MODALITIES = ("rgb", "depth", "ir", "skeleton")
-_SPELLINGS = {m: m for m in MODALITIES} | {"color": "rgb", "colour": "rgb", "infrared": "ir", "skeletons": "skeleton"}
+_SPELLINGS = {m: m for m in MODALITIES} | {
+    "color": "rgb",
+    "colour": "rgb",
+    "infrared": "ir",
+    "skeletons": "skeleton",
+}
 MODALITY_WORDS = tuple(_SPELLINGS)
 
 Model = Literal["actionmae", "baseline"]
@@ -21,7 +26,13 @@ Framing = Literal["whole", "stretch", "ntu", "ntu_no_zoom", "nw_ucla", "uwa3d", 
 DepthRange = Literal["frame", "clip"]
 
 # Past these, a typing error would take all of a machine's memory before anything failed.
-_MOST = {"num_frames": 1024, "image_size": 2048, "crop_size": 4096, "width": 4096, "memory_tokens": 1024}
+_MOST = {
+    "num_frames": 1024,
+    "image_size": 2048,
+    "crop_size": 4096,
+    "width": 4096,
+    "memory_tokens": 1024,
+}
 _MOST |= {"layers": 128, "skeleton_layers": 128}
 
 
@@ -68,10 +79,17 @@ class ActionMaeConfig:
     def __post_init__(self) -> None:
         object.__setattr__(self, "classes", tuple(self.classes))
         object.__setattr__(self, "modalities", in_order(self.modalities))
-        choices = {"model": Model, "wiring": Wiring, "fusion": Fusion, "size": Size, "framing": Framing}
+        choices = {
+            "model": Model,
+            "wiring": Wiring,
+            "fusion": Fusion,
+            "size": Size,
+            "framing": Framing,
+        }
         choices["depth_range"] = DepthRange
         rules = {
-            f"{name} must be one of {', '.join(get_args(kind))}": getattr(self, name) in get_args(kind)
+            f"{name} must be one of {', '.join(get_args(kind))}": getattr(self, name)
+            in get_args(kind)
             for name, kind in choices.items()
         } | {
             "a model needs at least one modality": bool(self.modalities),
@@ -82,9 +100,13 @@ class ActionMaeConfig:
                 self.layers, self.skeleton_layers, self.num_frames
             )
             > 0,
-            "image_size and crop_size must be at least 8": min(self.image_size, self.crop_size) >= 8,
+            "image_size and crop_size must be at least 8": min(self.image_size, self.crop_size)
+            >= 8,
             "dropout and drop_path must be below 1": max(self.dropout, self.drop_path) < 1,
         }
-        rules |= {f"{name} must be at most {most}": getattr(self, name) <= most for name, most in _MOST.items()}
+        rules |= {
+            f"{name} must be at most {most}": getattr(self, name) <= most
+            for name, most in _MOST.items()
+        }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise UserError(broken[0])

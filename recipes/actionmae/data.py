@@ -40,7 +40,9 @@ def modalities_of(clips: Sequence[Clip]) -> tuple[str, ...]:
     return in_order({modality for clip in clips for modality in clip.streams})
 
 
-def split_up(found: Collection, modalities: Sequence[str], val_size: float, excluded: set[str]) -> Splits:
+def split_up(
+    found: Collection, modalities: Sequence[str], val_size: float, excluded: set[str]
+) -> Splits:
     """Return unchecked clips by split. Without a validation split, one is held out of the training subjects."""
     splits, splitter = marked_splits(found, modalities, excluded), ClipSplitter(found)
     splitter.require_apart(splits, "--data")
@@ -49,7 +51,9 @@ def split_up(found: Collection, modalities: Sequence[str], val_size: float, excl
         splits["train"], splits["val"] = splitter.hold_out(splits["train"], val_size)
 
     labels = {clip.label for clips in splits.values() for clip in clips if clip.label}
-    if "train" in splits and (untaught := sorted(labels - {clip.label for clip in splits["train"]})):
+    if "train" in splits and (
+        untaught := sorted(labels - {clip.label for clip in splits["train"]})
+    ):
         log.warning(f"{len(untaught)} class(es) have no training clip, such as `{untaught[0]}`")
     for split, clips in splits.items():
         log.info(f"{split}: {describe(clips)}")
@@ -84,7 +88,10 @@ class Decoder:
             for modality, stream in clip.streams.items()
         ]
         found = inspect_all(
-            work, lambda pair: self.inspect(*pair), "actionmae 1", lambda pair: [self._key(*pair), pair[0].content]
+            work,
+            lambda pair: self.inspect(*pair),
+            "actionmae 1",
+            lambda pair: [self._key(*pair), pair[0].content],
         )
 
         remaining, findings = iter(complete), iter(found)
@@ -119,7 +126,9 @@ class Decoder:
             known[modality] = dataclasses.replace(stream, **passed(found))
             joints, expected = known[modality].joints, self.config.num_joints
             if joints and expected not in (None, joints):
-                raise UserError(f"{stream.path}: has {joints} joints, but the model's skeletons have {expected}")
+                raise UserError(
+                    f"{stream.path}: has {joints} joints, but the model's skeletons have {expected}"
+                )
         return dataclasses.replace(clip, streams=known)
 
     def frames(self, stream: Stream, modality: str, indices: np.ndarray) -> np.ndarray:
@@ -130,12 +139,19 @@ class Decoder:
             return (skeletons.centred(joints) if self.config.centre_skeleton else joints)[indices]
 
         if self.keep_frames:
-            parts = {n: self._cache.find(f"{key} {n}", stream.content) for n in set((indices // _PART).tolist())}
-            canvases = [part[i % _PART] for i in indices.tolist() if (part := parts[i // _PART]) is not None]
+            parts = {
+                n: self._cache.find(f"{key} {n}", stream.content)
+                for n in set((indices // _PART).tolist())
+            }
+            canvases = [
+                part[i % _PART] for i in indices.tolist() if (part := parts[i // _PART]) is not None
+            ]
             if len(canvases) == len(indices):
                 return streams.stacked(canvases, modality)
             self._store(stream, modality)
-        return streams.read_canvases(stream, modality, transforms.geometry(self.config, modality), indices)
+        return streams.read_canvases(
+            stream, modality, transforms.geometry(self.config, modality), indices
+        )
 
     @property
     def _cache(self) -> ArrayCache:
@@ -148,13 +164,22 @@ class Decoder:
             has = f" (it has {', '.join(in_order(clip.streams))})" if clip.streams else ""
             raise UserError(f"{clip.where}: the clip has no {' and no '.join(lacking)}{has}")
         if labelled and clip.label not in self.config.classes:
-            problem = f"`{clip.label}` is not one of the model's classes" if clip.label else "the label is empty"
+            problem = (
+                f"`{clip.label}` is not one of the model's classes"
+                if clip.label
+                else "the label is empty"
+            )
             raise UserError(f"{clip.where}: {problem}")
-        return dataclasses.replace(clip, streams={modality: clip.streams[modality] for modality in used})
+        return dataclasses.replace(
+            clip, streams={modality: clip.streams[modality] for modality in used}
+        )
 
     def _measure(self, stream: Stream, modality: str) -> dict[str, Any]:
         paths = streams.files_of(stream)
-        found: dict[str, Any] = {"content": stream.content, "size": sum(path.stat().st_size for path in paths)}
+        found: dict[str, Any] = {
+            "content": stream.content,
+            "size": sum(path.stat().st_size for path in paths),
+        }
         if modality == "skeleton":
             joints, counts = streams.read_skeleton(stream)
             self._cache.put(self._key(stream, modality), stream.content, joints)
@@ -167,7 +192,9 @@ class Decoder:
 
         def frames() -> Iterator[np.ndarray]:
             found["length"] = 0
-            for frame in streams.read_frames(stream, modality, transforms.geometry(self.config, modality).height):
+            for frame in streams.read_frames(
+                stream, modality, transforms.geometry(self.config, modality).height
+            ):
                 found["length"] += 1
                 yield frame
 
@@ -184,7 +211,9 @@ class Decoder:
         canvases = streams.each_canvas(stream, modality, transforms.geometry(self.config, modality))
         key, length = self._key(stream, modality), 0
         while part := list(islice(canvases, _PART)):
-            self._cache.put(f"{key} {length // _PART}", stream.content, streams.stacked(part, modality))
+            self._cache.put(
+                f"{key} {length // _PART}", stream.content, streams.stacked(part, modality)
+            )
             length += len(part)
         return length
 
@@ -209,7 +238,9 @@ def _warn_of_faults(clips: Sequence[Clip]) -> None:
                 affected.setdefault((modality, fault), []).append((clip.name, stream.faults[fault]))
     for (modality, fault), cases in affected.items():
         total = sum(number for _, number in cases)
-        log.warning(f"{modality}: {total} {fault}, in {len(cases)} of {len(clips)} clips, such as {cases[0][0]}")
+        log.warning(
+            f"{modality}: {total} {fault}, in {len(cases)} of {len(clips)} clips, such as {cases[0][0]}"
+        )
 
 
 def usual_joints(clips: Sequence[Clip]) -> int | None:
@@ -250,7 +281,12 @@ class ClipDataset:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         clip, config, augmentation = self.clips[index], self.decoder.config, self.augmentation
-        sample: dict[str, Any] = {"index": index, "label": self.labels[index], "frames": {}, "masks": {}}
+        sample: dict[str, Any] = {
+            "index": index,
+            "label": self.labels[index],
+            "frames": {},
+            "masks": {},
+        }
         lengths = {modality: stream.length for modality, stream in clip.streams.items()}
         sampler = augmentation or transforms.Augmentation(temporal=False)
         for modality, indices in sampler.frames(lengths, config.num_frames).items():
@@ -286,7 +322,9 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
         if not mask.all():
             batch["masks"][modality] = mask
     others = (key for key in samples[0] if key not in batch)
-    return batch | {key: torch.stack([torch.as_tensor(sample[key]) for sample in samples]) for key in others}
+    return batch | {
+        key: torch.stack([torch.as_tensor(sample[key]) for sample in samples]) for key in others
+    }
 
 
 def collate_mixed(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -297,12 +335,18 @@ def collate_mixed(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [collate(group) for group in groups.values()]
 
 
-def one_clip(paths: Mapping[str, str | Path], config: ActionMaeConfig, device: torch.device) -> dict[str, Any]:
+def one_clip(
+    paths: Mapping[str, str | Path], config: ActionMaeConfig, device: torch.device
+) -> dict[str, Any]:
     """Return a batch of the one clip whose modalities are at `paths`."""
     if not paths or paths.keys() - set(config.modalities):
-        raise UserError(f"this model takes any of {', '.join(config.modalities)}; got {', '.join(paths) or 'none'}")
+        raise UserError(
+            f"this model takes any of {', '.join(config.modalities)}; got {', '.join(paths) or 'none'}"
+        )
     decoder = Decoder(config)
     given = {m: Stream(Path(paths[m]).expanduser()) for m in config.modalities if m in paths}
-    clip = decoder.completed(Clip("clip", "clip", given), [decoder.inspect(given[m], m) for m in given])
+    clip = decoder.completed(
+        Clip("clip", "clip", given), [decoder.inspect(given[m], m) for m in given]
+    )
     batch: dict[str, Any] = send_to_device(collate([ClipDataset([clip], decoder)[0]]), device)
     return batch

@@ -22,7 +22,9 @@ RESNETS = {
     "large": ("resnet101", (3, 4, 23, 3), True, 64),
     "huge": ("resnet152", (3, 8, 36, 3), True, 64),
 }
-_CPU_PIXELS = 8 * 224 * 224  # the activations of this many input pixels are reused by the allocator, not mapped anew
+_CPU_PIXELS = (
+    8 * 224 * 224
+)  # the activations of this many input pixels are reused by the allocator, not mapped anew
 
 
 class ConvNorm(nn.Module):
@@ -78,7 +80,11 @@ class ResNet(nn.Module):
         for stage, depth in enumerate(depths):
             blocks = []
             for index in range(depth):
-                blocks.append(Residual(self.channels, stem << stage, 2 if stage and not index else 1, bottleneck))
+                blocks.append(
+                    Residual(
+                        self.channels, stem << stage, 2 if stage and not index else 1, bottleneck
+                    )
+                )
                 self.channels = blocks[-1].outputs
             self.stages.append(nn.Sequential(*blocks))
 
@@ -92,10 +98,16 @@ class ResNet(nn.Module):
     def _pool(self, maps: Tensor) -> Tensor:
         # The input's layout picks the kernels. Weights stay contiguous, which sharding needs.
         maps = maps.contiguous(
-            memory_format=torch.channels_last if self.config.channels_last else torch.contiguous_format
+            memory_format=torch.channels_last
+            if self.config.channels_last
+            else torch.contiguous_format
         )
         for stage in self.stages:
-            maps = recomputed(stage, stage, maps) if self.config.checkpoint_stages and self.training else stage(maps)
+            maps = (
+                recomputed(stage, stage, maps)
+                if self.config.checkpoint_stages and self.training
+                else stage(maps)
+            )
         return maps.mean((2, 3))
 
 
@@ -104,7 +116,9 @@ class SkeletonEncoder(nn.Module):
         super().__init__()
         self.channels = width = config.width
         self.embedding = nn.Linear(3, width)
-        self.convs = nn.ModuleList(nn.Conv1d(width, width, 3) for _ in range(config.skeleton_layers))
+        self.convs = nn.ModuleList(
+            nn.Conv1d(width, width, 3) for _ in range(config.skeleton_layers)
+        )
         self.norms = nn.ModuleList(nn.BatchNorm1d(width) for _ in range(config.skeleton_layers))
         self.dropout = Dropout(config.dropout)
 

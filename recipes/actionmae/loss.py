@@ -13,10 +13,16 @@ from .model import Output
 
 
 def action_loss(
-    output: Output, labels: Tensor, label_weight: float = 1.0, mask_weight: float = 1.0, smoothing: float = 0.1
+    output: Output,
+    labels: Tensor,
+    label_weight: float = 1.0,
+    mask_weight: float = 1.0,
+    smoothing: float = 0.1,
 ) -> dict[str, Tensor]:
     """Return each clip's `loss` [N] and its two weighted terms."""
-    label = label_weight * F.cross_entropy(output.logits.float(), labels, reduction="none", label_smoothing=smoothing)
+    label = label_weight * F.cross_entropy(
+        output.logits.float(), labels, reduction="none", label_smoothing=smoothing
+    )
     mask = mask_weight * output.reconstruction
     return {"loss": label + mask, "label_loss": label, "mask_loss": mask}
 

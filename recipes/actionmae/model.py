@@ -37,7 +37,9 @@ _CLASSES_IN_CARD = 120
 
 class Output(NamedTuple):
     logits: Tensor  # [N, C]
-    reconstruction: Tensor  # [N], the squared error of the predicted tokens; 0 where none is missing
+    reconstruction: (
+        Tensor  # [N], the squared error of the predicted tokens; 0 where none is missing
+    )
 
 
 class ActionMae(Pretrained):
@@ -50,11 +52,17 @@ class ActionMae(Pretrained):
     def __init__(self, config: ActionMaeConfig) -> None:
         super().__init__()
         self.config = config
-        self.encoders = nn.ModuleDict({modality: ClipEncoder(config, modality) for modality in config.modalities})
+        self.encoders = nn.ModuleDict(
+            {modality: ClipEncoder(config, modality) for modality in config.modalities}
+        )
         self.autoencoder = Autoencoder(config) if config.model == "actionmae" else None
-        self.fusion = TransformerFusion(config) if config.fusion == "transformer" else LinearFusion(config)
+        self.fusion = (
+            TransformerFusion(config) if config.fusion == "transformer" else LinearFusion(config)
+        )
         for name, layer in self.named_modules():
-            if isinstance(layer, nn.Linear) and not name.endswith(("query", "key", "value")):  # those are set as one
+            if isinstance(layer, nn.Linear) and not name.endswith(
+                ("query", "key", "value")
+            ):  # those are set as one
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(layer.bias)
         self.train()
@@ -79,18 +87,32 @@ class ActionMae(Pretrained):
         kept: [N, k], the indices of the modalities that each clip keeps. By default it keeps all that are given.
         """
         tokens = self.encode(inputs, masks)
-        return self.classify(tokens, self._indices(list(inputs), tokens) if kept is None else kept, modulate)
+        return self.classify(
+            tokens, self._indices(list(inputs), tokens) if kept is None else kept, modulate
+        )
 
-    def encode(self, inputs: Mapping[str, Tensor], masks: Mapping[str, Tensor] | None = None) -> Tensor:
+    def encode(
+        self, inputs: Mapping[str, Tensor], masks: Mapping[str, Tensor] | None = None
+    ) -> Tensor:
         """Return the modality tokens [N, M, W], with zeros for those that are not in `inputs`."""
         if not inputs or inputs.keys() - self.encoders.keys():
-            raise ValueError(f"this model takes some of {self.config.modalities}, but was given {tuple(inputs)}")
-        found = {m: encoder(inputs[m], (masks or {}).get(m)) for m, encoder in self.encoders.items() if m in inputs}
+            raise ValueError(
+                f"this model takes some of {self.config.modalities}, but was given {tuple(inputs)}"
+            )
+        found = {
+            m: encoder(inputs[m], (masks or {}).get(m))
+            for m, encoder in self.encoders.items()
+            if m in inputs
+        }
         absent = torch.zeros_like(next(iter(found.values())))
         return torch.stack([found.get(modality, absent) for modality in self.encoders], 1)
 
     def classify(
-        self, tokens: Tensor, kept: Tensor, modulate: Modulate | None = None, first_slots: bool = False
+        self,
+        tokens: Tensor,
+        kept: Tensor,
+        modulate: Modulate | None = None,
+        first_slots: bool = False,
     ) -> Output:
         """Fuse the `kept` [N, k] of `tokens` [N, M, W]. The others serve only as the reconstruction's targets."""
         present = F.one_hot(kept, tokens.shape[1]).any(1)
@@ -107,9 +129,13 @@ class ActionMae(Pretrained):
             slots = predicted if released else torch.where(present[..., None], tokens, predicted)
         else:
             slots = self.autoencoder(tokens, kept) if released else tokens
-        return Output(self.fusion(slots) if modulate is None else self.fusion(slots, modulate), error)
+        return Output(
+            self.fusion(slots) if modulate is None else self.fusion(slots, modulate), error
+        )
 
-    def subsets(self, tokens: Tensor, modalities: Sequence[str], first_slots: bool = False) -> dict[str, Output]:
+    def subsets(
+        self, tokens: Tensor, modalities: Sequence[str], first_slots: bool = False
+    ) -> dict[str, Output]:
         """Return the outputs for each subset of `modalities`, named by initials and ending with the whole set."""
         return {
             name: self.classify(tokens, self._indices(subset, tokens), first_slots=first_slots)
@@ -125,13 +151,19 @@ class ActionMae(Pretrained):
     def ranking(self, logits: Tensor) -> list[tuple[str, float]]:
         """Return each class and its probability, the likeliest first, from one clip's logits [C]."""
         probabilities = logits.float().softmax(0).tolist()
-        return sorted(zip(self.config.classes, probabilities, strict=True), key=lambda pair: -pair[1])
+        return sorted(
+            zip(self.config.classes, probabilities, strict=True), key=lambda pair: -pair[1]
+        )
 
     def preprocessing(self) -> dict[str, Any]:
         config = self.config
         return {
             "frames": f"round(i * length / {config.num_frames}), halves to even; shorter clips are padded",
-            "crops": {m: dataclasses.asdict(transforms.geometry(config, m)) for m in self.encoders if m != "skeleton"},
+            "crops": {
+                m: dataclasses.asdict(transforms.geometry(config, m))
+                for m in self.encoders
+                if m != "skeleton"
+            },
             "depth": f"{_DEPTH_RANGES[config.depth_range]}, in matplotlib's jet colours",
             "size": [config.image_size] * 2,
             "scale": 1 / 255,
@@ -159,7 +191,9 @@ class ActionMae(Pretrained):
 
 
 def subsets_of(modalities: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    subsets = (subset for size in range(len(modalities)) for subset in combinations(modalities, size + 1))
+    subsets = (
+        subset for size in range(len(modalities)) for subset in combinations(modalities, size + 1)
+    )
     return {"".join(modality[0] for modality in subset): subset for subset in subsets}
 
 
@@ -184,7 +218,9 @@ class Block(nn.Module):
         super().__init__()
         self.attention_norm, self.attention = nn.LayerNorm(width, 1e-6), Attention(width, heads)
         self.feed_forward_norm = nn.LayerNorm(width, 1e-6)
-        self.feed_forward = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.feed_forward = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
         self.drop_path = StochasticDepth(drop_path, "row")
 
     def forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
@@ -194,9 +230,13 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: ActionMaeConfig, layers: int, drop_path: float = 0.0, norm: bool = True) -> None:
+    def __init__(
+        self, config: ActionMaeConfig, layers: int, drop_path: float = 0.0, norm: bool = True
+    ) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(config.width, config.heads, drop_path) for _ in range(layers))
+        self.blocks = nn.ModuleList(
+            Block(config.width, config.heads, drop_path) for _ in range(layers)
+        )
         self.norm = nn.LayerNorm(config.width, 1e-6) if norm else nn.Identity()
 
     def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -218,7 +258,9 @@ class ClipEncoder(nn.Module):
 
     def forward(self, clips: Tensor, mask: Tensor | None) -> Tensor:
         """[N, T, ...] and its mask [N, T] -> [N, W]."""
-        if self.released or mask is None:  # released weights depend on padding that is encoded and attended
+        if (
+            self.released or mask is None
+        ):  # released weights depend on padding that is encoded and attended
             features, mask = self._encode(clips.flatten(0, 1)).unflatten(0, clips.shape[:2]), None
         else:
             real = self._encode(clips[mask])
@@ -230,7 +272,9 @@ class ClipEncoder(nn.Module):
 
     def _encode(self, frames: Tensor) -> Tensor:
         lone = self.training and len(frames) == 1  # batch norm refuses a single value
-        return self.projection(self.frames(torch.cat([frames, frames]) if lone else frames)[: len(frames)])
+        return self.projection(
+            self.frames(torch.cat([frames, frames]) if lone else frames)[: len(frames)]
+        )
 
 
 class Autoencoder(nn.Module):
@@ -239,7 +283,10 @@ class Autoencoder(nn.Module):
         self.released, self.memories = config.wiring == "released", config.memory_tokens
         self.memory = _learned(self.memories, config.width) if self.memories else None
         self.mask_token = _learned(1, config.width)
-        self.encoder, self.decoder = Transformer(config, config.layers), Transformer(config, config.layers)
+        self.encoder, self.decoder = (
+            Transformer(config, config.layers),
+            Transformer(config, config.layers),
+        )
         self.prediction = nn.Linear(config.width, config.width)
 
     def forward(self, tokens: Tensor, kept: Tensor, first_slots: bool = False) -> Tensor:
@@ -248,17 +295,25 @@ class Autoencoder(nn.Module):
         `first_slots` repeats a fault of the authors' evaluation: kept tokens fill the first slots, not their own.
         """
         (clips, count, width), visible = tokens.shape, kept.shape[1]
-        codes = 0.0 if self.released else position_codes(tokens)  # released weights depend on slots without codes
+        codes = (
+            0.0 if self.released else position_codes(tokens)
+        )  # released weights depend on slots without codes
         places = kept[..., None].expand(-1, -1, width)
         encoded = (tokens + codes).gather(1, places)
         encoded = self.encoder(encoded if self.memory is None else _prepend(self.memory, encoded))
-        if visible == count:  # released weights depend on fusing the first outputs, memory tokens included
+        if (
+            visible == count
+        ):  # released weights depend on fusing the first outputs, memory tokens included
             return encoded[:, :count]
         if first_slots:
             places = torch.arange(visible, device=kept.device)[:, None].expand_as(places)
         memory, encoded = encoded.split([self.memories, visible], 1)
-        slots = self.mask_token.to(encoded.dtype).expand(clips, count, -1).scatter(1, places, encoded)
-        return self.prediction(self.decoder(torch.cat([memory, slots + codes], 1))[:, self.memories :])
+        slots = (
+            self.mask_token.to(encoded.dtype).expand(clips, count, -1).scatter(1, places, encoded)
+        )
+        return self.prediction(
+            self.decoder(torch.cat([memory, slots + codes], 1))[:, self.memories :]
+        )
 
 
 class LinearFusion(nn.Module):
@@ -278,7 +333,9 @@ class LinearFusion(nn.Module):
             return F.linear(slots.flatten(1), self.weight, self.bias.sum(0))
         count, weight = slots.shape[1], self.weight.unflatten(1, slots.shape[1:])
         bias: Tensor = self.bias
-        factors = modulate((torch.einsum("nmw,cmw->nmc", slots, weight) + bias / count).detach())[:, None]
+        factors = modulate((torch.einsum("nmw,cmw->nmc", slots, weight) + bias / count).detach())[
+            :, None
+        ]
         # Scaling inside the graph works on every backend; editing gradients afterwards does not.
         if self.owned:
             weight, bias = _scale_gradient(weight, factors), _scale_gradient(bias, factors)

@@ -36,7 +36,9 @@ _PICKLED = re.compile(rf"{NTU_ID.pattern}\.skeleton\.npy")
 _TAGGED = re.compile(rf"(?:(.*)[-_. ])?({'|'.join(MODALITY_WORDS)})", re.IGNORECASE)
 
 
-def read_collection(source: str, protocol: str, labelled: bool, wanted: Sequence[str] = ()) -> Collection:
+def read_collection(
+    source: str, protocol: str, labelled: bool, wanted: Sequence[str] = ()
+) -> Collection:
     """Return the clips of `source`.
 
     A stream whose name tells no modality is RGB, unless only one modality is `wanted` and no name tells that one.
@@ -58,8 +60,14 @@ def read_collection(source: str, protocol: str, labelled: bool, wanted: Sequence
         found = _with_marked_splits(found, path)
     else:
         # Arrays beside a benchmark are its other sensors, but any further video is an input too.
-        rest = [p for p in search.streams if not is_named_as_benchmark(p) and p.suffix.lower() not in ARRAY_SUFFIXES]
-        found = dataclasses.replace(found, clips=found.clips + _read_folder(path, rest, labelled, untagged).clips)
+        rest = [
+            p
+            for p in search.streams
+            if not is_named_as_benchmark(p) and p.suffix.lower() not in ARRAY_SUFFIXES
+        ]
+        found = dataclasses.replace(
+            found, clips=found.clips + _read_folder(path, rest, labelled, untagged).clips
+        )
 
     if not found.clips:
         hint = "docs/action_recognition.md shows the layouts that are read"
@@ -73,7 +81,9 @@ def read_collection(source: str, protocol: str, labelled: bool, wanted: Sequence
 
 def read_excluded(source: str) -> set[str]:
     """Return the ids in the list of NTU clips whose skeletons are missing."""
-    ids = {match[0] for match in NTU_ID.finditer(files.read_text(Path(source).expanduser()).upper())}
+    ids = {
+        match[0] for match in NTU_ID.finditer(files.read_text(Path(source).expanduser()).upper())
+    }
     if not ids:
         raise UserError(f"{source}: holds no clip ids such as S001C002P003R002A013")
     return ids
@@ -82,7 +92,9 @@ def read_excluded(source: str) -> set[str]:
 def _passed_over(search: Search, found: Collection) -> list[str]:
     used = {stream.path for clip in found.clips for stream in clip.streams.values()}
     kinds = {
-        "file(s) or folder(s) that belong to no clip": [path for path in search.streams if path not in used],
+        "file(s) or folder(s) that belong to no clip": [
+            path for path in search.streams if path not in used
+        ],
         "file(s) that are neither a video, an array, a skeleton nor a clip's frame": search.others,
         "link(s) to a folder that is read under another name": search.repeats,
     }
@@ -95,13 +107,19 @@ def _passed_over(search: Search, found: Collection) -> list[str]:
 
 def _with_marked_splits(found: Collection, root: Path) -> Collection:
     """Folders such as train/ and test/ outrank a benchmark's official split."""
-    paths = [stream.path.relative_to(root).as_posix() for clip in found.clips for stream in clip.streams.values()]
+    paths = [
+        stream.path.relative_to(root).as_posix()
+        for clip in found.clips
+        for stream in clip.streams.values()
+    ]
     marks = iter(splits_of_paths(paths, root))
     marked = []
     for clip in found.clips:
         splits = {next(marks) for _ in clip.streams} - {None}
         if len(splits) > 1:
-            raise UserError(f"{root}: the files of {clip.name} are in the folders of different splits")
+            raise UserError(
+                f"{root}: the files of {clip.name} are in the folders of different splits"
+            )
         marked.append(dataclasses.replace(clip, split=splits.pop()) if splits else clip)
     if marked == found.clips:
         return found
@@ -127,7 +145,9 @@ def _read_folder(root: Path, paths: Sequence[Path], labelled: bool, untagged: st
     if any(modality == untagged for modality, _ in parsed.values()):
         untagged = "rgb"
     if untagged == "rgb":  # any kind of numbers might be in an array that names no modality
-        unknown = {path for path in parsed if path.suffix.lower() in ARRAY_SUFFIXES and path != root}
+        unknown = {
+            path for path in parsed if path.suffix.lower() in ARRAY_SUFFIXES and path != root
+        }
         parsed = {path: entry for path, entry in parsed.items() if entry[0] or path not in unknown}
 
     names = {path: "/".join(parts) or root.stem for path, (_, parts) in parsed.items()}
@@ -141,18 +161,28 @@ def _read_folder(root: Path, paths: Sequence[Path], labelled: bool, untagged: st
         if labelled and name not in labels:
             strays.append(name)
             continue
-        clip = clips.setdefault(name, Clip(name, str(root / name), {}, labels.get(name), splits.get(name)))
+        clip = clips.setdefault(
+            name, Clip(name, str(root / name), {}, labels.get(name), splits.get(name))
+        )
         modality = parsed[path][0] or untagged
         if (first := clip.streams.setdefault(modality, Stream(path)).path) != path:
             raise UserError(f"{first} and {path} are both the {modality} of the clip {name}")
-    notes += [f"ignored {len(strays)} clip(s) outside any class's folder, such as {name}" for name in strays[:1]]
-    return Collection([clips[name] for name in sorted(clips, key=natural)], _classes(clips.values()), notes=notes)
+    notes += [
+        f"ignored {len(strays)} clip(s) outside any class's folder, such as {name}"
+        for name in strays[:1]
+    ]
+    return Collection(
+        [clips[name] for name in sorted(clips, key=natural)], _classes(clips.values()), notes=notes
+    )
 
 
 def _labels(names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Return the class of each clip that has one, and notes. It is the first folder that names no split."""
     folders = {name: name.split("/")[:-1] for name in names}
-    above = {name: list(takewhile(lambda part: not split_named(part), parts)) for name, parts in folders.items()}
+    above = {
+        name: list(takewhile(lambda part: not split_named(part), parts))
+        for name, parts in folders.items()
+    }
     marked = [name for name in names if above[name] != folders[name]]
 
     # A folder that holds all the splits, as in videos/train/wave/, is no class.
@@ -185,16 +215,28 @@ def _read_table(source: str, labelled: bool, untagged: str) -> Collection:
             if modality in streams and cell:
                 raise UserError(f"{where}: two columns give the {modality}")
             if modality and cell:
-                streams[modality] = Stream(_file_of(cell, path if path.is_dir() else path.parent, where, column))
+                streams[modality] = Stream(
+                    _file_of(cell, path if path.is_dir() else path.parent, where, column)
+                )
         label, name, subject = (
             next((_text(values[key]) for key in keys if values.get(key) not in (None, "")), None)
-            for keys in (("label", "class", "action"), ("id", "clip", "name"), ("subject", "performer", "group"))
+            for keys in (
+                ("label", "class", "action"),
+                ("id", "clip", "name"),
+                ("subject", "performer", "group"),
+            )
         )
         if labelled and not values.keys() & {"label", "class", "action"}:
             raise UserError(f"{source}: no `label` column among {', '.join(values)}")
         if name is None:
-            cells = (c for key, c in values.items() if modality_named(key) or key in ("video", "file_name"))
-            name = next((cell for cell in cells if cell and isinstance(cell, str)), f"row_{len(clips) + 1}")
+            cells = (
+                c
+                for key, c in values.items()
+                if modality_named(key) or key in ("video", "file_name")
+            )
+            name = next(
+                (cell for cell in cells if cell and isinstance(cell, str)), f"row_{len(clips) + 1}"
+            )
         clips.append(Clip(name, where, streams, label if labelled else None, split, subject))
     if clips and all(NTU_ID.fullmatch(clip.name) and clip.label in demo.CLASSES for clip in clips):
         return Collection(clips, _classes(clips), "stretch")  # the demo stands in for a benchmark
@@ -213,7 +255,9 @@ def _file_of(cell: Any, folder: Path, where: str, column: str) -> Path:
         try:
             np.save(buffer := io.BytesIO(), np.array(cell, np.float32))
         except (TypeError, ValueError, OverflowError):
-            raise UserError(f"{where}: `{column}` must name a file, or hold a video or an array") from None
+            raise UserError(
+                f"{where}: `{column}` must name a file, or hold a video or an array"
+            ) from None
         content, suffix = buffer.getvalue(), ".npy"
     import datasets
 
@@ -223,7 +267,9 @@ def _file_of(cell: Any, folder: Path, where: str, column: str) -> Path:
         draft = files.partial(path.with_suffix(f".{os.getpid()}"))
         draft.write_bytes(content)
         try:
-            os.link(draft, path)  # unlike a rename, this leaves alone a copy that another process is reading
+            os.link(
+                draft, path
+            )  # unlike a rename, this leaves alone a copy that another process is reading
         except OSError:
             if not path.is_file():
                 draft.replace(path)
@@ -236,7 +282,9 @@ def _text(value: Any) -> str:
 
 
 def _classes(clips: Iterable[Clip]) -> tuple[str, ...]:
-    names = sorted({clip.label for clip in clips if clip.label}, key=lambda name: (natural(name), name))
+    names = sorted(
+        {clip.label for clip in clips if clip.label}, key=lambda name: (natural(name), name)
+    )
     for first, second in pairwise(names):
         if natural(first) == natural(second):
             log.warning(f"`{first}` and `{second}` count as two classes")

@@ -45,8 +45,12 @@ def summarise(
     known, baseline_name = fitted(own, stored, lambda: labels, "commonest class")
 
     rows = {index: _row(dataset, index, output, list(subsets)) for index, output in outputs.items()}
-    matrix = confusion_matrix(metrics.confusion(ranked[:, -1, 0], labels, len(config.classes)), config.classes)
-    pictures = [Picture("Confusion matrix", ", ".join(modalities), "rows: true; columns: predicted", matrix)]
+    matrix = confusion_matrix(
+        metrics.confusion(ranked[:, -1, 0], labels, len(config.classes)), config.classes
+    )
+    pictures = [
+        Picture("Confusion matrix", ", ".join(modalities), "rows: true; columns: predicted", matrix)
+    ]
     if run.is_main:
         pictures += _examples(run, dataset, outputs, rows)
 
@@ -74,7 +78,9 @@ def _numbered(labels: Iterable[str | None], classes: Sequence[str]) -> list[int]
     return [numbers[label] for label in labels if label in numbers] or None
 
 
-def _row(dataset: ClipDataset, index: int, output: Mapping[str, Any], subsets: Sequence[str]) -> dict[str, Any]:
+def _row(
+    dataset: ClipDataset, index: int, output: Mapping[str, Any], subsets: Sequence[str]
+) -> dict[str, Any]:
     classes = dataset.decoder.config.classes
     best = [classes[ranking[0]] for ranking in output["ranked"]]
     return {
@@ -97,5 +103,7 @@ def _examples(run: Run, dataset: ClipDataset, outputs: Rows, rows: Rows) -> list
             caption = f"{row['label']} ({row['probability']:.2f}); true: {row['true_label']}"
             pictures.append(Picture(section, row["clip"], caption, image))
             if run.draws:
-                row["picture"] = run.save_picture(index, row["clip"], image, dataset.bytes_of(index))
+                row["picture"] = run.save_picture(
+                    index, row["clip"], image, dataset.bytes_of(index)
+                )
     return pictures

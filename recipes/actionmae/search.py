@@ -24,8 +24,12 @@ class Search:
 
     root: Path
     streams: list[Path] = field(default_factory=list)
-    others: list[Path] = field(default_factory=list)  # files of other kinds, and images that are no clip's frames
-    repeats: list[Path] = field(default_factory=list)  # links to folders that are read under another name
+    others: list[Path] = field(
+        default_factory=list
+    )  # files of other kinds, and images that are no clip's frames
+    repeats: list[Path] = field(
+        default_factory=list
+    )  # links to folders that are read under another name
 
     def __post_init__(self) -> None:
         self._real_root, self._entered = self.root.resolve(), set[Path]()
@@ -36,7 +40,9 @@ class Search:
 
     def _enter(self, folder: Path, level: int) -> None:
         if level > _MOST_LEVELS:
-            raise UserError(f"{self.root}: its folders are nested past the limit of {_MOST_LEVELS} levels")
+            raise UserError(
+                f"{self.root}: its folders are nested past the limit of {_MOST_LEVELS} levels"
+            )
         if is_clip_folder(folder):
             self.streams.append(folder)
             return
@@ -62,7 +68,9 @@ class Search:
     def _is_repeat(self, folder: Path) -> bool:
         real = folder.resolve()
         if folder.is_symlink() and real.is_relative_to(self._real_root):
-            has_own_name = not any(part.startswith(".") for part in real.relative_to(self._real_root).parts)
+            has_own_name = not any(
+                part.startswith(".") for part in real.relative_to(self._real_root).parts
+            )
             if has_own_name:
                 return True
         repeated = real in self._entered

@@ -24,7 +24,9 @@ MOST_TEXT_BYTES = 64_000_000
 _MOST_FRAMES, _MOST_BODIES, _MOST_JOINTS, _MOST_POINTS = 200_000, 100, 1000, 5_000_000
 
 _LINE = re.compile(r"\S[^\n]*")
-_NOT_A_NUMBER = re.compile(r"[-+]?(nan\(\w*\)|1\.#\w+)", re.IGNORECASE)  # as Windows programs print it
+_NOT_A_NUMBER = re.compile(
+    r"[-+]?(nan\(\w*\)|1\.#\w+)", re.IGNORECASE
+)  # as Windows programs print it
 
 
 def read_ntu(path: Path) -> Skeleton:
@@ -39,10 +41,14 @@ def read_ntu(path: Path) -> Skeleton:
             bodies.append(lines.take(count, f"the joints of frame {frame}"))
         crowded += len(bodies) > 1
         first = bodies[0] if bodies else []
-        frames.append(np.array([_xyz(line[0].replace(",", ".").split(), line, path) for line in first]))
+        frames.append(
+            np.array([_xyz(line[0].replace(",", ".").split(), line, path) for line in first])
+        )
 
     if extra := next(lines.remaining, None):
-        raise UserError(f"{_place(path, extra)}: more lines than its {len(frames)} frame(s) account for")
+        raise UserError(
+            f"{_place(path, extra)}: more lines than its {len(frames)} frame(s) account for"
+        )
     return _stack(frames, 25, crowded, path)
 
 
@@ -50,7 +56,9 @@ def read_nw_ucla(paths: Sequence[Path]) -> Skeleton:
     """Read a file for each frame: a header line, then 20 lines of `x,y,z,confidence` for each body."""
     frames, crowded = [], 0
     for path in paths:
-        rows = list(islice((line for line in _Lines(path).remaining if line[0].count(",") >= 2), 21))
+        rows = list(
+            islice((line for line in _Lines(path).remaining if line[0].count(",") >= 2), 21)
+        )
         crowded += len(rows) > 20
         frames.append(np.array([_xyz(line[0].split(","), line, path) for line in rows[:20]]))
     return _stack(frames, 20, crowded, paths[0].parent)
@@ -58,7 +66,9 @@ def read_nw_ucla(paths: Sequence[Path]) -> Skeleton:
 
 def from_array(joints: np.ndarray, path: Path, crowded: int = 0) -> Skeleton:
     if joints.ndim != 3 or joints.shape[2] not in (2, 3) or not joints.size:
-        raise UserError(f"{path}: expected frames x joints x 3 (or 2) numbers, found the shape {list(joints.shape)}")
+        raise UserError(
+            f"{path}: expected frames x joints x 3 (or 2) numbers, found the shape {list(joints.shape)}"
+        )
     _require_within_limits(len(joints), joints.shape[1], path)
     joints = np.pad(joints.astype(np.float32), [(0, 0), (0, 0), (0, 3 - joints.shape[2])])
     lost = ~np.isfinite(joints).all(2)
@@ -94,7 +104,9 @@ class _Lines:
         if not re.fullmatch(r"\d{1,9}", word):
             raise UserError(f"{_place(self.path, line)}: expected {what}, found `{word[:40]}`")
         if int(word) > most:
-            raise UserError(f"{_place(self.path, line)}: {what}, {word}, is past the limit of {most:,}")
+            raise UserError(
+                f"{_place(self.path, line)}: {what}, {word}, is past the limit of {most:,}"
+            )
         return int(word)
 
 
@@ -105,10 +117,14 @@ def _place(path: Path, line: re.Match[str]) -> str:
 
 def _xyz(words: list[str], line: re.Match[str], path: Path) -> list[float]:
     try:
-        x, y, z = (np.nan if _NOT_A_NUMBER.fullmatch(word.strip()) else float(word) for word in words[:3])
+        x, y, z = (
+            np.nan if _NOT_A_NUMBER.fullmatch(word.strip()) else float(word) for word in words[:3]
+        )
     except ValueError:
         found = " ".join(words[:3])[:80]
-        raise UserError(f"{_place(path, line)}: expected a joint's x, y and z, found `{found}`") from None
+        raise UserError(
+            f"{_place(path, line)}: expected a joint's x, y and z, found `{found}`"
+        ) from None
     return [x, y, z]
 
 
@@ -121,7 +137,9 @@ def _stack(frames: list[np.ndarray], usual_joints: int, crowded: int, path: Path
     joints = np.zeros((len(frames), count, 3), np.float32)
     for index, frame in enumerate(frames):
         if len(frame) not in (0, count):
-            raise UserError(f"{path}: frame {index + 1} has {len(frame)} joints, but earlier frames have {count}")
+            raise UserError(
+                f"{path}: frame {index + 1} has {len(frame)} joints, but earlier frames have {count}"
+            )
         if len(frame):
             joints[index] = frame
     return from_array(joints, path, crowded)

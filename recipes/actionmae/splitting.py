@@ -44,18 +44,24 @@ def with_contents(clips: Sequence[Clip]) -> list[Clip]:
 
     def completed(clip: Clip) -> Clip:
         found = {modality: next(results) for modality in clip.streams}
-        return dataclasses.replace(clip, contents={m: text for m, text in found.items() if isinstance(text, str)})
+        return dataclasses.replace(
+            clip, contents={m: text for m, text in found.items() if isinstance(text, str)}
+        )
 
     return [completed(clip) if clip.contents is None else clip for clip in clips]
 
 
 def marked_splits(found: Collection, modalities: Sequence[str], excluded: set[str]) -> Splits:
     """Return unchecked clips by the split that the data gives them. Those without one are training clips."""
-    clips = [clip for clip in found.clips if "skeleton" not in modalities or clip.name not in excluded]
+    clips = [
+        clip for clip in found.clips if "skeleton" not in modalities or clip.name not in excluded
+    ]
     if not clips:
         raise UserError(f"--missing_skeletons lists all {len(found.clips)} clip(s)")
     if len(clips) < len(found.clips):
-        log.warning(f"left out {len(found.clips) - len(clips)} clip(s) that are listed in --missing_skeletons")
+        log.warning(
+            f"left out {len(found.clips) - len(clips)} clip(s) that are listed in --missing_skeletons"
+        )
 
     splits: Splits = {}
     for clip in with_contents(clips):
@@ -66,10 +72,19 @@ def marked_splits(found: Collection, modalities: Sequence[str], excluded: set[st
 def assume_protocol_was_trained_on(model: Provenance, found: Collection, splits: Splits) -> None:
     """A model from the Hub lists no training clips, but under another of NTU's protocols its own tells them."""
     trained = model.facts.get("protocol", "")
-    if model.samples is not None or trained == found.protocol or not {trained, found.protocol} <= catalog.PROTOCOLS:
+    if (
+        model.samples is not None
+        or trained == found.protocol
+        or not {trained, found.protocol} <= catalog.PROTOCOLS
+    ):
         return
     log.warning(f"the model lists no training clips, so all that {trained} trains on count as seen")
-    seen = [clip for clips in splits.values() for clip in clips if ntu_split(clip.name, trained) == "train"]
+    seen = [
+        clip
+        for clips in splits.values()
+        for clip in clips
+        if ntu_split(clip.name, trained) == "train"
+    ]
     model.add_samples(ClipSplitter(found).all_contents(seen))
 
 

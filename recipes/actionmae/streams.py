@@ -41,9 +41,13 @@ def files_of(stream: Stream) -> list[Path]:
     else:
         kinds = {path: re.sub(r"\d+", "#", path.name.lower()) for path in found if is_image(path)}
         counts, frames = Counter(kinds.values()).most_common(2), list(kinds)
-        if len(counts) == 2 and counts[0][1] > 1:  # a numbered series, and a thumbnail or the like beside it
+        if (
+            len(counts) == 2 and counts[0][1] > 1
+        ):  # a numbered series, and a thumbnail or the like beside it
             if counts[1][1] > 1:
-                raise UserError(f"{stream.path}: holds two series of frames, {counts[0][0]} and {counts[1][0]}")
+                raise UserError(
+                    f"{stream.path}: holds two series of frames, {counts[0][0]} and {counts[1][0]}"
+                )
             frames = [path for path in frames if kinds[path] == counts[0][0]]
     if not frames:
         raise UserError(f"{stream.path}: no frames in this folder")
@@ -55,7 +59,9 @@ def content_of(stream: Stream) -> str:
     hasher = hashlib.blake2b(digest_size=8)
     for path in files_of(stream):
         try:
-            if path.suffix.lower() == ".skeleton" or not path.is_file():  # this names what is wrong, and at once
+            if (
+                path.suffix.lower() == ".skeleton" or not path.is_file()
+            ):  # this names what is wrong, and at once
                 hasher.update(files.read_bytes(path, skeletons.MOST_TEXT_BYTES))
             else:
                 with path.open("rb") as file:
@@ -85,9 +91,17 @@ def read_frames(
     elif path.suffix.lower() in ARRAY_SUFFIXES:
         array = open_array(path, modality)
         _require_within_limit(array.shape[1:3], path)
-        frames = (frame for i, frame in enumerate(array_frames(array, path, modality)) if not wanted or i in wanted)
+        frames = (
+            frame
+            for i, frame in enumerate(array_frames(array, path, modality))
+            if not wanted or i in wanted
+        )
     else:
-        frames = (_picture(file, modality) for i, file in enumerate(files_of(stream)) if not wanted or i in wanted)
+        frames = (
+            _picture(file, modality)
+            for i, file in enumerate(files_of(stream))
+            if not wanted or i in wanted
+        )
 
     for frame in frames:
         count += 1
@@ -95,7 +109,9 @@ def read_frames(
             frame = _without_false_colour(frame, modality)
         yield frame
     if count < len(wanted or [0]):
-        raise UserError(f"{path}: {'has lost frames since the run began' if wanted else 'holds no frames'}")
+        raise UserError(
+            f"{path}: {'has lost frames since the run began' if wanted else 'holds no frames'}"
+        )
 
 
 def each_canvas(
@@ -107,7 +123,9 @@ def each_canvas(
         yield canvas
 
 
-def read_canvases(stream: Stream, modality: str, where: Geometry, indices: np.ndarray | None = None) -> np.ndarray:
+def read_canvases(
+    stream: Stream, modality: str, where: Geometry, indices: np.ndarray | None = None
+) -> np.ndarray:
     """Return uint8 [T, canvas, canvas, 1 or 3] of every frame, or of those at the rising `indices`."""
     wanted = None if indices is None else set(indices.tolist())
     canvases = stacked(list(each_canvas(stream, modality, where, wanted)), modality)
@@ -135,7 +153,9 @@ def _without_false_colour(frame: np.ndarray, modality: str) -> np.ndarray:
         return frame
     red, green, blue = np.moveaxis(frame, 2, 0).astype(np.int16)
     tint = max(np.abs(red - green).max(), np.abs(blue - green).max())
-    return frame[..., 1] if tint <= (8 if modality == "depth" else 0) else frame  # lossy codecs tint a little
+    return (
+        frame[..., 1] if tint <= (8 if modality == "depth" else 0) else frame
+    )  # lossy codecs tint a little
 
 
 def _picture(path: Path, modality: str) -> np.ndarray:
@@ -162,10 +182,18 @@ def _video_frames(
             for count, frame in enumerate(stream.container.decode(stream), 1):
                 if not wanted or count - 1 in wanted:
                     turns = round(frame.rotation / 90)  # phones store their pictures sideways
-                    scale = min(1, height / (frame.width if turns % 2 else frame.height)) if height else 1
+                    scale = (
+                        min(1, height / (frame.width if turns % 2 else frame.height))
+                        if height
+                        else 1
+                    )
                     deep = modality == "depth" and frame.format.name.startswith("gray")
                     size = round(frame.width * scale), round(frame.height * scale)
-                    wanted_form = {"width": size[0], "height": size[1], "format": "gray16le" if deep else "rgb24"}
+                    wanted_form = {
+                        "width": size[0],
+                        "height": size[1],
+                        "format": "gray16le" if deep else "rgb24",
+                    }
                     yield np.rot90(to_array(frame, interpolation="AREA", **wanted_form), turns)
                 if count - 1 == last:
                     return
@@ -173,5 +201,9 @@ def _video_frames(
             place = f" after frame {count}" if count else ""
             raise UserError(f"{path}: not a readable video{place} ({first_line(error)})") from None
         # An AVI that was cut short simply ends. Its header also counts frames that only repeat the last one.
-        if count and stream.container.format.name == "avi" and max(count, (frame.dts or 0) + 1) < stream.frames - 2:
+        if (
+            count
+            and stream.container.format.name == "avi"
+            and max(count, (frame.dts or 0) + 1) < stream.frames - 2
+        ):
             raise UserError(f"{path}: cut short, after {count} of {stream.frames} frames")

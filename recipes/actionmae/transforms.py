@@ -32,11 +32,18 @@ class Geometry:
     canvas: int  # the side that the window is resized to
     crop: int  # the side of training's random crop of the canvas
     eval_crop: int  # the side of evaluation's centre crop
-    centred: int | None = None  # that side in the frame's own pixels, where its rounding places the window
+    centred: int | None = (
+        None  # that side in the frame's own pixels, where its rounding places the window
+    )
 
 
 def geometry(config: ActionMaeConfig, modality: str) -> Geometry:
-    framing, size, side, rgb = config.framing, config.image_size, config.crop_size, modality == "rgb"
+    framing, size, side, rgb = (
+        config.framing,
+        config.image_size,
+        config.crop_size,
+        modality == "rgb",
+    )
     if framing == "whole":
         return Geometry(None, None, None, size, size, size)
     if framing == "stretch":
@@ -48,8 +55,18 @@ def geometry(config: ActionMaeConfig, modality: str) -> Geometry:
     window, crop = (side, int(0.8 * side)) if rgb else (int(1.2 * side), side)
     # The authors' NTU 120 scores come from an evaluation without the zoom that training uses.
     centred = window if rgb and framing == "ntu_no_zoom" else crop
-    canvas, crop, eval_crop = (round(length * min(1, size / side)) for length in (window, crop, centred))
-    return Geometry(270 if rgb and framing != "nw_ucla" else None, window, None, canvas, crop, eval_crop, centred)
+    canvas, crop, eval_crop = (
+        round(length * min(1, size / side)) for length in (window, crop, centred)
+    )
+    return Geometry(
+        270 if rgb and framing != "nw_ucla" else None,
+        window,
+        None,
+        canvas,
+        crop,
+        eval_crop,
+        centred,
+    )
 
 
 @functools.cache
@@ -68,18 +85,28 @@ def in_colour(frames: np.ndarray, modality: str) -> np.ndarray:
 
 
 def to_canvas(
-    frame: np.ndarray, modality: str, where: Geometry, depth_range: tuple[float, float] | None = None
+    frame: np.ndarray,
+    modality: str,
+    where: Geometry,
+    depth_range: tuple[float, float] | None = None,
 ) -> np.ndarray:
     """Return uint8 [canvas, canvas, 1 or 3] from a picture [H, W, 3] or from measurements [H, W]."""
     if frame.ndim == 2:
         frame = (colour_index(frame, depth_range) if modality == "depth" else frame)[..., None]
     if where.height and len(frame) > where.height:
-        frame = _resize(frame, modality, round(frame.shape[1] * where.height / len(frame)), where.height)
+        frame = _resize(
+            frame, modality, round(frame.shape[1] * where.height / len(frame)), where.height
+        )
     if side := where.window:
-        if min(frame.shape[:2]) < side or (where.corner and (np.add(where.corner, side) > frame.shape[:2]).any()):
+        if min(frame.shape[:2]) < side or (
+            where.corner and (np.add(where.corner, side) > frame.shape[:2]).any()
+        ):
             frame = _pad(in_colour(frame, modality), side, where.corner)
         inner = where.centred or side
-        starts = (min(round((n - inner) / 2) - round((side - inner) / 2), n - side) for n in frame.shape[:2])
+        starts = (
+            min(round((n - inner) / 2) - round((side - inner) / 2), n - side)
+            for n in frame.shape[:2]
+        )
         top, left = where.corner or starts
         frame = frame[top : top + side, left : left + side]
     return _resize(frame, modality, where.canvas, where.canvas)
@@ -93,13 +120,21 @@ def _pad(frame: np.ndarray, side: int, corner: tuple[int, int] | None) -> np.nda
 def _resize(frame: np.ndarray, modality: str, width: int, height: int) -> np.ndarray:
     if frame.shape[:2] == (height, width):
         return frame
-    frame = in_colour(frame, modality) if modality == "depth" else frame  # colour indices cannot be averaged
+    frame = (
+        in_colour(frame, modality) if modality == "depth" else frame
+    )  # colour indices cannot be averaged
     image = Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame)
-    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)).reshape(height, width, -1)
+    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)).reshape(
+        height, width, -1
+    )
 
 
 def even_frames(length: int, count: int) -> np.ndarray:
-    return np.arange(length) if length <= count else np.round(np.arange(count) * length / count).astype(int)
+    return (
+        np.arange(length)
+        if length <= count
+        else np.round(np.arange(count) * length / count).astype(int)
+    )
 
 
 @dataclass(frozen=True)
@@ -115,7 +150,10 @@ class Augmentation:
             return {modality: even_frames(length, count) for modality, length in lengths.items()}
         longest = max(lengths.values())
         drawn = np.sort(np.random.permutation(longest)[:count])
-        return {m: np.arange(length) if length <= count else drawn * length // longest for m, length in lengths.items()}
+        return {
+            m: np.arange(length) if length <= count else drawn * length // longest
+            for m, length in lengths.items()
+        }
 
     def crop(self, frames: np.ndarray, side: int) -> np.ndarray:
         """[T, canvas, canvas, C] -> [T, side, side, C], cut at random and perhaps mirrored."""
@@ -124,7 +162,9 @@ class Augmentation:
         return np.stack(
             [
                 frame[top : top + side, left : left + side][:, :: -1 if mirrored else 1]
-                for frame, (top, left), mirrored in zip(frames, corners, draws[:, 2] < self.flip, strict=True)
+                for frame, (top, left), mirrored in zip(
+                    frames, corners, draws[:, 2] < self.flip, strict=True
+                )
             ]
         )
 
@@ -132,10 +172,14 @@ class Augmentation:
         """Return [count, 3]: a brightness factor, a turn of the hue and another factor. One factor is 1."""
         brightness, hue, order = (self._uniform(count, 3) - 0.5).T
         brightness, first = brightness * self.jitter, order < 0
-        return torch.tensor(np.stack([1 + brightness * first, 0.6 * hue * self.jitter, 1 + brightness * ~first], 1))
+        return torch.tensor(
+            np.stack([1 + brightness * first, 0.6 * hue * self.jitter, 1 + brightness * ~first], 1)
+        )
 
     def _uniform(self, count: int, columns: int) -> np.ndarray:
-        return np.broadcast_to(np.random.random((count if self.per == "frame" else 1, columns)), (count, columns))
+        return np.broadcast_to(
+            np.random.random((count if self.per == "frame" else 1, columns)), (count, columns)
+        )
 
 
 def centre_crop(frames: np.ndarray, side: int) -> np.ndarray:
@@ -162,10 +206,14 @@ def to_images(frames: Tensor, modality: str, size: int, colours: Tensor | None =
         frames = _jet_on(frames.device)[frames[..., 0].int()]
     images = frames.expand(*frames.shape[:-1], 3).flatten(0, 1).permute(0, 3, 1, 2) / 255
     if images.shape[-1] != size:
-        images = F.interpolate(images, (size, size), mode="bilinear", antialias=images.shape[-1] > size)
+        images = F.interpolate(
+            images, (size, size), mode="bilinear", antialias=images.shape[-1] > size
+        )
     if colours is not None:
         before, turn, after = colours.flatten(0, 1).T[..., None, None, None]
-        images = turn_hue(images.contiguous().mul_(before).clamp_(max=1), turn).mul_(after).clamp_(max=1)
+        images = (
+            turn_hue(images.contiguous().mul_(before).clamp_(max=1), turn).mul_(after).clamp_(max=1)
+        )
     return images.unflatten(0, frames.shape[:2])
 
 

@@ -19,7 +19,9 @@ WHOLE = math.inf  # the end of a caption that lasts as long as its video
 MOST_CHARACTERS = 2000  # of a sentence, and of a line in a file of cues
 _CLOCK = r"(?:\d+:)?\d+:\d+(?:[.,]\d+)?"
 _TIMING = re.compile(rf"\s*({_CLOCK})\s*-->\s*({_CLOCK})(?:\s.*)?")
-_MARKUP = re.compile(r"<(\d[\d:.]+|/?(?:[cibuv]|font|lang|ruby|rt)(?:[. ][^>]*)?)>|\{\\[^}]*\}", re.IGNORECASE)
+_MARKUP = re.compile(
+    r"<(\d[\d:.]+|/?(?:[cibuv]|font|lang|ruby|rt)(?:[. ][^>]*)?)>|\{\\[^}]*\}", re.IGNORECASE
+)
 
 
 class Caption(NamedTuple):
@@ -32,7 +34,11 @@ def read_captions(path: Path) -> list[Caption]:
     """Return a file's captions in time order. There is at least one."""
     if path.suffix.lower() == ".csv":
         rows = read_delimited(path, "text")
-        found = [timed(row.get("start"), row.get("end"), row["text"], where) for where, row in rows if row["text"]]
+        found = [
+            timed(row.get("start"), row.get("end"), row["text"], where)
+            for where, row in rows
+            if row["text"]
+        ]
     else:
         found = _read_cues(path)
     if not found:
@@ -45,7 +51,9 @@ def timed(start: Any, end: Any, text: Any, where: str) -> Caption:
     end = end if end is WHOLE else seconds(end, f"{where}, end")
     caption = Caption(seconds(start, f"{where}, start"), end, " ".join(str(text).split()))
     if caption.end < caption.start:
-        raise UserError(f"{where}: it ends at {caption.end:g} s, before its start at {caption.start:g} s")
+        raise UserError(
+            f"{where}: it ends at {caption.end:g} s, before its start at {caption.start:g} s"
+        )
     if text is None or not caption.text:
         raise UserError(f"{where}: the sentence is empty")
     require_short(caption.text, where)
@@ -54,7 +62,9 @@ def timed(start: Any, end: Any, text: Any, where: str) -> Caption:
 
 def require_short(text: str, where: str) -> None:
     if len(text) > MOST_CHARACTERS:
-        raise UserError(f"{where}: its {len(text):,} characters are past the limit of {MOST_CHARACTERS:,}")
+        raise UserError(
+            f"{where}: its {len(text):,} characters are past the limit of {MOST_CHARACTERS:,}"
+        )
 
 
 def seconds(value: Any, where: str) -> float:
@@ -95,7 +105,9 @@ def _read_cues(path: Path) -> list[Caption]:
     lines = files.read_text(path).split("\n")
     for number, line in enumerate(lines, 1):
         require_short(line, f"{path}, line {number}")
-    marks = [number for number, line in enumerate(lines) if re.match(r"\s*[\d:.,]*\d\S*\s*-+>", line)]
+    marks = [
+        number for number, line in enumerate(lines) if re.match(r"\s*[\d:.,]*\d\S*\s*-+>", line)
+    ]
     captions: list[Caption] = []
     shown: list[str] = []  # the lines of the cue before
     for mark, following in itertools.pairwise([*marks, len(lines)]):
@@ -103,11 +115,17 @@ def _read_cues(path: Path) -> list[Caption]:
         if not (timing := _TIMING.fullmatch(lines[mark])):
             raise UserError(f"{where}: expected a timing such as 00:01:02.500 --> 00:01:04.000")
         body = lines[mark + 1 : following]
-        named = len(body) > 1 and (body[-1].strip().isdigit() or (not body[-2] and any(map(str.strip, body[:-1]))))
+        named = len(body) > 1 and (
+            body[-1].strip().isdigit() or (not body[-2] and any(map(str.strip, body[:-1])))
+        )
         if following < len(lines) and named:
             body.pop()  # the next cue's number or name
         text = re.split(r"\n\n(?:NOTE|STYLE|REGION)\b", "\n" + "\n".join(body))[0]
-        now = [line for raw in text.split("\n") if (line := " ".join(html.unescape(_MARKUP.sub("", raw)).split()))]
+        now = [
+            line
+            for raw in text.split("\n")
+            if (line := " ".join(html.unescape(_MARKUP.sub("", raw)).split()))
+        ]
         if not now:
             continue
         cue = timed(timing[1], timing[2], " ".join(now), where)

@@ -35,7 +35,13 @@ from .text import Dictionary
 log = logging.getLogger(__name__)
 
 _OPTIONS = ("model", "width", "num_frames", "fps", "image_size", "max_words", "lowercase")
-_FREE = {"num_frames", "fps", "image_size", "max_words", "lowercase"}  # a trained model can be run with others
+_FREE = {
+    "num_frames",
+    "fps",
+    "image_size",
+    "max_words",
+    "lowercase",
+}  # a trained model can be run with others
 _SOURCES = ("encoders", "video encoder", "text encoder")  # the facts that name pretrained weights
 
 _AUTHORS_NAMES: dict[str, str | None] = {
@@ -74,10 +80,14 @@ def build_model(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
         return model
     if options.weights is not None:
         if options.encoders is not None and options.mode == "train":
-            raise UserError("give --weights for a whole model, or --encoders for a new head, but not both")
+            raise UserError(
+                "give --weights for a whole model, or --encoders for a new head, but not both"
+            )
         model = _open(options.weights, options)
         if "model" in options.given and options.model == "comma" != model.config.model:
-            raise UserError(f"{options.weights} is a MIL-NCE model; to put CoMMA's head on it, give it as --encoders")
+            raise UserError(
+                f"{options.weights} is a MIL-NCE model; to put CoMMA's head on it, give it as --encoders"
+            )
         _write_back(model, options, options.weights, _OPTIONS)
         return model
     if options.encoders is not None:
@@ -86,7 +96,9 @@ def build_model(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
         config = dataclasses.replace(parent.config, model=options.model, width=options.width)
         model = NarrationModel(config, parent.tokenizer)
         model.video_encoder, model.text_encoder = parent.video_encoder, parent.text_encoder
-        inherited = {name: fact for name, fact in parent.provenance.facts.items() if name in _SOURCES}
+        inherited = {
+            name: fact for name, fact in parent.provenance.facts.items() if name in _SOURCES
+        }
         model.provenance.facts = {"encoders": describe_source(options.encoders)} | inherited
         model.provenance.facts["started from"] = weights_name(options.encoders)
     else:
@@ -103,21 +115,32 @@ def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for name in [name for name in ours if name.endswith("running_mean")]:
         ours.setdefault(name.replace("running_mean", "num_batches_tracked"), torch.tensor(0))
     for name in [name for name in ours if ".conv_b0." in name]:
-        parts = [name.replace("conv_b0", branch) for branch in ("conv_b0", "conv_b1_a", "conv_b2_a")]
+        parts = [
+            name.replace("conv_b0", branch) for branch in ("conv_b0", "conv_b1_a", "conv_b2_a")
+        ]
         if all(part in ours and ours[part].shape[1:] == ours[name].shape[1:] for part in parts):
             found = [ours.pop(part) for part in parts]
             ours[name.replace("conv_b0", "entry")] = torch.cat(found) if found[0].ndim else found[0]
     return ours
 
 
-def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: Any) -> NarrationModel:
+def from_authors(
+    tensors: Mapping[str, Tensor], source: str | Path, **settings: Any
+) -> NarrationModel:
     """Their files store no configuration: the tensors tell the model, the stem and the sizes."""
     ours = convert(tensors)
-    if not {"video_encoder.stem.weight", "text_encoder.table.weight", "head.video.bias"} <= ours.keys():
+    if (
+        not {"video_encoder.stem.weight", "text_encoder.table.weight", "head.video.bias"}
+        <= ours.keys()
+    ):
         raise UserError(f"{source}: not a MIL-NCE or CoMMA checkpoint in the authors' layout")
     config = NarrationConfig(
-        model="comma" if any(re.match("sa_layer|vis_proj_mat", name) for name in tensors) else "mil_nce",
-        video_encoder="s3d" if ours["video_encoder.stem.weight"].shape[1:2] == (24,) else "s3d_plain",
+        model="comma"
+        if any(re.match("sa_layer|vis_proj_mat", name) for name in tensors)
+        else "mil_nce",
+        video_encoder="s3d"
+        if ours["video_encoder.stem.weight"].shape[1:2] == (24,)
+        else "s3d_plain",
         vocabulary_size=len(ours["text_encoder.table.weight"]),
         width=len(ours["head.video.bias"]),
         **settings,
@@ -130,7 +153,11 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: 
 def _open(source: str, options: Any) -> NarrationModel:
     path = Path(source).expanduser()
     if is_foreign_file(path):
-        model = from_authors(read_tensors(path, "state_dict"), path, **{name: getattr(options, name) for name in _FREE})
+        model = from_authors(
+            read_tensors(path, "state_dict"),
+            path,
+            **{name: getattr(options, name) for name in _FREE},
+        )
         model.tokenizer = _dictionary(options.dictionary, path, model.config.vocabulary_size)
         model.provenance.facts["encoders"] = describe_source(path)
         return model
@@ -138,7 +165,9 @@ def _open(source: str, options: Any) -> NarrationModel:
     return NarrationModel.from_pretrained(source, **changes)
 
 
-def _write_back(model: NarrationModel, options: RunOptions, source: str, names: Iterable[str]) -> None:
+def _write_back(
+    model: NarrationModel, options: RunOptions, source: str, names: Iterable[str]
+) -> None:
     for name in names:
         found, asked = getattr(model.config, name), getattr(options, name)
         if found != asked and name in options.given:
@@ -147,10 +176,16 @@ def _write_back(model: NarrationModel, options: RunOptions, source: str, names: 
 
 
 def _dictionary(given: str | None, beside: Path, rows: int) -> Dictionary:
-    candidates = [Path(given).expanduser()] if given else [beside.parent / "s3d_dict.npy", beside.parent / "dict.npy"]
+    candidates = (
+        [Path(given).expanduser()]
+        if given
+        else [beside.parent / "s3d_dict.npy", beside.parent / "dict.npy"]
+    )
     path = next((path for path in candidates if given or path.is_file()), None)
     if path is None:
-        raise UserError(f"{beside} needs its word list: put s3d_dict.npy or dict.npy beside it, or give --dictionary")
+        raise UserError(
+            f"{beside} needs its word list: put s3d_dict.npy or dict.npy beside it, or give --dictionary"
+        )
     dictionary = Dictionary.read(path)
     fit = f"{path} has {len(dictionary.words)} words, and the table in {beside} has rows for {rows - 1}"
     if len(dictionary.words) >= rows or not dictionary.words:
@@ -177,7 +212,10 @@ def _from_parts(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
 
     if options.text_encoder == "tiny":
         tokenizer: Any = Dictionary.of(sentences(), options.lowercase)
-        words: dict[str, Any] = {"text_encoder": "tiny", "vocabulary_size": len(tokenizer.words) + 1}
+        words: dict[str, Any] = {
+            "text_encoder": "tiny",
+            "vocabulary_size": len(tokenizer.words) + 1,
+        }
     elif options.text_encoder == "word2vec":
         if options.word2vec is None:
             raise UserError(
@@ -185,14 +223,23 @@ def _from_parts(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
             )
         path = Path(options.word2vec).expanduser()
         table = read_tensor(path, "text_module.word_embd.weight", "state_dict")
-        tokenizer, words = _dictionary(options.dictionary, path, len(table)), {"vocabulary_size": len(table)}
+        tokenizer, words = (
+            _dictionary(options.dictionary, path, len(table)),
+            {"vocabulary_size": len(table)},
+        )
     else:
         described, tokenizer = text_models.describe_text_model(options.text_encoder)
-        words = {"text_encoder": "transformers", "transformers": described, "vocabulary_size": len(tokenizer)}
+        words = {
+            "text_encoder": "transformers",
+            "transformers": described,
+            "vocabulary_size": len(tokenizer),
+        }
 
     model = NarrationModel(NarrationConfig(**settings, **video, **words), tokenizer)
     if not from_scratch:
-        load_strictly(model.get_submodule("video_encoder.network"), video_tensors, options.video_encoder)
+        load_strictly(
+            model.get_submodule("video_encoder.network"), video_tensors, options.video_encoder
+        )
     elif options.kaiming_init:
         for module in model.video_encoder.modules():
             if isinstance(module, Unit | nn.Conv2d):
@@ -204,7 +251,9 @@ def _from_parts(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
         load_strictly(model.get_submodule("text_encoder.network"), tensors, options.text_encoder)
 
     video_source = None if from_scratch else options.video_encoder
-    text_source = {"tiny": None, "word2vec": options.word2vec}.get(options.text_encoder, options.text_encoder)
+    text_source = {"tiny": None, "word2vec": options.word2vec}.get(
+        options.text_encoder, options.text_encoder
+    )
     for name, source in {"video encoder": video_source, "text encoder": text_source}.items():
         model.provenance.facts[name] = describe_source(source) if source else "from random weights"
     return model
@@ -226,7 +275,9 @@ def _timm_network(options: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
             "mean": facts["mean"],
             "std": facts["std"],
         }
-        network = timm.create_model(f"local-dir:{folder}", pretrained=True, **FrameNetwork.arguments(settings))
+        network = timm.create_model(
+            f"local-dir:{folder}", pretrained=True, **FrameNetwork.arguments(settings)
+        )
     except Exception as error:  # timm raises assertion, lookup and runtime errors alike
         raise UserError(
             f"--video_encoder {options.video_encoder}: not a timm model with this stage ({first_line(error)})"

@@ -26,17 +26,25 @@ def checked(split: Split, skip_bad: bool) -> Split:
     """Decode every video to its end. One that fails, or a box outside its video, stops the run or is left out."""
     results = _inspect(split.videos, _decode_whole, "whole video 1")
     usable(results, skip_bad)
-    sizes = {video: size for video, size in zip(split.videos, results, strict=True) if not isinstance(size, UserError)}
+    sizes = {
+        video: size
+        for video, size in zip(split.videos, results, strict=True)
+        if not isinstance(size, UserError)
+    }
     split = split.only(list(sizes))
 
     by_name = {video.name: size for video, size in sizes.items()}
-    segments = check_all(split.segments, lambda segment: boxed_inside(segment, by_name[segment.name]), skip_bad)
+    segments = check_all(
+        split.segments, lambda segment: boxed_inside(segment, by_name[segment.name]), skip_bad
+    )
     return dataclasses.replace(split, segments=segments)
 
 
 def boxed_inside(segment: Segment, size: Sequence[int]) -> Segment:
     if any(x1 >= size[0] or y1 >= size[1] for x1, y1, _, _ in segment.boxes):
-        raise UserError(f"{segment.path}: a box of `{segment.caption.text}` lies outside its frames")
+        raise UserError(
+            f"{segment.path}: a box of `{segment.caption.text}` lies outside its frames"
+        )
     return segment
 
 
@@ -51,16 +59,24 @@ def playable(video: Video) -> Video:
 def require_mostly_readable(videos: Sequence[Video], fps: float, max_bad_share: float) -> None:
     """Open an even sample of the videos, to stop now if too many are bad."""
     sample = videos[:: math.ceil(len(videos) / EVIDENCE)]
-    results = _inspect(sample, lambda video: [clips.length(Path(video.path), fps), len(video.captions())], "header 1")
+    results = _inspect(
+        sample,
+        lambda video: [clips.length(Path(video.path), fps), len(video.captions())],
+        "header 1",
+    )
     if problems := [str(result) for result in results if isinstance(result, UserError)]:
         require_few(problems[0], len(problems), len(sample), "videos tried", max_bad_share)
-        log.warning(f"{len(problems)} of {len(sample)} videos tried cannot be read, such as {problems[0]}")
+        log.warning(
+            f"{len(problems)} of {len(sample)} videos tried cannot be read, such as {problems[0]}"
+        )
 
 
 def require_few(example: str, bad: int, total: int, what: str, limit: float) -> None:
     """Stop if more than the share `limit` of `total` things are bad."""
     if bad > limit * total or bad == total:
-        raise UserError(f"{example} ({bad} of {total} {what} cannot be read; --max_bad_share is {limit:g})")
+        raise UserError(
+            f"{example} ({bad} of {total} {what} cannot be read; --max_bad_share is {limit:g})"
+        )
 
 
 def counted(videos: Sequence[Video]) -> list[Video]:
@@ -72,14 +88,18 @@ def counted(videos: Sequence[Video]) -> list[Video]:
 
     results = inspect_all(videos, count, "captions 1", _caption_sources)
     updated = [
-        result if isinstance(result, UserError) else video._replace(clips=result[0], checksum=result[1])
+        result
+        if isinstance(result, UserError)
+        else video._replace(clips=result[0], checksum=result[1])
         for video, result in zip(videos, results, strict=True)
     ]
     return usable(updated, skip_bad=True)
 
 
 def _inspect(videos: Sequence[Video], inspect: Callable[[Video], Any], kind: str) -> list[Any]:
-    return inspect_all(videos, inspect, kind, lambda video: [Path(video.path), *_caption_sources(video)])
+    return inspect_all(
+        videos, inspect, kind, lambda video: [Path(video.path), *_caption_sources(video)]
+    )
 
 
 def _caption_sources(video: Video) -> list[Any]:

@@ -29,7 +29,13 @@ class Clip(NamedTuple):
 
 
 def read(
-    path: Path, start: float, fps: float, count: int, size: int, crop: Crop, place: tuple[float, float] = (0.5, 0.5)
+    path: Path,
+    start: float,
+    fps: float,
+    count: int,
+    size: int,
+    crop: Crop,
+    place: tuple[float, float] = (0.5, 0.5),
 ) -> Clip:
     """Return `count` frames. `place` puts the crop from left to right and top to bottom, each from 0 to 1.
 
@@ -39,7 +45,10 @@ def read(
     for attempt in range(2):
         with closing(pictures(path, start, fps)) as stream:  # type: ignore[type-var]
             for taken, picture in enumerate(itertools.islice(stream, count), 1):
-                frames[taken - 1], source = np.asarray(_fit(picture, size, crop, place)), picture.size
+                frames[taken - 1], source = (
+                    np.asarray(_fit(picture, size, crop, place)),
+                    picture.size,
+                )
         if taken:
             return Clip(torch.from_numpy(frames), taken, source)
         if attempt == 0:
@@ -60,9 +69,15 @@ def length(path: Path, fps: float) -> float:
 def _fit(picture: Image.Image, size: int, crop: Crop, place: tuple[float, float]) -> Image.Image:
     if crop == "squash":
         return picture.resize((size, size), Image.Resampling.BICUBIC)
-    side = min(*picture.size, size) if crop == "native" else min(picture.size)  # an undersized video is enlarged
-    left, top = (round((whole - side) * share) for whole, share in zip(picture.size, place, strict=True))
-    return picture.crop((left, top, left + side, top + side)).resize((size, size), Image.Resampling.BICUBIC)
+    side = (
+        min(*picture.size, size) if crop == "native" else min(picture.size)
+    )  # an undersized video is enlarged
+    left, top = (
+        round((whole - side) * share) for whole, share in zip(picture.size, place, strict=True)
+    )
+    return picture.crop((left, top, left + side, top + side)).resize(
+        (size, size), Image.Resampling.BICUBIC
+    )
 
 
 def _packed_sizes(path: Path) -> np.ndarray:
@@ -70,7 +85,10 @@ def _packed_sizes(path: Path) -> np.ndarray:
     try:
         total, header = path.stat().st_size, np.fromfile(path, "<u8", 1)
         count = int(header[0]) if len(header) else 0
-        if 0 < 8 * count < total and sum((sizes := np.fromfile(path, "<u8", count, offset=8)).tolist()) <= total:
+        if (
+            0 < 8 * count < total
+            and sum((sizes := np.fromfile(path, "<u8", count, offset=8)).tolist()) <= total
+        ):
             return sizes
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None

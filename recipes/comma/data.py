@@ -37,7 +37,9 @@ def sentences(split: Split) -> Iterator[str]:
             yield from (caption.text for caption in video.captions())
 
 
-def library_of(videos: Sequence[Video], count_captions: bool, fps: float, max_bad_share: float) -> Library:
+def library_of(
+    videos: Sequence[Video], count_captions: bool, fps: float, max_bad_share: float
+) -> Library:
     """Stop now if too many of the videos are bad, and count the captions if asked to."""
     checks.require_mostly_readable(videos, fps, max_bad_share)
     uncounted = count_captions and not all(video.clips for video in videos)
@@ -93,11 +95,20 @@ class NarratedClips:
             except UserError as error:
                 if not self.replaces:
                     raise
-                problem, index = problem or str(error), random.randrange(len(self))  # seeded by the sample
-        raise UserError(f"{problem}; neither could {_ATTEMPTS - 1} others that were drawn in its place")
+                problem, index = (
+                    problem or str(error),
+                    random.randrange(len(self)),
+                )  # seeded by the sample
+        raise UserError(
+            f"{problem}; neither could {_ATTEMPTS - 1} others that were drawn in its place"
+        )
 
     def locate(self, index: int) -> tuple[Video, int | None]:
-        return (self.library[index], None) if self.sampling.epoch_of == "videos" else self.library.clip(index)
+        return (
+            (self.library[index], None)
+            if self.sampling.epoch_of == "videos"
+            else self.library.clip(index)
+        )
 
     def starts(self, path: Path, caption: Caption) -> range:
         """Return the whole seconds at which a caption's clip may begin."""
@@ -109,15 +120,30 @@ class NarratedClips:
     def _sample(self, index: int) -> dict[str, Any]:
         config, sampling, (video, clip) = self.config, self.sampling, self.locate(index)
         path, captions = Path(video.path), video.captions()
-        row = video.row(captions, random.randrange(video.clips or len(captions)) if clip is None else clip)
-        sentences = [captions[number].text for number in candidates(captions, row, sampling.candidates)]
-        tokens, mask = text.tokenise(self.tokenizer, sentences, config.max_words, config.lowercase, self.any_case)
-        words, starts = {"tokens": tokens, "mask": mask, "text": captions[row].text}, self.starts(path, captions[row])
+        row = video.row(
+            captions, random.randrange(video.clips or len(captions)) if clip is None else clip
+        )
+        sentences = [
+            captions[number].text for number in candidates(captions, row, sampling.candidates)
+        ]
+        tokens, mask = text.tokenise(
+            self.tokenizer, sentences, config.max_words, config.lowercase, self.any_case
+        )
+        words, starts = (
+            {"tokens": tokens, "mask": mask, "text": captions[row].text},
+            self.starts(path, captions[row]),
+        )
         if self.cache is not None:
             return words | {"grid": self.cache.grid(path, middle(starts))}
         place = (random.random(), random.random()) if sampling.random_crop else (0.5, 0.5)
         found = clips.read(
-            path, random.choice(starts), config.fps, config.num_frames, config.image_size, sampling.crop, place
+            path,
+            random.choice(starts),
+            config.fps,
+            config.num_frames,
+            config.image_size,
+            sampling.crop,
+            place,
         )
         flipped = sampling.flip and random.random() < 0.5
         return words | {"video": found.frames.flip(2) if flipped else found.frames}
@@ -142,7 +168,11 @@ class CacheGaps:
         try:
             path, captions = Path(video.path), video.captions()
             start = middle(self.clips.starts(path, captions[video.row(captions, clip)]))
-            return None if self.cache.has(path, start) else (path, start, self.cache.frames(path, start))
+            return (
+                None
+                if self.cache.has(path, start)
+                else (path, start, self.cache.frames(path, start))
+            )
         except UserError:
             if not self.clips.replaces:
                 raise
@@ -163,7 +193,10 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     kind = "video" if "video" in samples[0] else "grid"
     inputs = {name: torch.cat([sample[name] for sample in samples]) for name in ("tokens", "mask")}
     inputs[kind] = torch.stack([sample[kind] for sample in samples])
-    return {"inputs": inputs, "problems": [sample["problem"] for sample in samples if sample["problem"]]}
+    return {
+        "inputs": inputs,
+        "problems": [sample["problem"] for sample in samples if sample["problem"]],
+    }
 
 
 @dataclass
@@ -175,7 +208,12 @@ class Replacements:
     count: int = 0
     _named: set[str] = field(default_factory=set)
 
-    def add(self, batches: Sequence[dict[str, Any]], batch_size: int, gather: Callable[[list[str]], list[str]]) -> int:
+    def add(
+        self,
+        batches: Sequence[dict[str, Any]],
+        batch_size: int,
+        gather: Callable[[list[str]], list[str]],
+    ) -> int:
         """Enter a step's batches, and return how many of their samples were replaced."""
         problems = gather([problem for batch in batches for problem in batch["problems"]])
         self.samples += batch_size * bool(batches)
@@ -185,5 +223,7 @@ class Replacements:
                 self._named.add(problem)
                 log.warning(f"replaced {problem}")
         if problems and self.samples >= checks.EVIDENCE:
-            checks.require_few(problems[0], self.count, self.samples, "training samples", self.limit)
+            checks.require_few(
+                problems[0], self.count, self.samples, "training samples", self.limit
+            )
         return len(problems)

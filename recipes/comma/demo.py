@@ -39,15 +39,30 @@ def generate(folder: Path, train: int, held_out: int) -> None:
             name, frames, notes = f"{subset}_{first // _SCENES}", list[Image.Image](), []
             for index in range(first, min(first + _SCENES, count)):
                 pictures, sentences, corners = _scene(np.random.default_rng([stream, index]))
-                start, end = len(frames) + 1, len(frames) + _SECONDS  # the pointing game begins a second early
+                start, end = (
+                    len(frames) + 1,
+                    len(frames) + _SECONDS,
+                )  # the pointing game begins a second early
                 frames += pictures
-                notes += [{"segment": [start, end], "sentence": sentence} for sentence in sentences[:2]]
+                notes += [
+                    {"segment": [start, end], "sentence": sentence} for sentence in sentences[:2]
+                ]
                 if subset == "validation":
                     segments.append((name, start, end))
                     boxes[name] |= {start + second: corners[second] for second in range(2)}
                     queries.append([name, start, end, " and ".join(sentences)])
-            database[name] = {"subset": subset, "annotations": [note | {"id": n} for n, note in enumerate(notes)]}
-            write_video(folder / subset / f"{name}.mp4", frames, 1, g=str(_SECONDS), preset="ultrafast", threads="1")
+            database[name] = {
+                "subset": subset,
+                "annotations": [note | {"id": n} for n, note in enumerate(notes)],
+            }
+            write_video(
+                folder / subset / f"{name}.mp4",
+                frames,
+                1,
+                g=str(_SECONDS),
+                preset="ultrafast",
+                threads="1",
+            )
     (folder / YOUCOOK_LABELS).write_text(json.dumps({"database": database}))
     (folder / INTERACTION_SEGMENTS).write_bytes(pickle.dumps(segments))
     (folder / INTERACTION_BOXES).write_bytes(pickle.dumps(dict(boxes)))
@@ -65,7 +80,9 @@ def _scene(rng: np.random.Generator) -> tuple[list[Image.Image], list[str], list
     # No word may fit two shapes of a scene, or its attention would rightly go to the other one as well.
     colours, kinds = (rng.choice(list(words), count, replace=False) for words in (_COLOURS, _KINDS))
     shapes = list(zip(colours, kinds, rng.choice(_MOVES, count), places, strict=True))
-    ground = Image.fromarray(rng.integers(10, 50, (16, 16, 3), dtype=np.uint8)).resize((_SIZE, _SIZE))
+    ground = Image.fromarray(rng.integers(10, 50, (16, 16, 3), dtype=np.uint8)).resize(
+        (_SIZE, _SIZE)
+    )
     frames, corners = [], []
     for second in range(_SECONDS):
         frames.append(ground.copy())
@@ -76,6 +93,12 @@ def _scene(rng: np.random.Generator) -> tuple[list[Image.Image], list[str], list
             if kind == "cone":
                 canvas.polygon([(x1, y2), (x2, y2), ((x1 + x2) / 2, y1)], _COLOURS[colour])
             else:
-                (canvas.ellipse if kind == "ball" else canvas.rectangle)([x1, y1, x2, y2], _COLOURS[colour])
+                (canvas.ellipse if kind == "ball" else canvas.rectangle)(
+                    [x1, y1, x2, y2], _COLOURS[colour]
+                )
         corners.append([x1, y1, x2, y2])
-    return frames, [f"the {colour} {kind} {rng.choice(_VERBS)}" for colour, kind, *_ in shapes], corners
+    return (
+        frames,
+        [f"the {colour} {kind} {rng.choice(_VERBS)}" for colour, kind, *_ in shapes],
+        corners,
+    )

@@ -32,7 +32,9 @@ class FrameNetwork(nn.Module):
 
     def forward(self, video: Tensor) -> Tensor:
         frames = in_unit_range(video).flatten(0, 1)
-        frames = (frames - frames.new_tensor(self.settings["mean"])) / frames.new_tensor(self.settings["std"])
+        frames = (frames - frames.new_tensor(self.settings["mean"])) / frames.new_tensor(
+            self.settings["std"]
+        )
         (maps,) = self.network(frames.permute(0, 3, 1, 2))
         if getattr(self.network, "output_fmt", "NCHW") != "NHWC":
             maps = maps.permute(0, 2, 3, 1)
@@ -48,11 +50,17 @@ class TinyVideo(nn.Sequential):
     def __init__(self, frames: int) -> None:
         super().__init__(
             *(nn.Conv2d(3 * frames, 16, 4, 4, bias=False), nn.BatchNorm2d(16), nn.ReLU()),
-            *(nn.Conv2d(16, self.channels, 2, 2, bias=False), nn.BatchNorm2d(self.channels), nn.ReLU()),
+            *(
+                nn.Conv2d(16, self.channels, 2, 2, bias=False),
+                nn.BatchNorm2d(self.channels),
+                nn.ReLU(),
+            ),
         )
 
     def forward(self, video: Tensor) -> Tensor:
-        maps: Tensor = super().forward(in_unit_range(video.permute(0, 2, 3, 1, 4).flatten(3)).permute(0, 3, 1, 2))
+        maps: Tensor = super().forward(
+            in_unit_range(video.permute(0, 2, 3, 1, 4).flatten(3)).permute(0, 3, 1, 2)
+        )
         return maps.permute(0, 2, 3, 1)[:, None]
 
 
@@ -80,7 +88,9 @@ class TinyText(nn.Module):
     def __init__(self, rows: int) -> None:
         super().__init__()
         self.table = nn.Embedding(rows, self.channels)
-        nn.init.normal_(self.table.weight, std=0.5)  # at the usual 1, attention starts too sharp to learn
+        nn.init.normal_(
+            self.table.weight, std=0.5
+        )  # at the usual 1, attention starts too sharp to learn
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         vectors: Tensor = self.table(tokens)

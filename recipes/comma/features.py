@@ -24,7 +24,9 @@ class FeatureCache:
     def __init__(self, folder: str, model: NarrationModel, crop: clips.Crop) -> None:
         self._arrays, config = ArrayCache(Path(folder).expanduser()), model.config
         self._clip = config.fps, config.num_frames, config.image_size, crop
-        weights = (tensor.cpu().numpy().tobytes() for tensor in model.video_encoder.state_dict().values())
+        weights = (
+            tensor.cpu().numpy().tobytes() for tensor in model.video_encoder.state_dict().values()
+        )
         self._prefix = digest([json.dumps([self._clip, config.timm], sort_keys=True), *weights])
 
     def frames(self, path: Path, start: int) -> Tensor:
@@ -37,16 +39,22 @@ class FeatureCache:
         """Return [t, h, w, C] in fp16."""
         stored = self._arrays.find(*self._entry(path, start))
         if stored is None:
-            raise UserError(f"{path}: the clip at {start} s could not be decoded, or is no longer in --feature_cache")
+            raise UserError(
+                f"{path}: the clip at {start} s could not be decoded, or is no longer in --feature_cache"
+            )
         return torch.from_numpy(np.array(stored))
 
     @torch.no_grad()
-    def fill(self, model: NarrationModel, batches: Iterable[list[tuple[Path, int, Tensor] | None]]) -> int:
+    def fill(
+        self, model: NarrationModel, batches: Iterable[list[tuple[Path, int, Tensor] | None]]
+    ) -> int:
         """Encode and store batches of `CacheGaps`, and return how many clips that was."""
         count = 0
         for batch in batches:
             if gaps := [gap for gap in batch if gap is not None]:
-                grids = model.watch(torch.stack([frames for *_, frames in gaps])).half().cpu().numpy()
+                grids = (
+                    model.watch(torch.stack([frames for *_, frames in gaps])).half().cpu().numpy()
+                )
                 for (path, start, _), grid in zip(gaps, grids, strict=True):
                     self._arrays.put(*self._entry(path, start), grid)
                 count += len(gaps)

@@ -17,7 +17,9 @@ from torch import Tensor, nn
 class DotProductHead(nn.Module):
     """MIL-NCE. A clip's code is its regions' embeddings [R, D], or their mean [1, D]; a sentence's is [D]."""
 
-    def __init__(self, video_channels: int, text_channels: int, width: int, pools_padding: bool) -> None:
+    def __init__(
+        self, video_channels: int, text_channels: int, width: int, pools_padding: bool
+    ) -> None:
         super().__init__()
         self.video, self.text = nn.Linear(video_channels, width), nn.Linear(text_channels, width)
         self.pools_padding = pools_padding
@@ -28,7 +30,9 @@ class DotProductHead(nn.Module):
 
     def encode_sentences(self, words: Tensor, mask: Tensor) -> Tensor:
         codes: Tensor = self.text(
-            (words if self.pools_padding else words.masked_fill(~mask[..., None], -math.inf)).amax(1)
+            (words if self.pools_padding else words.masked_fill(~mask[..., None], -math.inf)).amax(
+                1
+            )
         )
         return codes
 
@@ -56,7 +60,10 @@ class AttentionHead(nn.Module):
     def __init__(self, video_channels: int, text_channels: int, width: int) -> None:
         super().__init__()
         self.video, self.text = nn.Linear(video_channels, width), nn.Linear(text_channels, width)
-        self.video_attention, self.text_attention = FactoredAttention(width), FactoredAttention(width)
+        self.video_attention, self.text_attention = (
+            FactoredAttention(width),
+            FactoredAttention(width),
+        )
 
     def encode_clips(self, regions: Tensor, for_locating: bool = False) -> Tensor:
         """[B, R, C] -> [B, R, 2D + R]. It is the text stream that is made of regions."""
@@ -78,16 +85,26 @@ class AttentionHead(nn.Module):
         if torch.is_grad_enabled() and len(clips) * len(sentences) > 4 * side**2:
             scores: Tensor = _Recomputed.apply(clips, sentences, mask, side)
             return scores
-        lengths, order = mask.sum(1).sort(stable=True)  # padding affects no score, so a block can drop its own
-        longest = lengths.tolist() if mask.is_cpu else [mask.shape[1]] * len(mask)  # a GPU would have to wait
+        lengths, order = mask.sum(1).sort(
+            stable=True
+        )  # padding affects no score, so a block can drop its own
+        longest = (
+            lengths.tolist() if mask.is_cpu else [mask.shape[1]] * len(mask)
+        )  # a GPU would have to wait
         groups = []
-        for number, (codes, real) in enumerate(zip(sentences[order].split(side), mask[order].split(side), strict=True)):
+        for number, (codes, real) in enumerate(
+            zip(sentences[order].split(side), mask[order].split(side), strict=True)
+        ):
             length = longest[number * side + len(codes) - 1]
             groups.append((*unpack(codes, length), real[:, :length]))
-        scores = clips.new_empty(len(clips), len(sentences))  # kept apart, small results would fragment the heap
+        scores = clips.new_empty(
+            len(clips), len(sentences)
+        )  # kept apart, small results would fragment the heap
         for row, block in enumerate(map(unpack, clips.split(side))):
             for column, group in enumerate(groups):
-                scores[row * side : (row + 1) * side, column * side : (column + 1) * side] = _score(*block, *group)
+                scores[row * side : (row + 1) * side, column * side : (column + 1) * side] = _score(
+                    *block, *group
+                )
         return scores[:, order.argsort()]
 
     @staticmethod
@@ -120,7 +137,9 @@ class _Recomputed(torch.autograd.Function):
             ):
                 pair = block.detach().requires_grad_(), sentences[columns].requires_grad_()
                 with torch.enable_grad():
-                    found = torch.autograd.grad(AttentionHead.score(*pair, mask[columns]), pair, share[:, columns])
+                    found = torch.autograd.grad(
+                        AttentionHead.score(*pair, mask[columns]), pair, share[:, columns]
+                    )
                 total += found[0]
                 by_sentences[columns] += found[1]
         return by_clips, by_sentences, None, None
@@ -137,10 +156,17 @@ class FactoredAttention(nn.Module):
 
     def forward(self, vectors: Tensor) -> Tensor:
         """[B, N, D] -> [B, N, 2D + N]: each vector, what attending to it adds, and its logits against the others."""
-        (query, key, value), (query_bias, _, value_bias) = self.input_weight.chunk(3), self.input_bias.chunk(3)
+        (query, key, value), (query_bias, _, value_bias) = (
+            self.input_weight.chunk(3),
+            self.input_bias.chunk(3),
+        )
         # The key's bias shifts a whole row of logits, which softmax cannot see.
-        logits = _twice(vectors, query, key.T, query_bias @ key) @ vectors.mT * vectors.shape[-1] ** -0.5
-        added = _twice(vectors, value, self.output_weight, self.output_weight @ value_bias + self.output_bias)
+        logits = (
+            _twice(vectors, query, key.T, query_bias @ key) @ vectors.mT * vectors.shape[-1] ** -0.5
+        )
+        added = _twice(
+            vectors, value, self.output_weight, self.output_weight @ value_bias + self.output_bias
+        )
         return torch.cat([vectors, added, logits], -1)
 
 
@@ -156,7 +182,9 @@ def unpack(codes: Tensor, length: int | None = None) -> tuple[Tensor, Tensor]:
     count = codes.shape[1]
     width = (codes.shape[2] - count) // 2
     basis, logits = codes[:, :length].split([2 * width, count], -1)
-    return basis.unflatten(-1, (2, width)).transpose(1, 2).flatten(1, 2), logits[..., :length].contiguous()
+    return basis.unflatten(-1, (2, width)).transpose(1, 2).flatten(1, 2), logits[
+        ..., :length
+    ].contiguous()
 
 
 class _Weights(NamedTuple):
@@ -164,18 +192,27 @@ class _Weights(NamedTuple):
 
     video: Tensor  # [R, 2L]: the video stream after self-attention, as mixtures of the sentence's basis
     text: Tensor  # [L, 2R]: the text stream, of the clip's basis
-    last_words: Tensor  # [L]: the second cross stage's attention on the text stream, averaged over regions
+    last_words: (
+        Tensor  # [L]: the second cross stage's attention on the text stream, averaged over regions
+    )
     last_logits: Tensor  # [L, R]
 
 
 def _attend(
-    regions: Tensor, region_logits: Tensor, words: Tensor, word_logits: Tensor, mask: Tensor, scale: float
+    regions: Tensor,
+    region_logits: Tensor,
+    words: Tensor,
+    word_logits: Tensor,
+    mask: Tensor,
+    scale: float,
 ) -> _Weights:
     clips, (sentences, length), count = len(regions), mask.shape, region_logits.shape[1]
     padding = torch.zeros_like(mask, dtype=words.dtype).masked_fill(~mask, -math.inf)
     products = (words.flatten(0, 1) * scale) @ regions.flatten(0, 1).T
     # Four [clips, sentences, L, R]: words and what attending to them adds, against regions and what they add.
-    quarters = products.view(sentences, 2, length, clips, 2, count).permute(1, 4, 3, 0, 2, 5).contiguous()
+    quarters = (
+        products.view(sentences, 2, length, clips, 2, count).permute(1, 4, 3, 0, 2, 5).contiguous()
+    )
     first, by_added_regions, by_added_words, by_both_added = quarters.flatten(0, 1)
 
     # Released weights depend on the first stage having no residual.
@@ -188,7 +225,9 @@ def _attend(
     text = torch.cat([on_regions, mixed], -1)
 
     halves = (first, by_added_regions), (by_added_words, by_both_added)
-    last = torch.cat([on_regions @ own.mT + mixed @ added.mT for own, added in halves], -1) @ video.mT
+    last = (
+        torch.cat([on_regions @ own.mT + mixed @ added.mT for own, added in halves], -1) @ video.mT
+    )
     return _Weights(video, text, (last + padding[..., None]).softmax(-2).mean(-1), last)
 
 
@@ -199,9 +238,14 @@ def pooled_streams(
     weights = _attend(regions, region_logits, words, word_logits, mask, regions.shape[-1] ** -0.5)
     mean_word = (mask.to(words.dtype) / mask.sum(1, keepdim=True)).expand_as(weights.last_words)
     on_video = (mean_word[..., None] * weights.last_logits.softmax(-1)).sum(-2)
-    of_words = torch.stack([torch.full_like(on_video, 1 / on_video.shape[-1]), on_video], -2) @ weights.video
+    of_words = (
+        torch.stack([torch.full_like(on_video, 1 / on_video.shape[-1]), on_video], -2)
+        @ weights.video
+    )
     of_regions = torch.stack([weights.last_words, mean_word], -2) @ weights.text
-    pooled = torch.einsum("csky,cyd->cskd", of_regions, regions) + torch.einsum("csky,syd->cskd", of_words, words)
+    pooled = torch.einsum("csky,cyd->cskd", of_regions, regions) + torch.einsum(
+        "csky,syd->cskd", of_words, words
+    )
     video, text = pooled.unbind(2)
     return video, text
 

@@ -23,7 +23,9 @@ def over_frames(maps: Tensor, frames_per_window: int) -> Tensor:
     return F.interpolate(joined[None, None], size, mode="trilinear", align_corners=False)[0, 0]
 
 
-def frame_by_frame(windows: Iterable[Window], frames_per_window: int) -> Iterator[tuple[Tensor, tuple[int, int]]]:
+def frame_by_frame(
+    windows: Iterable[Window], frames_per_window: int
+) -> Iterator[tuple[Tensor, tuple[int, int]]]:
     """Yield each frame's cells [h, w] as `over_frames` gives them, and its size. Three windows are held at a time."""
     remaining = iter(windows)
     before, current = None, next(remaining, None)

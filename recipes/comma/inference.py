@@ -37,10 +37,15 @@ Answer = tuple[Iterable[dict[str, Any]], list[Picture]]
 
 _MOST_PHRASES = 1000
 _MOST_HOURS = 100  # of one video; a damaged header can claim years
-_SHOWN, _PHRASES_SHOWN = 6, 10  # the report's pictures for each phrase, and the phrases that get any
+_SHOWN, _PHRASES_SHOWN = (
+    6,
+    10,
+)  # the report's pictures for each phrase, and the phrases that get any
 
 
-def answer(run: Run, model: NarrationModel, source: str, phrases: Sequence[str], top: int, skip_bad: bool) -> Answer:
+def answer(
+    run: Run, model: NarrationModel, source: str, phrases: Sequence[str], top: int, skip_bad: bool
+) -> Answer:
     """Return the rows and pictures for a video, or for a folder or table of videos."""
     _check_phrases(model, phrases)
     path = Path(source).expanduser()
@@ -48,7 +53,9 @@ def answer(run: Run, model: NarrationModel, source: str, phrases: Sequence[str],
         rows = read_table(source, ("video_path", "file_name", "path"), image_column="video")
         videos = {row.name: Path(str(row.image)) for row in rows}
     elif path.is_dir():
-        videos = {file.relative_to(path).as_posix(): file for file in files.walk(path) if is_video(file)}
+        videos = {
+            file.relative_to(path).as_posix(): file for file in files.walk(path) if is_video(file)
+        }
     else:
         return _point(run, model, _Cuts({path.name: path}, model.config, skip_bad), phrases)
     if not videos:
@@ -60,13 +67,17 @@ def _check_phrases(model: NarrationModel, phrases: Sequence[str]) -> None:
     if not phrases or not all(map(str.strip, phrases)):
         raise UserError('--mode predict needs --phrase "a sentence", and none may be empty')
     if len(phrases) > _MOST_PHRASES:
-        raise UserError(f"--phrase: {len(phrases):,} sentences are past the limit of {_MOST_PHRASES:,}")
+        raise UserError(
+            f"--phrase: {len(phrases):,} sentences are past the limit of {_MOST_PHRASES:,}"
+        )
     for phrase in phrases:
         require_short(phrase, "--phrase")
         if isinstance(model.tokenizer, Dictionary) and not model.tokenise([phrase])[0].any():
             raise UserError(f"--phrase: the model knows no word of `{_brief(phrase)}`")
         if dropped := model.dropped_words(phrase):
-            log.warning(f"`{_brief(phrase)}` loses words that are unknown or past --max_words: {_brief(*dropped)}")
+            log.warning(
+                f"`{_brief(phrase)}` loses words that are unknown or past --max_words: {_brief(*dropped)}"
+            )
 
 
 def _brief(*words: str) -> str:
@@ -79,11 +90,17 @@ class _Cuts(Sequence[Stretch]):
 
     def __init__(self, videos: Mapping[str, Path], config: NarrationConfig, skip_bad: bool) -> None:
         measure = functools.partial(_length, fps=config.fps)
-        lengths = inspect_all(list(videos.values()), measure, f"length 1 at {config.fps}", lambda path: [path])
+        lengths = inspect_all(
+            list(videos.values()), measure, f"length 1 at {config.fps}", lambda path: [path]
+        )
         usable(lengths, skip_bad)
 
         measured = zip(videos.items(), lengths, strict=True)
-        self.videos = [(name, path, length) for (name, path), length in measured if not isinstance(length, UserError)]
+        self.videos = [
+            (name, path, length)
+            for (name, path), length in measured
+            if not isinstance(length, UserError)
+        ]
         self.config = config
         frames = [max(1, math.floor(length * config.fps + 0.5)) for *_, length in self.videos]
         self._ends = np.cumsum([0, *(math.ceil(count / config.num_frames) for count in frames)])
@@ -106,7 +123,9 @@ class _Cuts(Sequence[Stretch]):
 def _length(path: Path, fps: float) -> float:
     length = clips.length(path, fps)
     if length > _MOST_HOURS * 3600:
-        raise UserError(f"{path}: its {length / 3600:,.0f} hours are past the limit of {_MOST_HOURS}")
+        raise UserError(
+            f"{path}: its {length / 3600:,.0f} hours are past the limit of {_MOST_HOURS}"
+        )
     return length
 
 
@@ -126,8 +145,17 @@ def _point(run: Run, model: NarrationModel, cuts: _Cuts, phrases: Sequence[str])
     out = run.predictions(cuts.windows(), list)
     for samples in _readable_batches(out):
         grids = model.watch(torch.cat([sample["windows"] for sample in samples.values()]))
-        for (index, sample), maps in zip(samples.items(), model.locate(grids, *sentences).unbind(1), strict=True):
-            out.add(index, {"maps": list(map(packing.pack, maps)), "frames": sample["frames"], "size": sample["size"]})
+        for (index, sample), maps in zip(
+            samples.items(), model.locate(grids, *sentences).unbind(1), strict=True
+        ):
+            out.add(
+                index,
+                {
+                    "maps": list(map(packing.pack, maps)),
+                    "frames": sample["frames"],
+                    "size": sample["size"],
+                },
+            )
     if not run.is_main:
         return [], []
 
@@ -139,11 +167,16 @@ def _point(run: Run, model: NarrationModel, cuts: _Cuts, phrases: Sequence[str])
     for number, phrase in enumerate(phrases[:_PHRASES_SHOWN]):
         for frame, cells, _ in frames_of(number):
             if frame % stride == 0:
-                image = pictures.overlay(pictures.frame_at(path, frame / config.fps, config.fps), cells)
+                image = pictures.overlay(
+                    pictures.frame_at(path, frame / config.fps, config.fps), cells
+                )
                 drawn.append(Picture(_brief(phrase), name, f"{frame / config.fps:g} s", image))
 
     for number, movie in enumerate(movies if run.draws else []):
-        heat_maps, budget = functools.partial(frames_of, number), path.stat().st_size // len(phrases)
+        heat_maps, budget = (
+            functools.partial(frames_of, number),
+            path.stat().st_size // len(phrases),
+        )
         pictures.write_heat_video(run.output_dir / movie, path, heat_maps, config.fps, budget)
         log.info(f"{_brief(phrases[number])}: {run.output_dir / movie}")
 
@@ -154,28 +187,42 @@ def _point(run: Run, model: NarrationModel, cuts: _Cuts, phrases: Sequence[str])
                 more["heat_map"] = movies[number]
             for frame, cells, size in frames_of(number):
                 point = heat.peak(cells, size)
-                yield {"video": name, "phrase": phrase, "time": frame / config.fps, "point": point} | more
+                yield {
+                    "video": name,
+                    "phrase": phrase,
+                    "time": frame / config.fps,
+                    "point": point,
+                } | more
 
     return rows(), drawn
 
 
-def _heat_maps(out: Any, frames_per_window: int, phrase: int) -> Iterator[tuple[int, Tensor, tuple[int, int]]]:
+def _heat_maps(
+    out: Any, frames_per_window: int, phrase: int
+) -> Iterator[tuple[int, Tensor, tuple[int, int]]]:
     """Yield each frame's number, its cells [h, w] for one phrase, and its size. Skipped windows leave gaps."""
     # Within a run of consecutive windows, a window's number is its row's number plus a constant.
     for _, group in itertools.groupby(enumerate(out.items()), lambda entry: entry[1][0] - entry[0]):
         items = (item for _, item in group)
         index, first = next(items)
         rows = itertools.chain([first], (row for _, row in items))
-        windows = (heat.Window(packing.unpack(row["maps"][phrase]), row["frames"], row["size"]) for row in rows)
+        windows = (
+            heat.Window(packing.unpack(row["maps"][phrase]), row["frames"], row["size"])
+            for row in rows
+        )
         for offset, (cells, size) in enumerate(heat.frame_by_frame(windows, frames_per_window)):
             yield index * frames_per_window + offset, cells, size
 
 
-def _search(run: Run, model: NarrationModel, cuts: _Cuts, phrases: Sequence[str], top: int) -> Answer:
+def _search(
+    run: Run, model: NarrationModel, cuts: _Cuts, phrases: Sequence[str], top: int
+) -> Answer:
     sentences = model.read(phrases)
     out = run.predictions(cuts.windows(), list)
     for samples in _readable_batches(out):
-        for index, scores in zip(samples, retrieval.compare(model, sentences, [*samples.values()]), strict=True):
+        for index, scores in zip(
+            samples, retrieval.compare(model, sentences, [*samples.values()]), strict=True
+        ):
             out.add(index, {"scores": scores.tolist()})
 
     # Each phrase keeps a heap of its best clips. Of equal scores, the earlier clip wins.
@@ -191,9 +238,21 @@ def _search(run: Run, model: NarrationModel, cuts: _Cuts, phrases: Sequence[str]
         dropped = {"dropped_words": model.dropped_words(phrase)}
         for rank, (score, negated_index) in enumerate(sorted(heap, reverse=True), 1):
             stretch = cuts[-negated_index]
-            rows.append({"phrase": phrase, "rank": rank, "score": score} | retrieval.place(stretch) | dropped)
+            rows.append(
+                {"phrase": phrase, "rank": rank, "score": score}
+                | retrieval.place(stretch)
+                | dropped
+            )
             if rank <= _SHOWN and number < _PHRASES_SHOWN:
-                log.info(f"{_brief(phrase)}: {rank}. {stretch.name} at {stretch.start:g} s ({score:.3g})")
-                frame = for_viewing(pictures.frame_at(stretch.path, stretch.start, model.config.fps))
-                drawn.append(Picture(_brief(phrase), stretch.name, f"rank {rank}, at {stretch.start:g} s", frame))
+                log.info(
+                    f"{_brief(phrase)}: {rank}. {stretch.name} at {stretch.start:g} s ({score:.3g})"
+                )
+                frame = for_viewing(
+                    pictures.frame_at(stretch.path, stretch.start, model.config.fps)
+                )
+                drawn.append(
+                    Picture(
+                        _brief(phrase), stretch.name, f"rank {rank}, at {stretch.start:g} s", frame
+                    )
+                )
     return rows, drawn

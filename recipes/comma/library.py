@@ -53,9 +53,13 @@ class Video(NamedTuple):
                 raise UserError(f"{self.caption_file}: it has lost captions since the run began")
             return clip
         start = json.loads(self.starts)[clip]
-        row = next((row for row, caption in enumerate(captions) if abs(caption.start - start) < 1e-3), None)
+        row = next(
+            (row for row, caption in enumerate(captions) if abs(caption.start - start) < 1e-3), None
+        )
         if row is None:
-            raise UserError(f"{self.caption_file}: no caption starts at {start:g} s, as the list of clips says")
+            raise UserError(
+                f"{self.caption_file}: no caption starts at {start:g} s, as the list of clips says"
+            )
         return row
 
 
@@ -64,7 +68,9 @@ class Library:
 
     def __init__(self, videos: Sequence[Video]) -> None:
         self._columns = [
-            pa.array(column, pa.int64()) if name == "clips" else pa.array(map(_bytes, column), pa.large_binary())
+            pa.array(column, pa.int64())
+            if name == "clips"
+            else pa.array(map(_bytes, column), pa.large_binary())
             for name, column in zip(Video._fields, zip(*videos, strict=True), strict=True)
         ]
         self._ends = np.cumsum([video.clips for video in videos])
@@ -76,7 +82,10 @@ class Library:
 
     def __getitem__(self, index: int) -> Video:
         cells = (column[index].as_py() for column in self._columns)
-        return Video._make(cell.decode(errors="surrogatepass") if isinstance(cell, bytes) else cell for cell in cells)
+        return Video._make(
+            cell.decode(errors="surrogatepass") if isinstance(cell, bytes) else cell
+            for cell in cells
+        )
 
     def __iter__(self) -> Iterator[Video]:
         return map(self.__getitem__, range(len(self)))
@@ -98,10 +107,14 @@ class Segment:
     name: str  # of the video
     path: Path
     caption: Caption
-    rival: str | None  # a sentence about something else: at the same time if there is one, or from the same video
+    rival: (
+        str | None
+    )  # a sentence about something else: at the same time if there is one, or from the same video
     times: list[float]
     boxes: list[list[float]]  # x1, y1, x2, y2 at each time, edges included
-    interactions: bool = False  # YouCook2-Interactions: one frame a second, and boxes on frames of at most 640x360
+    interactions: bool = (
+        False  # YouCook2-Interactions: one frame a second, and boxes on frames of at most 640x360
+    )
 
 
 @dataclass
@@ -113,7 +126,11 @@ class Split:
     def only(self, videos: Sequence[Video]) -> Split:
         """Return the split with just these of its videos, and without the others' segments."""
         gone = {video.name for video in self.videos} - {video.name for video in videos}
-        return Split(list(videos), [segment for segment in self.segments if segment.name not in gone], self.layout)
+        return Split(
+            list(videos),
+            [segment for segment in self.segments if segment.name not in gone],
+            self.layout,
+        )
 
 
 def rival_of(caption: Caption, captions: Sequence[Caption]) -> str | None:

@@ -42,8 +42,15 @@ def share_out(
     """
     if not codes:
         return []
-    clips, sentences = (torch.cat([pair[side].detach().float() for pair in codes]).requires_grad_() for side in (0, 1))
+    clips, sentences = (
+        torch.cat([pair[side].detach().float() for pair in codes]).requires_grad_()
+        for side in (0, 1)
+    )
     scores = concat(score(clips, concat(sentences), concat(torch.cat(list(masks)).byte()).bool()))
-    loss = mil_nce(scores) * len(clips) / len(scores)  # every process computes it, and the parts must add up to it
-    gradients = (gradient.chunk(len(codes)) for gradient in torch.autograd.grad(loss, [clips, sentences]))
+    loss = (
+        mil_nce(scores) * len(clips) / len(scores)
+    )  # every process computes it, and the parts must add up to it
+    gradients = (
+        gradient.chunk(len(codes)) for gradient in torch.autograd.grad(loss, [clips, sentences])
+    )
     return [Share(loss.detach() / len(codes), pair) for pair in zip(*gradients, strict=True)]

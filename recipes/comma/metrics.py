@@ -20,7 +20,9 @@ class Retrieval(evaluate.Metric):
         )
 
     def _compute(self, predictions: list[int]) -> dict[str, float]:
-        recalls = {f"recall_at_{k}": float(np.mean(np.less_equal(predictions, k))) for k in _RECALLS}
+        recalls = {
+            f"recall_at_{k}": float(np.mean(np.less_equal(predictions, k))) for k in _RECALLS
+        }
         return recalls | {"median_rank": float(np.median(predictions))}
 
 
@@ -33,7 +35,9 @@ class Pointing(evaluate.Metric):
             features=datasets.Features({"predictions": numbers, "references": numbers}),
         )
 
-    def _compute(self, predictions: list[list[float]], references: list[list[float]]) -> dict[str, float]:
+    def _compute(
+        self, predictions: list[list[float]], references: list[list[float]]
+    ) -> dict[str, float]:
         return {"accuracy": float(hits(predictions, references).mean())}
 
 
@@ -62,10 +66,14 @@ def counts_ahead(scores: np.ndarray, own: np.ndarray) -> np.ndarray:
 
 
 def retrieval(query_ranks: np.ndarray) -> dict[str, float]:
-    scores: dict[str, float] = Retrieval(keep_in_memory=True).compute(predictions=query_ranks.tolist())
+    scores: dict[str, float] = Retrieval(keep_in_memory=True).compute(
+        predictions=query_ranks.tolist()
+    )
     return scores
 
 
 def chance(clips: int) -> dict[str, float]:
     """Return what a random order scores on average."""
-    return {f"recall_at_{k}": min(1.0, k / clips) for k in _RECALLS} | {"median_rank": (clips + 1) / 2}
+    return {f"recall_at_{k}": min(1.0, k / clips) for k in _RECALLS} | {
+        "median_rank": (clips + 1) / 2
+    }

@@ -79,10 +79,16 @@ class NarrationModel(Pretrained):
     def freeze(self, video: bool, words: bool, norms: bool) -> None:
         """Stop training an encoder, which then runs as in evaluation, or fix just the batch-norm statistics."""
         self.video_frozen = video
-        frozen = [encoder for encoder, chosen in [(self.video_encoder, video), (self.text_encoder, words)] if chosen]
+        frozen = [
+            encoder
+            for encoder, chosen in [(self.video_encoder, video), (self.text_encoder, words)]
+            if chosen
+        ]
         for encoder in frozen:
             encoder.requires_grad_(False)
-        self._kept_in_eval = frozen + [m for m in self.modules() if norms and isinstance(m, nn.BatchNorm2d)]
+        self._kept_in_eval = frozen + [
+            m for m in self.modules() if norms and isinstance(m, nn.BatchNorm2d)
+        ]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -103,7 +109,9 @@ class NarrationModel(Pretrained):
             assert video is not None, "give `video` or `grid`"
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self.video_frozen):
                 grid = self.watch(video)
-        clip_codes, sentence_codes = self.head(grid.flatten(1, 3).float(), self.text_encoder(tokens, mask), mask)
+        clip_codes, sentence_codes = self.head(
+            grid.flatten(1, 3).float(), self.text_encoder(tokens, mask), mask
+        )
         return clip_codes, sentence_codes, grid.detach()
 
     def watch(self, video: Tensor) -> Tensor:
@@ -113,17 +121,26 @@ class NarrationModel(Pretrained):
         return torch.cat([self.video_encoder(part) for part in parts])
 
     def tokenise(self, sentences: Sequence[str], any_case: bool = True) -> tuple[Tensor, Tensor]:
-        return text.tokenise(self.tokenizer, sentences, self.config.max_words, self.config.lowercase, any_case)
+        return text.tokenise(
+            self.tokenizer, sentences, self.config.max_words, self.config.lowercase, any_case
+        )
 
     def dropped_words(self, sentence: str, any_case: bool = True) -> list[str]:
         """Return the words that the model does not see: unknown ones, and those past `max_words`."""
-        return text.dropped_words(self.tokenizer, sentence, self.config.max_words, self.config.lowercase, any_case)
+        return text.dropped_words(
+            self.tokenizer, sentence, self.config.max_words, self.config.lowercase, any_case
+        )
 
     def read(self, sentences: Sequence[str], any_case: bool = True) -> tuple[Tensor, Tensor]:
         """Return the sentences' codes and their mask."""
-        tokens, mask = (tensor.to(self.head.video.weight.device) for tensor in self.tokenise(sentences, any_case))
+        tokens, mask = (
+            tensor.to(self.head.video.weight.device)
+            for tensor in self.tokenise(sentences, any_case)
+        )
         parts = zip(tokens.split(256), mask.split(256), strict=True)
-        return torch.cat([self.head.encode_sentences(self.text_encoder(*part), part[1]) for part in parts]), mask
+        return torch.cat(
+            [self.head.encode_sentences(self.text_encoder(*part), part[1]) for part in parts]
+        ), mask
 
     def score(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
         """Return how well each clip matches each sentence of `read`: [B, N], in fp32."""
@@ -147,12 +164,19 @@ class NarrationModel(Pretrained):
         def windows() -> Iterator[heat.Window]:
             for number in range(math.ceil(duration(path) / config.seconds - 1e-6)):
                 start = number * config.seconds
-                clip = clips.read(path, start, config.fps, config.num_frames, config.image_size, "squash")
-                maps = self.locate(self.watch(clip.frames[None].to(codes.device)), codes, mask)[0, 0]
+                clip = clips.read(
+                    path, start, config.fps, config.num_frames, config.image_size, "squash"
+                )
+                maps = self.locate(self.watch(clip.frames[None].to(codes.device)), codes, mask)[
+                    0, 0
+                ]
                 yield heat.Window(maps, clip.count, clip.size)
 
         frames = heat.frame_by_frame(windows(), config.num_frames)
-        return [(number / config.fps, *heat.peak(cells, size)) for number, (cells, size) in enumerate(frames)]
+        return [
+            (number / config.fps, *heat.peak(cells, size))
+            for number, (cells, size) in enumerate(frames)
+        ]
 
     def preprocessing(self) -> dict[str, Any]:
         config = self.config
@@ -166,7 +190,10 @@ class NarrationModel(Pretrained):
         }
 
     def card(self) -> str:
-        name = {"comma": "CoMMA (Tan et al., NeurIPS 2021)", "mil_nce": "MIL-NCE (Miech et al., CVPR 2020)"}
+        name = {
+            "comma": "CoMMA (Tan et al., NeurIPS 2021)",
+            "mil_nce": "MIL-NCE (Miech et al., CVPR 2020)",
+        }
         return (
             f"# {name[self.config.model]}\n\nIt points at what a sentence describes in a video, and ranks clips.\n\n"
             "```\npython recipes/narration_grounding.py --mode predict --weights THIS_FOLDER --input VIDEO "
@@ -190,7 +217,11 @@ class NarrationModel(Pretrained):
 def _video_encoder(config: NarrationConfig) -> S3d | FrameNetwork | TinyVideo:
     if config.video_encoder in ("s3d", "s3d_plain"):
         return S3d(space_to_depth=config.video_encoder == "s3d")
-    return TinyVideo(config.num_frames) if config.video_encoder == "tiny" else FrameNetwork(config.timm)
+    return (
+        TinyVideo(config.num_frames)
+        if config.video_encoder == "tiny"
+        else FrameNetwork(config.timm)
+    )
 
 
 def _text_encoder(config: NarrationConfig) -> WordVectors | TinyText | TextModel:

@@ -16,7 +16,9 @@ from common.video import write_video
 
 from . import clips, heat
 
-HeatMaps = Iterable[tuple[int, Tensor, tuple[int, int]]]  # each frame's number, its cells [h, w] and its size
+HeatMaps = Iterable[
+    tuple[int, Tensor, tuple[int, int]]
+]  # each frame's number, its cells [h, w] and its size
 
 _SIDES = 256, 1280  # the least and the most for a drawn frame's longer side
 _SMALLEST_FILE = 4096  # bytes, on a disk
@@ -38,16 +40,29 @@ def overlay(frame: Image.Image, cells: Tensor, box: Sequence[float] | None = Non
     values = heat.enlarge(cells, size).numpy()
     values = np.nan_to_num((values - values.min()) / max(float(np.ptp(values)), 1e-12))
     colours = Image.fromarray(colormaps["turbo"](0.3 + 0.65 * values, bytes=True)[..., :3])
-    result = Image.composite(colours, frame.resize(size), Image.fromarray((150 * values).astype(np.uint8)))
+    result = Image.composite(
+        colours, frame.resize(size), Image.fromarray((150 * values).astype(np.uint8))
+    )
     canvas, line = ImageDraw.Draw(result), max(2, max(size) // 200)
-    canvas.circle([(at + 0.5) * zoom for at in heat.peak(cells, frame.size)], 3 * line, outline="white", width=line)
+    canvas.circle(
+        [(at + 0.5) * zoom for at in heat.peak(cells, frame.size)],
+        3 * line,
+        outline="white",
+        width=line,
+    )
     if box is not None:
         x1, y1, x2, y2 = (value * zoom for value in box)
-        canvas.rectangle([min(x1, x2), min(y1, y2), max(x1, x2) + zoom, max(y1, y2) + zoom], outline="lime", width=line)
+        canvas.rectangle(
+            [min(x1, x2), min(y1, y2), max(x1, x2) + zoom, max(y1, y2) + zoom],
+            outline="lime",
+            width=line,
+        )
     return result
 
 
-def write_heat_video(target: Path, source: Path, heat_maps: Callable[[], HeatMaps], fps: float, budget: int) -> None:
+def write_heat_video(
+    target: Path, source: Path, heat_maps: Callable[[], HeatMaps], fps: float, budget: int
+) -> None:
     """Write a video's frames at `fps` under their heat maps, in about `budget` bytes."""
     budget = max(budget, _SMALLEST_FILE)
     rate = 8 * budget / max(clips.length(source, fps), 1 / fps)
@@ -55,7 +70,12 @@ def write_heat_video(target: Path, source: Path, heat_maps: Callable[[], HeatMap
 
     # The encoder cannot go below some bits for each block, so a tight budget also takes smaller frames.
     for shrink in (1, 2, 4, 8):
-        write_video(target, (frame.reduce(shrink) for frame in _overlaid(source, heat_maps(), fps)), fps, **limits)
+        write_video(
+            target,
+            (frame.reduce(shrink) for frame in _overlaid(source, heat_maps(), fps)),
+            fps,
+            **limits,
+        )
         if target.stat().st_size <= budget:
             return
 

@@ -21,7 +21,9 @@ from .library import Segment
 from .model import NarrationConfig, NarrationModel
 
 _INTERACTIONS_SIZE = 640, 360
-_PART = 8  # the most windows that one sample has labels in, so that a long segment takes no more memory
+_PART = (
+    8  # the most windows that one sample has labels in, so that a long segment takes no more memory
+)
 
 
 @dataclass
@@ -72,12 +74,16 @@ class Segments:
         total = max(1, round((end - start) * fps))
         if not (self.released and segment.interactions):
             total = max(total, max(positions) + 1)
-        positions = [min(positions[label], math.ceil(total / window) * window - 1) for label in labels]
+        positions = [
+            min(positions[label], math.ceil(total / window) * window - 1) for label in labels
+        ]
 
         # A frame's heat map blends with the windows on either side, and with no others.
         first = max(0, min(positions) // window - 1) * window
         count = min(total, (max(positions) // window + 2) * window) - first
-        clip = clips.read(segment.path, start + first / fps, fps, count, self.config.image_size, "squash")
+        clip = clips.read(
+            segment.path, start + first / fps, fps, count, self.config.image_size, "squash"
+        )
         windows = F.pad(clip.frames, (0, 0) * 3 + (0, -count % window)).unflatten(0, (-1, window))
 
         if not segment.interactions:
@@ -85,7 +91,9 @@ class Segments:
         return {
             "windows": windows,
             "positions": [position - first for position in positions],
-            "size": tuple(map(min, clip.size, _INTERACTIONS_SIZE)) if segment.interactions else clip.size,
+            "size": tuple(map(min, clip.size, _INTERACTIONS_SIZE))
+            if segment.interactions
+            else clip.size,
             "shown": start + positions[0] / fps,
             "fps": fps,
         }
@@ -99,12 +107,16 @@ def points_at(
     return [heat.peak(stack[position], size) for position in positions]
 
 
-def play(model: NarrationModel, segment: Segment, sample: dict[str, Any], any_case: bool) -> dict[str, Any]:
+def play(
+    model: NarrationModel, segment: Segment, sample: dict[str, Any], any_case: bool
+) -> dict[str, Any]:
     """Return a row: the sample without its frames, and with the points of its sentence and of its rival."""
     frames = model.config.num_frames
     sentences = [segment.caption.text, *([segment.rival] if segment.rival else [])]
     maps = model.locate(model.watch(sample.pop("windows")), *model.read(sentences, any_case))
-    points = [points_at(of_sentence, frames, sample["positions"], sample["size"]) for of_sentence in maps]
+    points = [
+        points_at(of_sentence, frames, sample["positions"], sample["size"]) for of_sentence in maps
+    ]
     cells = heat.over_frames(maps[0], frames)[sample["positions"][0]]
     return sample | {"points": points, "cells": packing.pack(cells)}
 
@@ -115,7 +127,9 @@ def join(segments: Sequence[Segment], parts: Iterable[dict[str, Any]]) -> list[d
     for number, group in itertools.groupby(parts, lambda part: part["segment"]):
         own = list(group)
         by_label = {
-            label: points for part in own for label, *points in zip(part["labels"], *part["points"], strict=True)
+            label: points
+            for part in own
+            for label, *points in zip(part["labels"], *part["points"], strict=True)
         }
         if len(by_label) == len(segments[number].times):
             in_order = [by_label[label] for label in sorted(by_label)]
@@ -123,7 +137,9 @@ def join(segments: Sequence[Segment], parts: Iterable[dict[str, Any]]) -> list[d
     return rows
 
 
-def score(segments: Sequence[Segment], played: Sequence[dict[str, Any]]) -> tuple[dict[str, float], dict[str, float]]:
+def score(
+    segments: Sequence[Segment], played: Sequence[dict[str, Any]]
+) -> tuple[dict[str, float], dict[str, float]]:
     """Return the metrics, pooled over all labelled frames, and those of always pointing at the centre."""
     from .metrics import pointing_accuracy  # `evaluate` takes seconds to import
 
@@ -131,9 +147,12 @@ def score(segments: Sequence[Segment], played: Sequence[dict[str, Any]]) -> tupl
     for which, name in enumerate(("pointing_accuracy", "pointing_with_another_sentence")):
         if rows := [row for row in played if len(row["points"]) > which]:
             boxes = [box for row in rows for box in segments[row["segment"]].boxes]
-            metrics[name] = pointing_accuracy([point for row in rows for point in row["points"][which]], boxes)
+            metrics[name] = pointing_accuracy(
+                [point for row in rows for point in row["points"][which]], boxes
+            )
             baseline[name] = pointing_accuracy(
-                [[side // 2 for side in row["size"]] for row in rows for _ in row["points"][0]], boxes
+                [[side // 2 for side in row["size"]] for row in rows for _ in row["points"][0]],
+                boxes,
             )
     return metrics, baseline
 
@@ -147,7 +166,9 @@ def describe(segment: Segment, row: dict[str, Any]) -> dict[str, Any]:
         "video": segment.name,
         "text": segment.caption.text,
         "accuracy": sum(found) / len(found),
-        "frames": [dict(zip(("time", "point", "box", "hit"), frame, strict=True)) for frame in frames],
+        "frames": [
+            dict(zip(("time", "point", "box", "hit"), frame, strict=True)) for frame in frames
+        ],
     }
 
 

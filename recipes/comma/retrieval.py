@@ -37,7 +37,8 @@ class Queries:
         for video in videos:
             try:
                 pairs += [
-                    (Stretch(video.name, Path(video.path), start, end), text) for start, end, text in video.captions()
+                    (Stretch(video.name, Path(video.path), start, end), text)
+                    for start, end, text in video.captions()
                 ]
             except UserError as error:
                 self.problems.append(str(error))
@@ -66,15 +67,22 @@ class Windows:
         (_, path, start, end), config = self.stretches[index], self.config
         try:
             end = clips.length(path, config.fps) if math.isinf(end) else end
-            starts = np.unique(np.linspace(start, max(start, end - config.seconds - _MARGIN), self.count)).tolist()
-            found = [clips.read(path, at, config.fps, config.num_frames, config.image_size, self.crop) for at in starts]
+            starts = np.unique(
+                np.linspace(start, max(start, end - config.seconds - _MARGIN), self.count)
+            ).tolist()
+            found = [
+                clips.read(path, at, config.fps, config.num_frames, config.image_size, self.crop)
+                for at in starts
+            ]
         except UserError as error:
             return {"problem": str(error)}
         windows = torch.stack([clip.frames for clip in found])
         return {"windows": windows, "frames": found[0].count, "size": found[0].size}
 
 
-def compare(model: NarrationModel, sentences: tuple[Tensor, Tensor], samples: Sequence[dict[str, Any]]) -> Tensor:
+def compare(
+    model: NarrationModel, sentences: tuple[Tensor, Tensor], samples: Sequence[dict[str, Any]]
+) -> Tensor:
     """Return the scores [samples, sentences].
 
     Grids are averaged over the windows. MIL-NCE's head is linear, so for it that is the mean embedding.
@@ -86,7 +94,9 @@ def compare(model: NarrationModel, sentences: tuple[Tensor, Tensor], samples: Se
     return model.score(torch.stack([grid.mean(0) for grid in grids]), *sentences).cpu()
 
 
-def rank(queries: Queries, compared: Callable[[], Iterable[tuple[int, np.ndarray]]]) -> list[dict[str, Any]]:
+def rank(
+    queries: Queries, compared: Callable[[], Iterable[tuple[int, np.ndarray]]]
+) -> list[dict[str, Any]]:
     """Return a row for each sentence whose clip was compared.
 
     `compared()` yields each clip's number and its scores [sentences]. It is read twice, a clip at a time.
@@ -106,7 +116,12 @@ def rank(queries: Queries, compared: Callable[[], Iterable[tuple[int, np.ndarray
         best = np.fmax(best, scores)
 
     return [
-        {"text": queries.sentences[n], "rank": int(ranks[n]), "own": queries.targets[n], "top": int(top[n])}
+        {
+            "text": queries.sentences[n],
+            "rank": int(ranks[n]),
+            "own": queries.targets[n],
+            "top": int(top[n]),
+        }
         for n in np.flatnonzero(asked)
     ]
 
@@ -117,7 +132,11 @@ def describe(queries: Queries, row: dict[str, Any]) -> dict[str, Any]:
 
 
 def place(stretch: Stretch) -> dict[str, Any]:
-    return {"video": stretch.name, "start": stretch.start, "end": None if math.isinf(stretch.end) else stretch.end}
+    return {
+        "video": stretch.name,
+        "start": stretch.start,
+        "end": None if math.isinf(stretch.end) else stretch.end,
+    }
 
 
 def picture(section: str, queries: Queries, row: dict[str, Any], fps: float) -> Picture:

@@ -74,18 +74,25 @@ class Unit(nn.Module):
     def __init__(self, inputs: int, outputs: int, kernel: tuple[int, int, int] = (1, 1, 1)) -> None:
         super().__init__()
         self.weight = nn.Parameter(nn.Conv3d(inputs, outputs, kernel, bias=False).weight.detach())
-        self.scale, self.shift = nn.Parameter(torch.ones(outputs)), nn.Parameter(torch.zeros(outputs))
+        self.scale, self.shift = (
+            nn.Parameter(torch.ones(outputs)),
+            nn.Parameter(torch.zeros(outputs)),
+        )
         self.norm = nn.BatchNorm2d(outputs, affine=False)
 
     def forward(self, x: Tensor) -> Tensor:
         batch, frames, height, width, _ = x.shape
         if self.weight.shape[2] == 1:
-            planes = self._convolve(x.flatten(0, 1), self.weight[:, :, 0], 1, (self.weight.shape[3] // 2,) * 2)
+            planes = self._convolve(
+                x.flatten(0, 1), self.weight[:, :, 0], 1, (self.weight.shape[3] // 2,) * 2
+            )
         else:  # time is the planes' height, and all of space their width
             planes = self._convolve(x.flatten(2, 3), self.weight[..., 0], 1, (1, 0))
         return planes.reshape(batch, frames, height, width, -1)
 
-    def _convolve(self, planes: Tensor, kernel: Tensor, stride: int, padding: Sequence[int]) -> Tensor:
+    def _convolve(
+        self, planes: Tensor, kernel: Tensor, stride: int, padding: Sequence[int]
+    ) -> Tensor:
         """[N, H, W, C] -> [N, H', W', C']."""
         planes = planes.permute(0, 3, 1, 2)
 
@@ -96,7 +103,9 @@ class Unit(nn.Module):
 
         if self.norm.training:
             normed = self.norm(convolved(kernel, None))
-            scale, shift = (value.to(normed.dtype)[:, None, None] for value in (self.scale, self.shift))
+            scale, shift = (
+                value.to(normed.dtype)[:, None, None] for value in (self.scale, self.shift)
+            )
             return torch.addcmul(shift, normed, scale).relu_().permute(0, 2, 3, 1)
         scale = self.scale * torch.rsqrt(self.norm.get_buffer("running_var") + self.norm.eps)
         shift = self.shift - self.norm.get_buffer("running_mean") * scale
@@ -117,11 +126,17 @@ class Stem(Unit):
             return self._convolve(x.flatten(0, 1), kernel, 2, (3, 3)).unflatten(0, x.shape[:2])
         batch, frames, height, width, _ = x.shape
         # Released weights depend on this order of channels, and on losing the first index of each axis.
-        x = x.reshape(batch, frames // 2, 2, height // 2, 2, width // 2, 2, 3).permute(0, 1, 3, 5, 2, 4, 6, 7)
-        lost = int(self.norm.training)  # batch statistics include those places; otherwise they need not be computed
+        x = x.reshape(batch, frames // 2, 2, height // 2, 2, width // 2, 2, 3).permute(
+            0, 1, 3, 5, 2, 4, 6, 7
+        )
+        lost = int(
+            self.norm.training
+        )  # batch statistics include those places; otherwise they need not be computed
         x = F.pad(x.flatten(4), (0, 0, 1 + lost, 2, 1 + lost, 2, lost, 1))
         x = torch.cat([x[:, :-1], x[:, 1:]], -1)
-        return self._convolve(x.flatten(0, 1), kernel, 1, (0, 0)).unflatten(0, x.shape[:2])[:, lost:, lost:, lost:]
+        return self._convolve(x.flatten(0, 1), kernel, 1, (0, 0)).unflatten(0, x.shape[:2])[
+            :, lost:, lost:, lost:
+        ]
 
 
 def separable(inputs: int, outputs: int) -> nn.Sequential:
@@ -157,7 +172,9 @@ class Block(nn.Module):
         return torch.cat(branches, -1).mul_(torch.cat(factors, -1))
 
 
-def max_pool(x: Tensor, kernel: tuple[int, ...], stride: tuple[int, ...], gate: Gate | None = None) -> Tensor:
+def max_pool(
+    x: Tensor, kernel: tuple[int, ...], stride: tuple[int, ...], gate: Gate | None = None
+) -> Tensor:
     """Pool T, H and W of a tensor that is not negative. A gate's factors are positive, so they can wait until after.
 
     Unstrided windows are centred. Released weights depend on strided ones being padded at the end alone.

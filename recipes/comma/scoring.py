@@ -43,22 +43,32 @@ class Benchmark:
             raise UserError(f"--scores pointing needs boxes, and the {name} split has none")
         self.options, self.name, self.any_case, self.tolerant = options, name, any_case, tolerant
         self.segments = [] if options.scores == "retrieval" else split.segments
-        self.queries = retrieval.Queries([] if options.scores == "pointing" else split.videos, options.eval_clips)
+        self.queries = retrieval.Queries(
+            [] if options.scores == "pointing" else split.videos, options.eval_clips
+        )
         stretches = self.queries.stretches
 
         self._leave_out(self.queries.problems, len(split.videos), "caption files")
-        paths = [segment.path for segment in self.segments] + [stretch.path for stretch in stretches]
+        paths = [segment.path for segment in self.segments] + [
+            stretch.path for stretch in stretches
+        ]
         missing = [f"{path}: no such file" for path in paths if not path.is_file()]
         if missing and tolerant:  # now, and not after the first epoch
-            require_few(missing[0], len(missing), len(paths), f"{name} clips", options.max_bad_share)
+            require_few(
+                missing[0], len(missing), len(paths), f"{name} clips", options.max_bad_share
+            )
 
         # A run of format 1 stored the first of these two digests.
         labels = [*self.queries.sentences, *(f"{s.caption} {s.boxes}" for s in self.segments)]
-        times = [f"{s.name} {s.start} {s.end}" for s in stretches] + [f"{s.name} {s.times}" for s in self.segments]
+        times = [f"{s.name} {s.start} {s.end}" for s in stretches] + [
+            f"{s.name} {s.times}" for s in self.segments
+        ]
         self.fingerprint = digest(labels) + digest(times)
 
         contents, released = contents_of(split), options.pointing_protocol == "released"
-        self.pointing_set = pointing.Segments(self.segments, config, released, self.fingerprint + digest(contents))
+        self.pointing_set = pointing.Segments(
+            self.segments, config, released, self.fingerprint + digest(contents)
+        )
         self.retrieval_set = retrieval.Windows(
             stretches, config, options.eval_windows, crop, self.fingerprint, contents
         )
@@ -84,12 +94,21 @@ class Benchmark:
         out = run.predictions(self.pointing_set, list)
         for indices, batch in out.batches():
             for index, sample in self._readable(out, indices, batch).items():
-                out.add(index, pointing.play(model, self.segments[sample["segment"]], sample, self.any_case))
-        self._leave_out([row["problem"] for row in out.rows() if "problem" in row], len(self.pointing_set), "segments")
+                out.add(
+                    index,
+                    pointing.play(model, self.segments[sample["segment"]], sample, self.any_case),
+                )
+        self._leave_out(
+            [row["problem"] for row in out.rows() if "problem" in row],
+            len(self.pointing_set),
+            "segments",
+        )
 
         played = pointing.join(self.segments, (row for row in out.rows() if "problem" not in row))
         if not played:
-            raise UserError(f"none of the {len(self.segments)} {self.name} segment(s) can be read whole")
+            raise UserError(
+                f"none of the {len(self.segments)} {self.name} segment(s) can be read whole"
+            )
         metrics, baseline = pointing.score(self.segments, played)
         segments = [self.segments[row["segment"]] for row in played]
         rows = list(map(pointing.describe, segments, played))
@@ -101,7 +120,9 @@ class Benchmark:
             drawn.append(pointing.picture(section, segment, played[number]))
             if run.draws:
                 budget = segment.path.stat().st_size // pictures_of[segment.path]
-                rows[number]["picture"] = run.save_picture(number, segment.name, drawn[-1].image, budget)
+                rows[number]["picture"] = run.save_picture(
+                    number, segment.name, drawn[-1].image, budget
+                )
 
         protocol = f"{self.options.pointing_protocol} pointing game"
         return Evaluation(
@@ -124,24 +145,38 @@ class Benchmark:
         out = run.predictions(self.retrieval_set, list)
         for indices, batch in out.batches():
             samples = self._readable(out, indices, batch)
-            for index, scores in zip(samples, retrieval.compare(model, sentences, [*samples.values()]), strict=True):
+            for index, scores in zip(
+                samples, retrieval.compare(model, sentences, [*samples.values()]), strict=True
+            ):
                 out.add(index, {"scores": packing.pack(scores)})
-        self._leave_out([row["problem"] for row in out.rows() if "problem" in row], len(self.retrieval_set), "clips")
+        self._leave_out(
+            [row["problem"] for row in out.rows() if "problem" in row],
+            len(self.retrieval_set),
+            "clips",
+        )
 
         def compared() -> Iterator[tuple[int, np.ndarray]]:
-            return ((clip, packing.unpack(row["scores"]).numpy()) for clip, row in out.items() if "scores" in row)
+            return (
+                (clip, packing.unpack(row["scores"]).numpy())
+                for clip, row in out.items()
+                if "scores" in row
+            )
 
         rows = retrieval.rank(self.queries, compared)
         ranks, rivals = [row["rank"] for row in rows], len({row["own"] for row in rows})
         if rivals == 1:
-            log.warning(f"the {self.name} split has one clip, which any model ranks first; retrieval needs more")
+            log.warning(
+                f"the {self.name} split has one clip, which any model ranks first; retrieval needs more"
+            )
         drawn = [
             retrieval.picture(section, self.queries, rows[n], model.config.fps)
             for section, n in _shown(run, "Retrieval", ranks)
         ]
 
         view = "whole frames" if self.retrieval_set.crop == "squash" else "central squares"
-        protocol = f"retrieval among {rivals} clips of {self.options.eval_windows} window(s) of {view}"
+        protocol = (
+            f"retrieval among {rivals} clips of {self.options.eval_windows} window(s) of {view}"
+        )
         return Evaluation(
             samples=len(rows),
             metrics=metrics.retrieval(np.array(ranks)),
@@ -155,7 +190,9 @@ class Benchmark:
             protocol=f"{protocol}, ties counted against{_loss(rivals, len(self.retrieval_set), 'clips')}",
         )
 
-    def _readable(self, out: Any, indices: list[int], batch: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
+    def _readable(
+        self, out: Any, indices: list[int], batch: list[dict[str, Any]]
+    ) -> dict[int, dict[str, Any]]:
         """Return a batch's good samples by index. The others get a row of their problem, or stop the run."""
         good = {}
         for index, sample in zip(indices, batch, strict=True):
@@ -169,13 +206,18 @@ class Benchmark:
 
     def _leave_out(self, problems: Sequence[str], total: int, what: str) -> None:
         if problems:
-            require_few(problems[0], len(problems), total, f"{self.name} {what}", self.options.max_bad_share)
+            require_few(
+                problems[0], len(problems), total, f"{self.name} {what}", self.options.max_bad_share
+            )
             for problem in dict.fromkeys(problems):
                 log.warning(f"skipped {problem}")
             log.warning(f"skipped {len(problems)} of {total} {self.name} {what}")
 
     def _name_dropped_words(self, model: NarrationModel, rows: list[dict[str, Any]]) -> None:
-        dropped = {text: model.dropped_words(text, self.any_case) for text in dict.fromkeys(r["text"] for r in rows)}
+        dropped = {
+            text: model.dropped_words(text, self.any_case)
+            for text in dict.fromkeys(r["text"] for r in rows)
+        }
         for row in rows:
             row["dropped_words"] = dropped[row["text"]]
         if losing := [words for words in dropped.values() if words]:
@@ -187,11 +229,17 @@ class Benchmark:
 
 def _loss(scored: int, total: int, what: str) -> str:
     """Return what a protocol must add, so that the count stands beside the score."""
-    return f", without {total - scored} of {total} {what} that cannot be read" if scored < total else ""
+    return (
+        f", without {total - scored} of {total} {what} that cannot be read"
+        if scored < total
+        else ""
+    )
 
 
 def _shown(run: Run, title: str, badness: Sequence[float]) -> list[tuple[str, int]]:
     """Return the report's section and the row for each picture."""
     rows = range(len(badness) if run.is_main else 0)
     worst = sorted(rows, key=lambda number: -badness[number])
-    return [(f"{title}: samples", n) for n in rows[:6]] + [(f"{title}: worst", n) for n in worst[:6]]
+    return [(f"{title}: samples", n) for n in rows[:6]] + [
+        (f"{title}: worst", n) for n in worst[:6]
+    ]

@@ -29,7 +29,10 @@ class VideoSplitter(Splitter[Video]):
         if self.by_excerpt or not model.samples:
             return seen
         # The model may have met these videos in HowTo100M.
-        return [was or model.has_seen(own) for was, own in zip(seen, _excerpt_digests(items), strict=True)]
+        return [
+            was or model.has_seen(own)
+            for was, own in zip(seen, _excerpt_digests(items), strict=True)
+        ]
 
 
 def splitter_for(*splits: Split) -> VideoSplitter:
@@ -44,12 +47,18 @@ def splitter_for(*splits: Split) -> VideoSplitter:
 def contents_of(split: Split) -> list[str]:
     """Return the digests of a split's videos, with those that only its segments name."""
     listed = {video.path for video in split.videos}
-    others = [Video(segment.name, str(segment.path)) for segment in split.segments if str(segment.path) not in listed]
+    others = [
+        Video(segment.name, str(segment.path))
+        for segment in split.segments
+        if str(segment.path) not in listed
+    ]
     return splitter_for(split).all_contents([*split.videos, *others])
 
 
 def require_apart(splits: dict[str, Split], source: object) -> None:
-    splitter_for(*splits.values()).require_apart({name: split.videos for name, split in splits.items()}, source)
+    splitter_for(*splits.values()).require_apart(
+        {name: split.videos for name, split in splits.items()}, source
+    )
 
 
 def hold_out_videos(split: Split, size: float) -> tuple[Split, Split]:
@@ -65,7 +74,9 @@ def outside_validation(train: Split, others: dict[str, Split], source: str) -> S
 
     splitter = splitter_for(train, validation)
     splitter.benchmark &= "val" in others
-    splitter.require_apart({"train": train.videos, "val": validation.videos}, f"--eval_data {source}")
+    splitter.require_apart(
+        {"train": train.videos, "val": validation.videos}, f"--eval_data {source}"
+    )
     return validation
 
 
@@ -78,7 +89,11 @@ def unseen(validation: Split, train: Split, model: Provenance) -> Split:
     both = splitter_for(train, validation)
     trained = set(both.all_contents(train.videos))
     contents = both.contents(validation.videos)
-    shared = [video for video, own in zip(validation.videos, contents, strict=True) if trained.intersection(own)]
+    shared = [
+        video
+        for video, own in zip(validation.videos, contents, strict=True)
+        if trained.intersection(own)
+    ]
     return validation.only(splitter_for(validation).unseen(validation.videos, "val", model, shared))
 
 
@@ -92,7 +107,9 @@ def for_evaluation(
 
 
 def _excerpt_digests(videos: Sequence[Video]) -> list[list[str]]:
-    found = inspect_all(videos, _excerpt_digest, "video excerpt 1", lambda video: [Path(video.path)])
+    found = inspect_all(
+        videos, _excerpt_digest, "video excerpt 1", lambda video: [Path(video.path)]
+    )
     return [[] if isinstance(result, UserError) else [result] for result in found]
 
 

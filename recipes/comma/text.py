@@ -19,7 +19,10 @@ from common.errors import UserError, first_line
 
 
 def _words(sentence: str) -> list[str]:
-    return re.findall(r"[\w']+", unicodedata.normalize("NFC", sentence).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    return re.findall(
+        r"[\w']+",
+        unicodedata.normalize("NFC", sentence).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"),
+    )
 
 
 class Dictionary:
@@ -28,7 +31,9 @@ class Dictionary:
     def __init__(self, words: Sequence[str]) -> None:
         self.words = list(words)
         self._ids = {word: number for number, word in enumerate(self.words, 1)}
-        self._ids_in_lower_case = {word.lower(): number for word, number in reversed(self._ids.items())}
+        self._ids_in_lower_case = {
+            word.lower(): number for word, number in reversed(self._ids.items())
+        }
 
     @classmethod
     def read(cls, path: Path) -> Dictionary:
@@ -40,13 +45,22 @@ class Dictionary:
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"{path}: not a NumPy array of words ({first_line(error)})") from None
         if words.ndim != 1 or words.dtype.kind not in "US":
-            raise UserError(f"{path}: expected a list of words, found {words.dtype} of shape {words.shape}")
-        return cls([word.decode(errors="replace") if isinstance(word, bytes) else word for word in words.tolist()])
+            raise UserError(
+                f"{path}: expected a list of words, found {words.dtype} of shape {words.shape}"
+            )
+        return cls(
+            [
+                word.decode(errors="replace") if isinstance(word, bytes) else word
+                for word in words.tolist()
+            ]
+        )
 
     @classmethod
     def of(cls, sentences: Iterable[str], lowercase: bool, size: int = 20_000) -> Dictionary:
         """Return the most frequent words."""
-        counts = Counter(word for text in sentences for word in _words(text.lower() if lowercase else text))
+        counts = Counter(
+            word for text in sentences for word in _words(text.lower() if lowercase else text)
+        )
         return cls(sorted(counts, key=lambda word: (-counts[word], word))[:size])
 
     def find(self, word: str, any_case: bool) -> int | None:
@@ -60,21 +74,29 @@ class Dictionary:
 
 
 def tokenise(
-    tokenizer: Any, sentences: Sequence[str], max_words: int, lowercase: bool, any_case: bool = False
+    tokenizer: Any,
+    sentences: Sequence[str],
+    max_words: int,
+    lowercase: bool,
+    any_case: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return ids [N, max_words] padded with 0, and a mask that is true at real words and always at the first slot."""
     sentences = [sentence.lower() for sentence in sentences] if lowercase else sentences
     if isinstance(tokenizer, Dictionary):
         rows = [tokenizer.ids(sentence, any_case)[:max_words] for sentence in sentences]
     else:
-        rows = [text_models.cut(ids, max_words) for ids in text_models.token_ids(tokenizer, sentences)]
+        rows = [
+            text_models.cut(ids, max_words) for ids in text_models.token_ids(tokenizer, sentences)
+        ]
 
     tokens = torch.tensor([ids + [0] * (max_words - len(ids)) for ids in rows])
     lengths = torch.tensor([max(1, len(ids)) for ids in rows])
     return tokens, torch.arange(max_words) < lengths[:, None]
 
 
-def dropped_words(tokenizer: Any, sentence: str, max_words: int, lowercase: bool, any_case: bool) -> list[str]:
+def dropped_words(
+    tokenizer: Any, sentence: str, max_words: int, lowercase: bool, any_case: bool
+) -> list[str]:
     """Return the words that `tokenise` loses: unknown ones, and those past `max_words`."""
     sentence = sentence.lower() if lowercase else sentence
     if isinstance(tokenizer, Dictionary):
@@ -97,7 +119,9 @@ def dropped_words(tokenizer: Any, sentence: str, max_words: int, lowercase: bool
 
 def save(tokenizer: Any, folder: Path) -> None:
     if isinstance(tokenizer, Dictionary):
-        (folder / text_models.TOKENIZER_FILE).write_text(json.dumps({"words": tokenizer.words}), encoding="utf-8")
+        (folder / text_models.TOKENIZER_FILE).write_text(
+            json.dumps({"words": tokenizer.words}), encoding="utf-8"
+        )
     else:
         text_models.save_tokenizer(tokenizer, folder)
 

@@ -15,7 +15,14 @@ from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import ARCHITECTURES, architecture_of, convert_resnet
 from common.options import RunOptions
-from common.weights import describe_source, fetch_file, is_foreign_file, load_strictly, read_tensors, rename
+from common.weights import (
+    describe_source,
+    fetch_file,
+    is_foreign_file,
+    load_strictly,
+    read_tensors,
+    rename,
+)
 
 from .model import Loca, LocaConfig
 
@@ -49,7 +56,11 @@ _AUTHORS_NAMES: dict[str, str | None] = {
 
 def build_model(options: RunOptions, backbone: str, pretrained_backbone: bool) -> Loca:
     """Return the model that the options describe, and write back to them what `--weights` decides."""
-    asked = {f.name: getattr(options, f.name) for f in dataclasses.fields(LocaConfig) if f.name != "architecture"}
+    asked = {
+        f.name: getattr(options, f.name)
+        for f in dataclasses.fields(LocaConfig)
+        if f.name != "architecture"
+    }
     source = options.resume_from or options.weights
     if source is None:
         return _from_backbone(backbone, pretrained_backbone, asked)
@@ -58,7 +69,9 @@ def build_model(options: RunOptions, backbone: str, pretrained_backbone: bool) -
         model = from_authors(read_tensors(path, "model"), path, **asked)
     else:
         # No weight depends on these, so they may differ from those that the model was trained with.
-        free = {name: asked[name] for name in {"image_size", "dropout", "num_exemplars"} & options.given}
+        free = {
+            name: asked[name] for name in {"image_size", "dropout", "num_exemplars"} & options.given
+        }
         model = Loca.from_pretrained(source, **free)
     for name, value in asked.items():
         found = getattr(model.config, name)
@@ -71,9 +84,15 @@ def build_model(options: RunOptions, backbone: str, pretrained_backbone: bool) -
 def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the authors' tensors under our names."""
     prefix = "backbone.backbone."
-    trunk = convert_resnet({name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)})
-    rest = rename({name: t for name, t in tensors.items() if not name.startswith(prefix)}, _AUTHORS_NAMES)
-    return {f"backbone.{name}": tensor for name, tensor in trunk.items()} | split_stacked_projections(rest)
+    trunk = convert_resnet(
+        {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    )
+    rest = rename(
+        {name: t for name, t in tensors.items() if not name.startswith(prefix)}, _AUTHORS_NAMES
+    )
+    return {
+        f"backbone.{name}": tensor for name, tensor in trunk.items()
+    } | split_stacked_projections(rest)
 
 
 def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: Any) -> Loca:
@@ -83,10 +102,15 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: 
     """
     ours = convert(tensors)
     if "projection.bias" not in ours:
-        raise UserError(f"{source}: not a LOCA checkpoint in the authors' layout (it has no `input_proj.bias`)")
+        raise UserError(
+            f"{source}: not a LOCA checkpoint in the authors' layout (it has no `input_proj.bias`)"
+        )
 
     trunk = {name.removeprefix("backbone."): tensor for name, tensor in ours.items()}
-    sizes: dict[str, Any] = {"architecture": architecture_of(trunk, source), "zero_shot": "objectness" in ours}
+    sizes: dict[str, Any] = {
+        "architecture": architecture_of(trunk, source),
+        "zero_shot": "objectness" in ours,
+    }
     if "objectness" in ours:
         sizes |= {"num_exemplars": len(ours["objectness"])}
     model = Loca(LocaConfig(**settings | sizes))
@@ -101,16 +125,26 @@ def _from_backbone(backbone: str, pretrained: bool, settings: dict[str, Any]) ->
         log.info(f"backbone: {architecture} with random weights")
         return Loca(LocaConfig(architecture, **settings))
     LocaConfig(**settings)  # a bad option should not wait for a download
-    source = f"timm/{backbone}.tv_in1k" if backbone in ARCHITECTURES else SWAV if backbone == "swav" else backbone
+    source = (
+        f"timm/{backbone}.tv_in1k"
+        if backbone in ARCHITECTURES
+        else SWAV
+        if backbone == "swav"
+        else backbone
+    )
     try:
         stored = read_tensors(fetch_file(source), "state_dict", "model")
         tensors = convert_resnet(stored)
     except UserError as error:
-        raise UserError(f"--backbone {error}. Give a local file, or a Hub id such as timm/resnet50.a1_in1k") from None
+        raise UserError(
+            f"--backbone {error}. Give a local file, or a Hub id such as timm/resnet50.a1_in1k"
+        ) from None
     model = Loca(LocaConfig(architecture_of(tensors, source), **settings))
     load_strictly(model.backbone, tensors, source)
     described = describe_source(source)
-    if "prototypes.weight" in stored and "swav" not in described.lower():  # SwAV's file under another name
+    if (
+        "prototypes.weight" in stored and "swav" not in described.lower()
+    ):  # SwAV's file under another name
         described = f"{Path(source).name}, which is {describe_source('SwAV')}"
     model.provenance.facts["backbone"] = described
     log.info(f"backbone: {model.config.architecture} from {described}")

@@ -12,14 +12,21 @@ class CountErrors(evaluate.Metric):
         return evaluate.MetricInfo(
             description="Mean absolute and root mean squared error of unrounded counts.",
             citation="",
-            features=datasets.Features({name: datasets.Value("float64") for name in ("predictions", "references")}),
+            features=datasets.Features(
+                {name: datasets.Value("float64") for name in ("predictions", "references")}
+            ),
         )
 
     def _compute(self, predictions: list[float], references: list[float]) -> dict[str, float]:
         errors = np.subtract(predictions, references)
-        return {"mae": float(np.abs(errors).mean()), "rmse": float(np.sqrt(np.square(errors).mean()))}
+        return {
+            "mae": float(np.abs(errors).mean()),
+            "rmse": float(np.sqrt(np.square(errors).mean())),
+        }
 
 
 def count_errors(predictions: list[float], references: list[float]) -> dict[str, float]:
-    scores: dict[str, float] = CountErrors(keep_in_memory=True).compute(predictions=predictions, references=references)
+    scores: dict[str, float] = CountErrors(keep_in_memory=True).compute(
+        predictions=predictions, references=references
+    )
     return scores

@@ -27,7 +27,9 @@ from common.pretrained import Pretrained
 
 from . import transforms
 
-MOST_EXEMPLARS = 1000  # of one image: each takes a convolution, and attention grows with their square
+MOST_EXEMPLARS = (
+    1000  # of one image: each takes a convolution, and attention grows with their square
+)
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,12 @@ class LocaConfig:
 
     def __post_init__(self) -> None:
         rules = {
-            f"architecture must be one of {', '.join(ARCHITECTURES)}": self.architecture in ARCHITECTURES,
+            f"architecture must be one of {', '.join(ARCHITECTURES)}": self.architecture
+            in ARCHITECTURES,
             "reduction must be 8 or 16": self.reduction in (8, 16),
             "image_size must be a multiple of reduction": _divides(self.reduction, self.image_size),
-            "width must be a multiple of 4 and of heads": _divides(4, self.width) and _divides(self.heads, self.width),
+            "width must be a multiple of 4 and of heads": _divides(4, self.width)
+            and _divides(self.heads, self.width),
             "width must be at least reduction": self.width >= self.reduction,
             "kernel must be odd": self.kernel % 2 == 1,
             "num_exemplars must be at least 1; for none, use zero_shot": self.num_exemplars >= 1,
@@ -64,7 +68,9 @@ class LocaConfig:
 
 def require_few_exemplars(count: int, where: str) -> None:
     if count > MOST_EXEMPLARS:
-        raise UserError(f"{where}: {count:,} exemplar boxes are past the limit of {MOST_EXEMPLARS}; a few are enough")
+        raise UserError(
+            f"{where}: {count:,} exemplar boxes are past the limit of {MOST_EXEMPLARS}; a few are enough"
+        )
 
 
 def _divides(part: int, whole: int) -> bool:
@@ -94,11 +100,19 @@ class Loca(Pretrained):
             self.objectness = nn.Parameter(torch.randn(config.num_exemplars, tokens, width))
         else:
             self.shape = nn.Sequential(
-                nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, width), nn.ReLU(), nn.Linear(width, tokens * width)
+                nn.Linear(2, 64),
+                nn.ReLU(),
+                nn.Linear(64, width),
+                nn.ReLU(),
+                nn.Linear(width, tokens * width),
             )
-        self.adaptation = nn.ModuleList(AdaptationStep(config) for _ in range(config.adaptation_steps))
+        self.adaptation = nn.ModuleList(
+            AdaptationStep(config) for _ in range(config.adaptation_steps)
+        )
         self.prototype_norm = nn.LayerNorm(width) if config.adaptation_steps else nn.Identity()
-        self.aux_heads = nn.ModuleList(DensityHead(config) for _ in range(config.adaptation_steps - 1))
+        self.aux_heads = nn.ModuleList(
+            DensityHead(config) for _ in range(config.adaptation_steps - 1)
+        )
         self.head = DensityHead(config)
 
     def forward(
@@ -134,15 +148,22 @@ class Loca(Pretrained):
         prototypes = self._adapt(queries, appearance, box_mask, features)
 
         planes = features.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
-        pairs = [(self.head, prototypes[-1]), *(zip(self.aux_heads, prototypes, strict=False) if auxiliary else [])]
+        pairs = [
+            (self.head, prototypes[-1]),
+            *(zip(self.aux_heads, prototypes, strict=False) if auxiliary else []),
+        ]
         return torch.cat([head(self._match(planes, tokens)) for head, tokens in pairs], 1)
 
     @torch.no_grad()
-    def count(self, picture: str | Path | Image.Image, boxes: ArrayLike = ()) -> tuple[float, Tensor]:
+    def count(
+        self, picture: str | Path | Image.Image, boxes: ArrayLike = ()
+    ) -> tuple[float, Tensor]:
         """Return the count and the density [S, S] of one picture, from boxes [K, 4] in its own pixels."""
         corners = np.reshape(np.asarray(boxes, float), (-1, 4))
         if bool(len(corners)) == self.config.zero_shot:
-            raise UserError(f"this model {'is zero-shot and takes no' if len(corners) else 'needs example'} boxes")
+            raise UserError(
+                f"this model {'is zero-shot and takes no' if len(corners) else 'needs example'} boxes"
+            )
         require_few_exemplars(len(corners), "boxes")
         image, scaled = transforms.resize(as_image(picture), corners, self.config.image_size)
         device = self.head.output.weight.device
@@ -167,22 +188,36 @@ class Loca(Pretrained):
         batch, count = boxes.shape[:2]
         sources = torch.arange(batch, device=boxes.device) if sources is None else sources
         regions = torch.cat([sources.repeat_interleave(count)[:, None], boxes.flatten(0, 1)], 1)
-        with torch.autocast(boxes.device.type, enabled=False):  # bf16 cannot tell 300 pixels from 301
+        with torch.autocast(
+            boxes.device.type, enabled=False
+        ):  # bf16 cannot tell 300 pixels from 301
             # Released weights depend on sizes in raw pixels.
             shape = self.shape(boxes[..., 2:] - boxes[..., :2])
-            pooled = roi_align(features.float(), regions, self.config.kernel, 1 / self.config.reduction, aligned=True)
+            pooled = roi_align(
+                features.float(),
+                regions,
+                self.config.kernel,
+                1 / self.config.reduction,
+                aligned=True,
+            )
         size = (batch, -1, self.config.width)
         return Exemplars(shape.view(size), pooled.permute(0, 2, 3, 1).reshape(size))
 
-    def _adapt(self, queries: Tensor, appearance: Tensor | None, mask: Tensor | None, features: Tensor) -> list[Tensor]:
+    def _adapt(
+        self, queries: Tensor, appearance: Tensor | None, mask: Tensor | None, features: Tensor
+    ) -> list[Tensor]:
         """Return the prototypes [B, K * kernel², C] after each adaptation step."""
         if not self.adaptation:
             return [queries if appearance is None else queries + appearance]
         width, kernel = self.config.width, self.config.kernel
-        grid = position_encoding(width, kernel, kernel, queries.device).repeat(queries.shape[1] // kernel**2, 1)
+        grid = position_encoding(width, kernel, kernel, queries.device).repeat(
+            queries.shape[1] // kernel**2, 1
+        )
         mask = None if mask is None else mask.repeat_interleave(kernel**2, 1)
         image = features.flatten(2).mT
-        keys = image + position_encoding(width, features.shape[2], features.shape[3], queries.device)
+        keys = image + position_encoding(
+            width, features.shape[2], features.shape[3], queries.device
+        )
         prototypes = []
         for step in self.adaptation:
             queries = step(queries, grid, appearance, mask, keys, image)
@@ -193,7 +228,9 @@ class Loca(Pretrained):
         """Return each channel's best response [B, C, h, w] among the exemplars, from planes [1, B * C, h, w]."""
         batch, kernel = len(prototypes), self.config.kernel
         kernels = prototypes.unflatten(1, (-1, kernel, kernel)).permute(1, 0, 4, 2, 3).flatten(1, 2)
-        responses = (F.conv2d(planes, k[:, None], padding=kernel // 2, groups=len(k)) for k in kernels)
+        responses = (
+            F.conv2d(planes, k[:, None], padding=kernel // 2, groups=len(k)) for k in kernels
+        )
         best = functools.reduce(torch.maximum, responses)
         return best[0].unflatten(0, (batch, -1)).contiguous(memory_format=torch.channels_last)
 
@@ -208,7 +245,9 @@ class Loca(Pretrained):
         }
 
     def card(self) -> str:
-        kind, boxes = ("zero-shot", "") if self.config.zero_shot else ("few-shot", " --boxes X1,Y1,X2,Y2")
+        kind, boxes = (
+            ("zero-shot", "") if self.config.zero_shot else ("few-shot", " --boxes X1,Y1,X2,Y2")
+        )
         return (
             f"# LOCA object counter ({kind}, {self.config.architecture})\n\n"
             "The model of arXiv 2211.08217. It predicts a density map whose sum is the count.\n\n"
@@ -231,7 +270,11 @@ def position_encoding(channels: int, rows: int, columns: int, device: torch.devi
 
 def _resize(maps: Tensor, size: tuple[int, int]) -> Tensor:
     # Released weights depend on aligned corners inside the model.
-    return maps if maps.shape[-2:] == size else F.interpolate(maps, size, mode="bilinear", align_corners=True)
+    return (
+        maps
+        if maps.shape[-2:] == size
+        else F.interpolate(maps, size, mode="bilinear", align_corners=True)
+    )
 
 
 class Projection(nn.Conv2d):
@@ -243,15 +286,22 @@ class Projection(nn.Conv2d):
 
     def forward(self, stages: list[Tensor], size: tuple[int, int]) -> Tensor:  # type: ignore[override]
         weights, biases = self.weight.split(self.channels, 1), [self.bias, None, None]
-        maps = [_resize(convolve(*operands, 1), size) for operands in zip(stages, weights, biases, strict=True)]
+        maps = [
+            _resize(convolve(*operands, 1), size)
+            for operands in zip(stages, weights, biases, strict=True)
+        ]
         return functools.reduce(torch.add, maps).float()
 
 
 def _feed_forward(width: int, dropout: float) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(width, 8 * width), nn.GELU(), Dropout(dropout), nn.Linear(8 * width, width))
+    return nn.Sequential(
+        nn.Linear(width, 8 * width), nn.GELU(), Dropout(dropout), nn.Linear(8 * width, width)
+    )
 
 
-def _residual(x: Tensor, norm: nn.Module, branch: Callable[[Tensor], Tensor], pre_norm: bool) -> Tensor:
+def _residual(
+    x: Tensor, norm: nn.Module, branch: Callable[[Tensor], Tensor], pre_norm: bool
+) -> Tensor:
     return x + branch(norm(x)) if pre_norm else norm(x + branch(x))
 
 
@@ -273,7 +323,12 @@ class EncoderLayer(nn.Module):
             return self.dropout(self.attention(placed, placed, x))
 
         tokens = _residual(tokens, self.attention_norm, attend, self.pre_norm)
-        return _residual(tokens, self.feed_forward_norm, lambda x: self.dropout(self.feed_forward(x)), self.pre_norm)
+        return _residual(
+            tokens,
+            self.feed_forward_norm,
+            lambda x: self.dropout(self.feed_forward(x)),
+            self.pre_norm,
+        )
 
 
 class AdaptationStep(nn.Module):
@@ -291,7 +346,13 @@ class AdaptationStep(nn.Module):
         self.feed_forward = _feed_forward(config.width, 0.0)
 
     def forward(
-        self, queries: Tensor, grid: Tensor, appearance: Tensor | None, mask: Tensor | None, keys: Tensor, image: Tensor
+        self,
+        queries: Tensor,
+        grid: Tensor,
+        appearance: Tensor | None,
+        mask: Tensor | None,
+        keys: Tensor,
+        image: Tensor,
     ) -> Tensor:
         """Queries and appearance are [B, T, C], their positions `grid` [T, C]; keys and image are [B, h * w, C]."""
 
@@ -321,7 +382,9 @@ class DensityHead(nn.Module):
         """[B, C, h, w] -> [B, 1, h * reduction, w * reduction], in fp32."""
         for index, stage in enumerate(self.stages):
             maps = F.leaky_relu(stage(self._double(maps) if index else maps))
-        with torch.autocast(maps.device.type, enabled=False):  # a density pixel is tiny, and they are summed
+        with torch.autocast(
+            maps.device.type, enabled=False
+        ):  # a density pixel is tiny, and they are summed
             # The 1x1 convolution commutes with the last enlargement, which then has one channel to do.
             # Released weights depend on the final LeakyReLU.
             return F.leaky_relu(self._double(self.output(maps.float())))

@@ -25,17 +25,23 @@ def overlay(scene: Scene, density: Tensor, exemplars: int | None) -> Image.Image
 def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:
     """Return a dataset's sample under its target, with a caption."""
     boxes = [] if "reference" in sample else sample["boxes"].tolist()
-    return _paint(unnormalised(sample["image"]), sample["target"][0], boxes), f"{sample['target'].sum():.1f} objects"
+    return _paint(
+        unnormalised(sample["image"]), sample["target"][0], boxes
+    ), f"{sample['target'].sum():.1f} objects"
 
 
 def _paint(picture: Image.Image, density: Tensor, boxes: list[list[float]]) -> Image.Image:
     values = density.float().clamp(min=0).cpu().numpy()
     # Without the floor, the noise in an empty picture would light up as brightly as objects do.
     heat = np.nan_to_num(values / max(values.max(), 4 / values.size))
-    heat = np.asarray(Image.fromarray(heat).resize(picture.size, Image.Resampling.BILINEAR)).clip(0, 1)
+    heat = np.asarray(Image.fromarray(heat).resize(picture.size, Image.Resampling.BILINEAR)).clip(
+        0, 1
+    )
     colours = Image.fromarray(colormaps["turbo"](0.3 + 0.65 * heat, bytes=True)[..., :3])
     opacity = Image.fromarray((230 * np.minimum(1, 2.5 * heat)).astype(np.uint8))
     result = Image.composite(colours, picture.point(lambda value: 0.7 * value), opacity)
     for box in boxes:
-        ImageDraw.Draw(result).rectangle(box, outline="white", width=max(1, min(picture.size) // 200))
+        ImageDraw.Draw(result).rectangle(
+            box, outline="white", width=max(1, min(picture.size) // 200)
+        )
     return result

@@ -55,7 +55,9 @@ class _Boxed:
 Splits = dict[str, list[Any]]  # "train", "val" or "test" -> its `Scene`s or `_Boxed`s
 
 
-def read_dataset(source: str, category: str | None = None, trained_on: str | None = None) -> dict[str, list[Scene]]:
+def read_dataset(
+    source: str, category: str | None = None, trained_on: str | None = None
+) -> dict[str, list[Scene]]:
     """Return the scenes of each split that the data has. Data without splits is all "train".
 
     Without a `category`, the class is the one that the model was `trained_on`, or the only one that there is.
@@ -68,10 +70,16 @@ def read_dataset(source: str, category: str | None = None, trained_on: str | Non
     elif path.is_dir():
         splits = _read_folder(path)
     else:
-        raise UserError(f"{source}: {'not a table or a COCO file' if path.exists() else 'no such file or folder'}")
+        raise UserError(
+            f"{source}: {'not a table or a COCO file' if path.exists() else 'no such file or folder'}"
+        )
     if not any(splits.values()):
-        raise UserError(f"{source}: no dataset found; docs/object_counting.md shows the layouts that are read")
-    return _choose_category({split: items for split, items in splits.items() if items}, category, trained_on, source)
+        raise UserError(
+            f"{source}: no dataset found; docs/object_counting.md shows the layouts that are read"
+        )
+    return _choose_category(
+        {split: items for split, items in splits.items() if items}, category, trained_on, source
+    )
 
 
 def parse_boxes(words: list[str]) -> np.ndarray:
@@ -83,7 +91,9 @@ def parse_boxes(words: list[str]) -> np.ndarray:
     require_few_exemplars(len(found) // 4, where)
     numbers = [to_number(word, where) for word in found]
     if not numbers or len(numbers) % 4:
-        raise UserError(f"{where}: expected x1,y1,x2,y2 for each box, but found {len(numbers)} number(s)")
+        raise UserError(
+            f"{where}: expected x1,y1,x2,y2 for each box, but found {len(numbers)} number(s)"
+        )
     return to_array(np.reshape(numbers, (-1, 4)), 4, where, "boxes")
 
 
@@ -95,7 +105,8 @@ def _read_folder(root: Path) -> Splits:
     entries = files.visible(root)
     folders = {path.name.lower(): path for path in entries if path.is_dir()}
     images, labels = (
-        next((folders[n] for n in names if n in folders), None) for names in (_IMAGE_FOLDERS, _LABEL_FOLDERS)
+        next((folders[n] for n in names if n in folders), None)
+        for names in (_IMAGE_FOLDERS, _LABEL_FOLDERS)
     )
 
     coco = _read_coco_folder(root, labels)
@@ -112,18 +123,26 @@ def _read_folder(root: Path) -> Splits:
             splits[split] += [item for items in inside.values() for item in items]
             marked.add(split)
     if "train" in marked:
-        others = (folder for name, folder in folders.items() if not split_named(name) and folder != labels)
-        if stray := next((folder for folder in others if any(map(is_image, files.walk(folder)))), None):
+        others = (
+            folder for name, folder in folders.items() if not split_named(name) and folder != labels
+        )
+        if stray := next(
+            (folder for folder in others if any(map(is_image, files.walk(folder)))), None
+        ):
             raise unclear_split(root, f"{stray.name}/")
     if not (has_own or marked) and images:
-        raise UserError(f"{root}: there are images, but no `annotations` folder or COCO file beside them")
+        raise UserError(
+            f"{root}: there are images, but no `annotations` folder or COCO file beside them"
+        )
     return splits
 
 
 def _by_folders(items: list[Any], source: Path) -> Splits:
     """Divide images by the split folders in their names, such as images/test/."""
     splits: Splits = defaultdict(list)
-    for item, split in zip(items, splits_of_paths([item.name for item in items], source), strict=True):
+    for item, split in zip(
+        items, splits_of_paths([item.name for item in items], source), strict=True
+    ):
         splits[split or "train"].append(item)
     return splits
 
@@ -144,17 +163,24 @@ def _read_fsc147(root: Path) -> Splits:
     def scene(name: str) -> Scene:
         image, where = root / FSC147_IMAGES / name, f"{root / FSC147_LABELS}, entry {name}"
         try:
-            boxes = [[*corners[0], *corners[2]] for corners in records[name].get("box_examples_coordinates", [])]
+            boxes = [
+                [*corners[0], *corners[2]]
+                for corners in records[name].get("box_examples_coordinates", [])
+            ]
             points = to_array(records[name]["points"], 2, where, "`points`")
             return Scene(name, image, where, points, to_array(boxes, 4, where, "the boxes"))
         except UserError as error:
             return Scene(name, image, where, problem=str(error))
         except (AttributeError, LookupError, TypeError):
             needs = "needs `points`, and four [x, y] corners for each of `box_examples_coordinates`"
-            return Scene(name, image, where, problem=f"{where}: {needs if name in records else 'is missing'}")
+            return Scene(
+                name, image, where, problem=f"{where}: {needs if name in records else 'is missing'}"
+            )
 
     return {
-        split: [dataclasses.replace(scene(str(name)), official=True) for name in lists.get(split, [])]
+        split: [
+            dataclasses.replace(scene(str(name)), official=True) for name in lists.get(split, [])
+        ]
         for split in ("train", "val", "test")
     }
 
@@ -163,8 +189,14 @@ def _read_paired(images: Path, labels: Path, image_sets: Path | None) -> Splits:
     """A label file for each picture, of the same name: Pascal VOC's XML, CARPK's text, or a picture of dots."""
     pictures = {_key(path, images): path for path in files.walk(images) if is_image(path)}
     suffixes = (".xml", ".txt")
-    found = [p for p in files.walk(labels) if p.suffix.lower() in suffixes or (is_image(p) and labels != images)]
-    label_files = {_key(path, labels): path for path in sorted(found, key=lambda p: p.suffix.lower() == ".xml")}
+    found = [
+        p
+        for p in files.walk(labels)
+        if p.suffix.lower() in suffixes or (is_image(p) and labels != images)
+    ]
+    label_files = {
+        _key(path, labels): path for path in sorted(found, key=lambda p: p.suffix.lower() == ".xml")
+    }
     contents = inspect_all(list(label_files.values()), _read_label, "labels 1", lambda path: [path])
     read = dict(zip(label_files, contents, strict=True))
 
@@ -175,13 +207,19 @@ def _read_paired(images: Path, labels: Path, image_sets: Path | None) -> Splits:
         boxed = _Boxed(name, picture or images / key, str(label or listed_in), official=is_carpk)
         try:
             if picture is None:
-                raise UserError(f"{boxed.where}: its image is missing: there is no {key}.* in {images}")
+                raise UserError(
+                    f"{boxed.where}: its image is missing: there is no {key}.* in {images}"
+                )
             if label is None:
-                raise UserError(f"{picture}: its annotation is missing: there is no {key}.* in {labels}")
+                raise UserError(
+                    f"{picture}: its annotation is missing: there is no {key}.* in {labels}"
+                )
             marks = passed(read[key])
             boxed.size = tuple(marks["size"]) if marks["size"] else None
             if "points" in marks:
-                return Scene(name, picture, str(label), np.reshape(marks["points"], (-1, 2)), size=boxed.size)
+                return Scene(
+                    name, picture, str(label), np.reshape(marks["points"], (-1, 2)), size=boxed.size
+                )
             boxed.boxes = marks["boxes"]
         except UserError as error:
             boxed.problem = str(error)
@@ -194,8 +232,15 @@ def _read_paired(images: Path, labels: Path, image_sets: Path | None) -> Splits:
         return _by_folders([item(key, "") for key in sorted({*pictures, *orphans})], images)
     splits: Splits = {}
     for split, path in lists.items():
-        lines = [(number, line.strip()) for number, line in enumerate(files.read_text(path).split("\n"), 1)]
-        splits[split] = [item(line.replace("\\", "/"), f"{path}, line {number}") for number, line in lines if line]
+        lines = [
+            (number, line.strip())
+            for number, line in enumerate(files.read_text(path).split("\n"), 1)
+        ]
+        splits[split] = [
+            item(line.replace("\\", "/"), f"{path}, line {number}")
+            for number, line in lines
+            if line
+        ]
     return splits
 
 
@@ -205,9 +250,13 @@ def _key(path: Path, folder: Path) -> str:
 
 def _split_lists(image_sets: Path) -> dict[str, Path]:
     folder = image_sets / "Main" if (image_sets / "Main").is_dir() else image_sets
-    lists = {split: path for path in reversed(files.visible(folder)) if (split := split_named(path.stem))}
+    lists = {
+        split: path for path in reversed(files.visible(folder)) if (split := split_named(path.stem))
+    }
     if "train" not in lists and (folder / "trainval.txt").is_file():
-        lists = {"train": folder / "trainval.txt"} | {split: path for split, path in lists.items() if split == "test"}
+        lists = {"train": folder / "trainval.txt"} | {
+            split: path for split, path in lists.items() if split == "test"
+        }
     return lists
 
 
@@ -227,15 +276,22 @@ def _read_voc(path: Path) -> dict[str, Any]:
             root = ElementTree.fromstring(files.read_text(path).lstrip())
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(f"{path}: not valid XML ({error})") from None
-    width, height = (to_number(root.findtext(f"size/{side}") or 0, f"{path}, size") for side in ("width", "height"))
+    width, height = (
+        to_number(root.findtext(f"size/{side}") or 0, f"{path}, size")
+        for side in ("width", "height")
+    )
     boxes = defaultdict(list)
     for number, entry in enumerate(root.findall("object"), 1):
         where = f"{path}, object {number}"
         box = [
-            to_number(entry.findtext(f"bndbox/{tag}"), f"{where}, {tag}") for tag in ("xmin", "ymin", "xmax", "ymax")
+            to_number(entry.findtext(f"bndbox/{tag}"), f"{where}, {tag}")
+            for tag in ("xmin", "ymin", "xmax", "ymax")
         ]
         boxes[(entry.findtext("name") or "").strip()].append(box)
-    return {"size": (int(width), int(height)) if 0 < width * height < np.inf else None, "boxes": boxes}
+    return {
+        "size": (int(width), int(height)) if 0 < width * height < np.inf else None,
+        "boxes": boxes,
+    }
 
 
 def _read_carpk(path: Path) -> dict[str, Any]:
@@ -255,7 +311,9 @@ def _read_dots(label: Path) -> dict[str, Any]:
     dots = open_image(label)
     brightness = np.asarray(dots).max(-1)
     # JPEG leaves faint noise around a dot, while a lossless mask may mark dots with 1.
-    marked = brightness > (128 if label.suffix.lower() in (".jpg", ".jpeg") else brightness.max() // 2)
+    marked = brightness > (
+        128 if label.suffix.lower() in (".jpg", ".jpeg") else brightness.max() // 2
+    )
     if marked.mean() > 0.5:
         raise UserError(f"{label}: expected bright dots on black, but most of it is bright")
     blobs, count = ndimage.label(marked, np.ones((3, 3)))
@@ -273,7 +331,11 @@ def _is_coco(path: Path) -> bool:
 
 def _read_coco_folder(root: Path, labels: Path | None) -> Splits:
     candidates = [
-        p for folder in (root, labels) if folder for p in files.visible(folder) if p.suffix.lower() == ".json"
+        p
+        for folder in (root, labels)
+        if folder
+        for p in files.visible(folder)
+        if p.suffix.lower() == ".json"
     ]
     # The official download keeps captions and key points beside the instances.
     candidates = [path for path in candidates if path.name.startswith("instances")] or candidates
@@ -299,14 +361,22 @@ def _read_coco(path: Path, root: Path) -> list[_Boxed]:
     try:
         names = {entry["id"]: str(entry["name"]) for entry in content.get("categories", [])}
         subset = path.stem.removeprefix("instances_")  # instances_val2017.json -> val2017/
-        folders = [base / inner for base in (root, root.parent) for inner in (subset, f"images/{subset}", "images", "")]
+        folders = [
+            base / inner
+            for base in (root, root.parent)
+            for inner in (subset, f"images/{subset}", "images", "")
+        ]
         listed = [entry["file_name"].replace("\\", "/") for entry in content["images"]]
-        folder = max(folders, key=lambda folder: sum((folder / name).is_file() for name in listed[:20]))
+        folder = max(
+            folders, key=lambda folder: sum((folder / name).is_file() for name in listed[:20])
+        )
         pictures = {}
         for index, (entry, name) in enumerate(zip(content["images"], listed, strict=True)):
             place = f"images[{index}]"
             size = (int(entry["width"]), int(entry["height"])) if entry.get("width") else None
-            pictures[entry["id"]] = _Boxed(name, folder / name, f"{path}, image {entry['id']} ({name})", size=size)
+            pictures[entry["id"]] = _Boxed(
+                name, folder / name, f"{path}, image {entry['id']} ({name})", size=size
+            )
         crowds = 0
         for index, entry in enumerate(content["annotations"]):
             place = f"annotations[{index}]"
@@ -333,13 +403,19 @@ def _read_rows(rows: Iterable[Row]) -> Splits:
         first = group[0]
         has_points = bool(first.values.keys() & {"points", "x"})
         if not has_points and not first.values.keys() & {"boxes", "x1"}:
-            raise UserError(f"{first.where}: no `points`, `boxes`, `x, y` or `x1, y1, x2, y2` columns")
+            raise UserError(
+                f"{first.where}: no `points`, `boxes`, `x, y` or `x1, y1, x2, y2` columns"
+            )
         where = first.where if len(group) == 1 else f"{first.where} and the later rows of {name}"
         boxed = _Boxed(name, first.image, where)
         try:
             if has_points:
                 points = np.concatenate([_shapes(row, "points", ("x", "y")) for row in group])
-                splits[split].append(Scene(name, first.image, where, points, np.concatenate([*map(row_boxes, group)])))
+                splits[split].append(
+                    Scene(
+                        name, first.image, where, points, np.concatenate([*map(row_boxes, group)])
+                    )
+                )
                 continue
             for row in group:
                 for box in row_boxes(row).tolist():
@@ -373,11 +449,16 @@ def _choose_category(
     totals: Counter[str] = Counter()
     for item in (item for items in splits.values() for item in items if isinstance(item, _Boxed)):
         totals.update({label: len(boxes) for label, boxes in item.boxes.items()})
-    listing = ", ".join(f"{label or 'unnamed'} {count}" for label, count in totals.most_common(20)) or "none"
+    listing = (
+        ", ".join(f"{label or 'unnamed'} {count}" for label, count in totals.most_common(20))
+        or "none"
+    )
     if category is None and trained_on and trained_on in (*totals, "all", "each"):
         category = trained_on
     elif category is None and len(totals) > 1:
-        raise UserError(f"{source} has several classes ({listing}); choose with --category NAME, all or each")
+        raise UserError(
+            f"{source} has several classes ({listing}); choose with --category NAME, all or each"
+        )
     elif category is None or (category == "commonest" and category not in totals):
         category = totals.most_common(1)[0][0] if totals else ""
     elif category not in (*totals, "all", "each"):
@@ -388,14 +469,27 @@ def _choose_category(
             yield item
             return
         for label in (list(item.boxes) or [""]) if category == "each" else [category]:
-            chosen = [box for name, boxes in item.boxes.items() if label in (name, "all") for box in boxes]
+            chosen = [
+                box for name, boxes in item.boxes.items() if label in (name, "all") for box in boxes
+            ]
             where = f"{item.where}, class {label}" if len(totals) > 1 else item.where
             try:
                 boxes, problem = to_array(chosen, 4, where, "boxes"), item.problem
             except UserError as error:
                 boxes, problem = np.zeros((0, 4)), str(error)
             yield Scene(
-                item.name, item.image, where, centres(boxes), boxes, label, item.size, problem, official=item.official
+                item.name,
+                item.image,
+                where,
+                centres(boxes),
+                boxes,
+                label,
+                item.size,
+                problem,
+                official=item.official,
             )
 
-    return {split: [scene for item in items for scene in scenes(item)] for split, items in splits.items()}
+    return {
+        split: [scene for item in items for scene in scenes(item)]
+        for split, items in splits.items()
+    }

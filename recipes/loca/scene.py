@@ -23,10 +23,16 @@ class Scene:
     name: str
     image: ImageSource
     where: str  # the labels' file and their place in it
-    points: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # [N, 2] as x, y: one for each object
-    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))  # [K, 4] as x1, y1, x2, y2: the exemplars
+    points: np.ndarray = field(
+        default_factory=lambda: np.zeros((0, 2))
+    )  # [N, 2] as x, y: one for each object
+    boxes: np.ndarray = field(
+        default_factory=lambda: np.zeros((0, 4))
+    )  # [K, 4] as x1, y1, x2, y2: the exemplars
     category: str = ""
-    size: tuple[int, int] | None = None  # width, height: as the labels state it, and once checked, as it is
+    size: tuple[int, int] | None = (
+        None  # width, height: as the labels state it, and once checked, as it is
+    )
     problem: str | None = None  # met while reading; it matters only if this scene is used
     checksum: str = ""  # of the picture and the labels, once checked
     official: bool = False  # from a benchmark's own split
@@ -42,7 +48,9 @@ def to_array(values: Any, columns: int, where: str, what: str) -> np.ndarray:
             return array
     except (TypeError, ValueError, OverflowError):
         pass
-    raise UserError(f"{where}: {what} must be a list of {'[x, y]' if columns == 2 else '[x1, y1, x2, y2]'} numbers")
+    raise UserError(
+        f"{where}: {what} must be a list of {'[x, y]' if columns == 2 else '[x1, y1, x2, y2]'} numbers"
+    )
 
 
 def centres(boxes: np.ndarray) -> np.ndarray:
@@ -61,7 +69,9 @@ def check_each(scenes: Sequence[Scene]) -> list[Scene | UserError]:
         return [scene.image, labels, scene.points.tobytes(), scene.boxes.tobytes()]
 
     return [
-        found if isinstance(found, UserError) else dataclasses.replace(scene, size=tuple(found[0]), checksum=found[1])
+        found
+        if isinstance(found, UserError)
+        else dataclasses.replace(scene, size=tuple(found[0]), checksum=found[1])
         for scene, found in zip(scenes, inspect_all(scenes, inspect, "scene 1", about), strict=True)
     ]
 
@@ -74,10 +84,14 @@ def check(scene: Scene) -> Scene:
         content = read_source(scene.image)
         width, height = size = open_image(scene.image, content).size
     except UserError as error:
-        raise UserError(str(error) if scene.where == str(scene.image) else f"{error}; named by {scene.where}") from None
+        raise UserError(
+            str(error) if scene.where == str(scene.image) else f"{error}; named by {scene.where}"
+        ) from None
     if scene.size not in (None, size):
         cause = "; were they drawn before its EXIF rotation?" if scene.size == size[::-1] else ""
-        raise UserError(f"{scene.where}: labels are for a picture of {scene.size}, but {scene.image} is {size}{cause}")
+        raise UserError(
+            f"{scene.where}: labels are for a picture of {scene.size}, but {scene.image} is {size}{cause}"
+        )
     limits = np.array(size)
     for what, shapes in {"box": scene.boxes, "point": scene.points}.items():
         corners = shapes.reshape(len(shapes), shapes.shape[1] // 2, 2)

@@ -23,7 +23,9 @@ def resize(image: Image.Image, boxes: np.ndarray, size: int) -> tuple[Tensor, Te
     scale = np.array([size / image.width, size / image.height] * 2)
     # A huge image goes channel by channel, as its floats would take gigabytes.
     parts = map(image.getchannel, range(3)) if image.width * image.height > 20_000_000 else [image]
-    stretched = torch.cat([_stretch(v2.functional.pil_to_tensor(part).float().div_(255), size) for part in parts])
+    stretched = torch.cat(
+        [_stretch(v2.functional.pil_to_tensor(part).float().div_(255), size) for part in parts]
+    )
     return stretched, torch.from_numpy(boxes * scale).float()
 
 
@@ -31,14 +33,18 @@ def normalise(image: Tensor) -> Tensor:
     return colour.normalise(image)
 
 
-def density_map(points: np.ndarray, object_size: Sequence[float], image_size: tuple[int, int], size: int) -> Tensor:
+def density_map(
+    points: np.ndarray, object_size: Sequence[float], image_size: tuple[int, int], size: int
+) -> Tensor:
     """Return a target [1, size, size] that sums to the number of points [N, 2]. Both sizes are (width, height)."""
     scale = size / np.array(image_size)
     columns, rows = np.clip(points * scale, 0, size - 1).astype(int).T
     dots = np.zeros((size, size), np.float32)
     np.add.at(dots, (rows, columns), 1)
     # SciPy's border repeats the edge pixel, which keeps the mass of objects near it.
-    return torch.from_numpy(gaussian_filter(dots, (np.asarray(object_size) * scale / 8)[::-1]))[None]
+    return torch.from_numpy(gaussian_filter(dots, (np.asarray(object_size) * scale / 8)[::-1]))[
+        None
+    ]
 
 
 @dataclass(frozen=True)
@@ -55,17 +61,24 @@ class Layout:
     def arrange(self, copies: Sequence[Tensor], density: Tensor) -> tuple[Tensor, Tensor]:
         """Return the picture [3, S, S] from a copy for each of `flipped`, and its density [1, S, S]."""
         if self.tiles is None:
-            return (copies[0].flip(-1), density.flip(-1)) if self.flipped[0] else (copies[0], density)
+            return (
+                (copies[0].flip(-1), density.flip(-1)) if self.flipped[0] else (copies[0], density)
+            )
         size, (tile_x, tile_y) = density.shape[-1], self.tiles
 
         def mosaic(parts: Sequence[Tensor]) -> Tensor:
-            a, b, c, d = (part.flip(-1) if flip else part for part, flip in zip(parts, self.flipped, strict=True))
+            a, b, c, d = (
+                part.flip(-1) if flip else part
+                for part, flip in zip(parts, self.flipped, strict=True)
+            )
             whole = torch.cat([torch.cat([a, b], 2), torch.cat([c, d], 2)], 1)
             return whole[:, : int(size * tile_y), : int(size * tile_x)]
 
         cropped = mosaic([density] * 4)
         shrunk = _stretch(cropped, size)
-        return _stretch(mosaic(copies), size), shrunk * (cropped.sum() / shrunk.sum().clamp(min=1e-20))
+        return _stretch(mosaic(copies), size), shrunk * (
+            cropped.sum() / shrunk.sum().clamp(min=1e-20)
+        )
 
 
 def draw(tiling: float, jitter: float, flip: float = 0.5) -> tuple[Layout, Tensor]:
@@ -74,14 +87,21 @@ def draw(tiling: float, jitter: float, flip: float = 0.5) -> tuple[Layout, Tenso
         layout = Layout((torch.rand(4) < flip).tolist(), tuple((1 + torch.rand(2)).tolist()))
     else:
         layout = Layout([bool(torch.rand(()) < flip)])
-    draws = [colour.draw_jitter(_JITTER) if torch.rand(()) < jitter else colour.jitter_of() for _ in layout.flipped]
+    draws = [
+        colour.draw_jitter(_JITTER) if torch.rand(()) < jitter else colour.jitter_of()
+        for _ in layout.flipped
+    ]
     return layout, torch.stack(draws)
 
 
-def augment_batch(images: Tensor, densities: Tensor, layouts: list[Layout], colours: Tensor) -> tuple[Tensor, Tensor]:
+def augment_batch(
+    images: Tensor, densities: Tensor, layouts: list[Layout], colours: Tensor
+) -> tuple[Tensor, Tensor]:
     """Carry out the draws of images [B, 3, S, S] in 0..1 and densities [B, 1, S, S]. `colours` are joined."""
     counts = [len(layout.flipped) for layout in layouts]
-    copies = torch.cat([image.expand(count, -1, -1, -1) for image, count in zip(images, counts, strict=True)])
+    copies = torch.cat(
+        [image.expand(count, -1, -1, -1) for image, count in zip(images, counts, strict=True)]
+    )
     parts = [part.unbind() for part in colour.jitter(copies, colours).split(counts)]
     pictures, targets = zip(*map(Layout.arrange, layouts, parts, densities), strict=True)
     return torch.stack(pictures), torch.stack(targets)
@@ -97,7 +117,12 @@ def augment(
 
 
 def tile(
-    copies: list[Tensor], density: Tensor, boxes: Tensor, flipped: list[bool], tile_x: float, tile_y: float
+    copies: list[Tensor],
+    density: Tensor,
+    boxes: Tensor,
+    flipped: list[bool],
+    tile_x: float,
+    tile_y: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Shrink the top-left tile_x by tile_y pictures of a 2x2 mosaic to one picture. Its lists run row by row."""
     layout = Layout(flipped, (tile_x, tile_y))
@@ -106,7 +131,9 @@ def tile(
 
 def _stretch(maps: Tensor, size: int) -> Tensor:
     # Released weights depend on the square stretch, without aligned corners and without antialiasing.
-    return F.interpolate(maps[None], (size, size), mode="bilinear", align_corners=False, antialias=False)[0]
+    return F.interpolate(
+        maps[None], (size, size), mode="bilinear", align_corners=False, antialias=False
+    )[0]
 
 
 def _mirror(boxes: Tensor, width: int) -> Tensor:

@@ -28,23 +28,34 @@ def find_reader(root: Path) -> Callable[[Path, Lists], Splits] | None:
         "leftImg8bit": _cityscapes,
         "*.h5": _nyu,
         "Gridlaserdata": _make3d,
-        **dict.fromkeys(("disp2.p?[gm]", "*/disp2.p?[gm]", "disp0*.pfm", "*/disp0*.pfm"), _middlebury),
+        **dict.fromkeys(
+            ("disp2.p?[gm]", "*/disp2.p?[gm]", "disp0*.pfm", "*/disp0*.pfm"), _middlebury
+        ),
     }
     return next((reader for pattern, reader in marks.items() if any(root.glob(pattern))), None)
 
 
-def _entries(lists: Lists, found: Iterable[Path], line_of: Callable[[Path], str]) -> dict[str, list[tuple[str, str]]]:
+def _entries(
+    lists: Lists, found: Iterable[Path], line_of: Callable[[Path], str]
+) -> dict[str, list[tuple[str, str]]]:
     """Return the lists' lines by split. Without lists, all that was found is the test split."""
     visible = sorted(path for path in found if not path.name.startswith("."))
-    return {s: read_list(path) for s, path in lists.items()} or {"test": [(str(p), line_of(p)) for p in visible]}
+    return {s: read_list(path) for s, path in lists.items()} or {
+        "test": [(str(p), line_of(p)) for p in visible]
+    }
 
 
 def _kitti2015(root: Path, lists: Lists) -> Splits:
     def frame(where: str, line: str) -> Frame:
-        left, right, truth = (root / "training" / part / f"{line}.png" for part in ("image_2", "image_3", "disp_occ_0"))
+        left, right, truth = (
+            root / "training" / part / f"{line}.png"
+            for part in ("image_2", "image_3", "disp_occ_0")
+        )
         camera = kitti_camera(picture_size(left)) if left.is_file() else None
         disparity = Truth(truth, read_depth_file, is_disparity=True, focal_baseline=0.54 * 721.54)
-        return Frame(line, where, left, camera, right, truth=disparity, protocol="kitti2015", sequence=line)
+        return Frame(
+            line, where, left, camera, right, truth=disparity, protocol="kitti2015", sequence=line
+        )
 
     entries = _entries(lists, root.glob("training/disp_occ_0/*.png"), lambda path: path.stem)
     return {split: [frame(*entry) for entry in lines] for split, lines in entries.items()}
@@ -57,10 +68,14 @@ def _cityscapes(root: Path, lists: Lists) -> Splits:
 
         calibration = files.read_json(path := sibling("camera", ".json"))
         try:
-            fx, fy, cx, cy = (float(calibration["intrinsic"][key]) for key in ("fx", "fy", "u0", "v0"))
+            fx, fy, cx, cy = (
+                float(calibration["intrinsic"][key]) for key in ("fx", "fy", "u0", "v0")
+            )
             baseline = float(calibration["extrinsic"]["baseline"])
         except (KeyError, TypeError, ValueError):
-            raise UserError(f"{path}: needs intrinsic.fx, fy, u0 and v0, and extrinsic.baseline") from None
+            raise UserError(
+                f"{path}: needs intrinsic.fx, fy, u0 and v0, and extrinsic.baseline"
+            ) from None
         reader = functools.partial(_cityscapes_depth, focal_baseline=fx * baseline)
         truth = Truth(sibling("disparity"), reader, also_from=(path,))
         if number is not None and (root / "gt_depths").is_dir():
@@ -87,7 +102,9 @@ def _cityscapes(root: Path, lists: Lists) -> Splits:
         # These maps are numbered by a list's lines, and another order would score against the wrong ones.
         del entries["test"]
     return {
-        split: [frame(*entry, number if split == "test" else None) for number, entry in enumerate(lines)]
+        split: [
+            frame(*entry, number if split == "test" else None) for number, entry in enumerate(lines)
+        ]
         for split, lines in entries.items()
     }
 
@@ -122,7 +139,9 @@ def _nyu_array(path: Path, key: str) -> np.ndarray:
         with h5py.File(path) as file:
             return np.asarray(file[key][..., 44:471, 40:601])
     except (OSError, KeyError, ValueError) as error:
-        raise UserError(f"{path}: not an HDF5 file with `rgb` and `depth` ({first_line(error)})") from None
+        raise UserError(
+            f"{path}: not an HDF5 file with `rgb` and `depth` ({first_line(error)})"
+        ) from None
 
 
 def _nyu_picture(path: Path) -> Image.Image:
@@ -134,9 +153,19 @@ def _make3d(root: Path, lists: Lists) -> Splits:
         image = root / "Test134" / f"img-{line}.jpg"
         truth = Truth(root / "Gridlaserdata" / f"depth_sph_corr-{line}.mat", _make3d_depth)
         nearest = Image.Resampling.NEAREST
-        return Frame(image.name, where, image, truth=truth, protocol="make3d", open=_make3d_picture, resample=nearest)
+        return Frame(
+            image.name,
+            where,
+            image,
+            truth=truth,
+            protocol="make3d",
+            open=_make3d_picture,
+            resample=nearest,
+        )
 
-    entries = _entries(lists, root.glob("Test134/img-*.jpg"), lambda path: path.stem.removeprefix("img-"))
+    entries = _entries(
+        lists, root.glob("Test134/img-*.jpg"), lambda path: path.stem.removeprefix("img-")
+    )
     return {split: [frame(*entry) for entry in lines] for split, lines in entries.items()}
 
 
@@ -158,15 +187,30 @@ def _middlebury(root: Path, lists: Lists) -> Splits:
     def frame(where: str, line: str) -> Frame:
         scene = root / line
         if old := next(scene.glob("disp2.p?[gm]"), None):
-            left, right = (scene / f"im{view}{'.png' if old.suffix == '.png' else '.ppm'}" for view in (2, 6))
+            left, right = (
+                scene / f"im{view}{'.png' if old.suffix == '.png' else '.ppm'}" for view in (2, 6)
+            )
             truth = Truth(old, _middlebury2003_disparity, is_disparity=True)
         else:
             left, right = scene / "im0.png", scene / "im1.png"
-            truth = Truth(scene / ("disp0GT.pfm" if (scene / "disp0GT.pfm").is_file() else "disp0.pfm"), _pfm, True)
-        return Frame(scene.resolve().name, where, left, other=right, truth=truth, protocol="middlebury")
+            truth = Truth(
+                scene / ("disp0GT.pfm" if (scene / "disp0GT.pfm").is_file() else "disp0.pfm"),
+                _pfm,
+                True,
+            )
+        return Frame(
+            scene.resolve().name, where, left, other=right, truth=truth, protocol="middlebury"
+        )
 
-    maps = [p for pattern in ("disp*", "*/disp*") for p in root.glob(pattern) if re.match(r"disp(2|0|0GT)\.", p.name)]
-    entries = _entries(lists, {path.parent for path in maps}, lambda path: str(path.relative_to(root)))
+    maps = [
+        p
+        for pattern in ("disp*", "*/disp*")
+        for p in root.glob(pattern)
+        if re.match(r"disp(2|0|0GT)\.", p.name)
+    ]
+    entries = _entries(
+        lists, {path.parent for path in maps}, lambda path: str(path.relative_to(root))
+    )
     return {split: [frame(*entry) for entry in lines] for split, lines in entries.items()}
 
 

@@ -31,14 +31,32 @@ class Camera:
 
     @classmethod
     def from_pixels(
-        cls, fx: float, fy: float, cx: float, cy: float, size: tuple[float, float], baseline: float | None
+        cls,
+        fx: float,
+        fy: float,
+        cx: float,
+        cy: float,
+        size: tuple[float, float],
+        baseline: float | None,
     ) -> Camera:
         """`size` is (width, height)."""
-        return cls(float(fx / size[0]), float(fy / size[1]), float(cx / size[0]), float(cy / size[1]), baseline)
+        return cls(
+            float(fx / size[0]),
+            float(fy / size[1]),
+            float(cx / size[0]),
+            float(cy / size[1]),
+            baseline,
+        )
 
     def matrix(self, height: int, width: int) -> Tensor:
         """Return K [3, 3] in pixels of a picture of that size."""
-        return torch.tensor([[self.fx * width, 0, self.cx * width], [0, self.fy * height, self.cy * height], [0, 0, 1]])
+        return torch.tensor(
+            [
+                [self.fx * width, 0, self.cx * width],
+                [0, self.fy * height, self.cy * height],
+                [0, 0, 1],
+            ]
+        )
 
 
 def kitti_camera(size: tuple[float, float] = (1242, 375), baseline: float = 0.54) -> Camera:
@@ -62,7 +80,9 @@ def read_camera(path: Path, size: tuple[int, int]) -> Camera:
     if "fx" not in values:
         raise UserError(f"{path}: has no `fx`, the focal length in pixels")
     if ("width" in values) != ("height" in values):
-        raise UserError(f"{path}: give both `width` and `height` of the calibrated picture, or neither")
+        raise UserError(
+            f"{path}: give both `width` and `height` of the calibrated picture, or neither"
+        )
     width, height = values.get("width", size[0]), values.get("height", size[1])
     fx, fy, baseline = values["fx"], values.get("fy", values["fx"]), values.get("baseline")
     cx, cy = values.get("cx", (width - 1) / 2), values.get("cy", (height - 1) / 2)
@@ -73,10 +93,14 @@ def read_camera(path: Path, size: tuple[int, int]) -> Camera:
         ),
         f"fx {fx:g} means a {view:.0f} degree view over {width:g} pixels; give it in pixels, "
         "not in millimetres or as a share of the width": 3 <= view <= 150,
-        f"fx {fx:g} and fy {fy:g} differ more than twofold; give both in pixels": 0.5 <= fy / fx <= 2,
+        f"fx {fx:g} and fy {fy:g} differ more than twofold; give both in pixels": 0.5
+        <= fy / fx
+        <= 2,
         f"the centre ({cx:g}, {cy:g}) is not well inside {width:g}x{height:g} pixels; give it in pixels, "
-        "with the `width` and `height` that it was measured at": 0.1 < cx / width < 0.9 and 0.1 < cy / height < 0.9,
-        f"a baseline of {baseline} m is implausible; give it in metres": baseline is None or 0.001 <= baseline <= 5,
+        "with the `width` and `height` that it was measured at": 0.1 < cx / width < 0.9
+        and 0.1 < cy / height < 0.9,
+        f"a baseline of {baseline} m is implausible; give it in metres": baseline is None
+        or 0.001 <= baseline <= 5,
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
         raise UserError(f"{path}: {broken[0]}")
@@ -85,16 +109,25 @@ def read_camera(path: Path, size: tuple[int, int]) -> Camera:
 
 def _read_entries(path: Path) -> dict[str, float]:
     # YAML reads JSON too; `fx = 500` and `fx:500` are how people type such a file.
-    text = re.sub(r"(?m)^ *(\w+) *[=:] *", r"\1: ", re.sub(r"[^\S\n]", " ", files.read_text(path, _MOST_BYTES)))
+    text = re.sub(
+        r"(?m)^ *(\w+) *[=:] *",
+        r"\1: ",
+        re.sub(r"[^\S\n]", " ", files.read_text(path, _MOST_BYTES)),
+    )
     try:
         document = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        place, cause = f", line {mark.line + 1}" if mark else "", getattr(error, "problem", first_line(error))
+        place, cause = (
+            f", line {mark.line + 1}" if mark else "",
+            getattr(error, "problem", first_line(error)),
+        )
         raise UserError(f"{path}{place}: expected lines such as `fx: 720.5` ({cause})") from None
     except RecursionError:
         raise UserError(f"{path}: nested too deeply; expected lines such as `fx: 720.5`") from None
-    if not isinstance(document, yaml.MappingNode) or not all(isinstance(key.value, str) for key, _ in document.value):
+    if not isinstance(document, yaml.MappingNode) or not all(
+        isinstance(key.value, str) for key, _ in document.value
+    ):
         raise UserError(f"{path}: expected lines such as `fx: 720.5`")
     values: dict[str, float] = {}
     for key, node in document.value:
@@ -109,7 +142,9 @@ def _read_entries(path: Path) -> dict[str, float]:
             values[name] = float(node.value)
         except (TypeError, ValueError):
             found = f"`{node.value}`" if isinstance(node.value, str) else "a list or a mapping"
-            raise UserError(f"{where}: {name} is {found}; write a number with a decimal point and no unit") from None
+            raise UserError(
+                f"{where}: {name} is {found}; write a number with a decimal point and no unit"
+            ) from None
         if not 0 < values[name] < math.inf:
             raise UserError(f"{where}: {name} must be above 0, but is {node.value}")
     return values

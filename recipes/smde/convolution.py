@@ -14,24 +14,36 @@ from common.nn.convolution import Conv, convolve, has_cpu_route, is_plain, weigh
 
 class Conv3x3(Conv):
     def __init__(
-        self, inputs: int, outputs: int, bias: bool = True, padding: Literal["reflect", "zeros"] = "reflect"
+        self,
+        inputs: int,
+        outputs: int,
+        bias: bool = True,
+        padding: Literal["reflect", "zeros"] = "reflect",
     ) -> None:
         super().__init__(inputs, outputs, 3, padding=1, padding_mode=padding, bias=bias)
 
-    def forward(self, input: Tensor, size: Sequence[int] | None = None, skip: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, size: Sequence[int] | None = None, skip: Tensor | None = None
+    ) -> Tensor:
         """[B, inputs, H, W] -> [B, outputs, H, W].
 
         With `size`, the input is first enlarged to that by repeating pixels, and `skip` joins it as further channels.
         """
         if size is None:
             return super().forward(input)
-        if tuple(size) != (2 * input.shape[2], 2 * input.shape[3]) or self.padding_mode != "reflect" or is_plain():
+        if (
+            tuple(size) != (2 * input.shape[2], 2 * input.shape[3])
+            or self.padding_mode != "reflect"
+            or is_plain()
+        ):
             enlarged = F.interpolate(input, tuple(size))
             return super().forward(enlarged if skip is None else torch.cat([enlarged, skip], 1))
         if skip is None:
             return _convolve_doubled(input, self.weight, self.bias)
         own, skipped = self.weight.split([input.shape[1], skip.shape[1]], 1)
-        return _convolve_doubled(input, own, None).add_(convolve(skip, skipped, self.bias, 1, reflect=True))
+        return _convolve_doubled(input, own, None).add_(
+            convolve(skip, skipped, self.bias, 1, reflect=True)
+        )
 
 
 def _convolve_doubled(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -59,6 +71,15 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     @torch.amp.autocast("cpu", enabled=False)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (padded, kernel), gradient = ctx.saved_tensors, gradient.contiguous(memory_format=torch.channels_last)
-        by_bias = gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(0) if ctx.needs_input_grad[2] else None
-        return F.conv2d(gradient, kernel, None, 2, 3), weight_gradient(gradient, padded, kernel, 2, 3, 1), by_bias
+        (padded, kernel), gradient = (
+            ctx.saved_tensors,
+            gradient.contiguous(memory_format=torch.channels_last),
+        )
+        by_bias = (
+            gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(0) if ctx.needs_input_grad[2] else None
+        )
+        return (
+            F.conv2d(gradient, kernel, None, 2, 3),
+            weight_gradient(gradient, padded, kernel, 2, 3, 1),
+            by_bias,
+        )

@@ -21,7 +21,10 @@ def measure_cost(model: DepthModel, output: str, most_seconds: float) -> dict[st
     device = next(model.parameters()).device
     image = torch.rand(1, 3, model.config.height, model.config.width, device=device)
     used: set[nn.Module] = set()
-    hooks = [module.register_forward_pre_hook(lambda module, _: used.add(module)) for module in model.modules()]
+    hooks = [
+        module.register_forward_pre_hook(lambda module, _: used.add(module))
+        for module in model.modules()
+    ]
     # The counter misses the CPU's fused attention.
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), plainly():
         model(image, image, output)
@@ -36,10 +39,14 @@ def measure_cost(model: DepthModel, output: str, most_seconds: float) -> dict[st
     times = [run(), run()][1:]  # the first is a warm-up
     while len(times) < 1000 and sum(times) < most_seconds:
         times.append(run())
-        if len(times) >= 100 and statistics.pstdev(times[-100:]) < 0.005 * statistics.fmean(times[-100:]):
+        if len(times) >= 100 and statistics.pstdev(times[-100:]) < 0.005 * statistics.fmean(
+            times[-100:]
+        ):
             break
     return {
-        "parameters": sum(parameter.numel() for module in used for parameter in module.parameters(recurse=False)),
+        "parameters": sum(
+            parameter.numel() for module in used for parameter in module.parameters(recurse=False)
+        ),
         "multiply_adds": counter.get_total_flops() // 2,
         "frames_per_second": 1 / statistics.fmean(times[-100:]),
     }

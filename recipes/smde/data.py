@@ -40,15 +40,23 @@ def usual_camera(frames: Sequence[Frame]) -> Camera:
 
 def usual_size(frames: Sequence[Frame], camera: Camera) -> str:
     """Return WIDTHxHEIGHT of most of the checked frames from a camera, or "" if there are none."""
-    sizes = Counter(f"{frame.size[0]}x{frame.size[1]}" for frame in frames if frame.camera == camera)
+    sizes = Counter(
+        f"{frame.size[0]}x{frame.size[1]}" for frame in frames if frame.camera == camera
+    )
     return sizes.most_common(1)[0][0] if sizes else ""
 
 
 def checked(frames: Sequence[Frame], sources: Sequence[str], skip_bad: bool) -> list[Frame]:
     """Return the frames that can be warped from `sources`. The ends of a sequence serve only as neighbours."""
-    inner = [frame for frame in frames if all(getattr(frame, name) for name in sources if name != "other")]
+    inner = [
+        frame
+        for frame in frames
+        if all(getattr(frame, name) for name in sources if name != "other")
+    ]
     if not inner:
-        raise UserError(f"{frames[0].where}: learning from video needs sequences of over twice --frame_stride frames")
+        raise UserError(
+            f"{frames[0].where}: learning from video needs sequences of over twice --frame_stride frames"
+        )
     inspected = inspect_pictures(inner, sources)
 
     def check_warpable(frame: Frame) -> Frame:
@@ -56,14 +64,18 @@ def checked(frames: Sequence[Frame], sources: Sequence[str], skip_bad: bool) -> 
         if frame.camera is None:
             raise _no_camera(frame)
         if "other" in sources and frame.camera.baseline is None:
-            raise UserError(f"{frame.where}: its camera file needs `baseline`, the metres between the two cameras")
+            raise UserError(
+                f"{frame.where}: its camera file needs `baseline`, the metres between the two cameras"
+            )
         return frame
 
     return check_all(inner, check_warpable, skip_bad)
 
 
 def _no_camera(frame: Frame) -> UserError:
-    return UserError(f"{frame.where}: no camera.yaml beside or above it, and no --camera. It needs `fx`, in pixels")
+    return UserError(
+        f"{frame.where}: no camera.yaml beside or above it, and no --camera. It needs `fx`, in pixels"
+    )
 
 
 @dataclass
@@ -84,10 +96,16 @@ class TrainingSet:
     def __post_init__(self) -> None:
         self.names = [frame.name for frame in self.frames]
         self.fingerprint = digest(frame.checksum for frame in self.frames)
-        asked, needs, (height, width) = self.augmentation, self.needs, (self.config.height, self.config.width)
+        asked, needs, (height, width) = (
+            self.augmentation,
+            self.needs,
+            (self.config.height, self.config.width),
+        )
         self.cropped = bool(asked.crop_height or asked.crop_width)
         self.crop = asked.crop_height or height, asked.crop_width or width
-        fits = self.crop[0] <= int(height * asked.min_zoom) and self.crop[1] <= int(width * asked.min_zoom)
+        fits = self.crop[0] <= int(height * asked.min_zoom) and self.crop[1] <= int(
+            width * asked.min_zoom
+        )
         rules = {
             "--min_zoom must not exceed --max_zoom": asked.min_zoom <= asked.max_zoom,
             f"the crop does not fit into {height}x{width} pixels at --min_zoom {asked.min_zoom}": (
@@ -95,7 +113,8 @@ class TrainingSet:
             ),
             f"this method trains on sides that are multiples of {needs.crop_multiple} and at least "
             f"{needs.smallest_side}, not on {self.crop[0]}x{self.crop[1]}": all(
-                side % needs.crop_multiple == 0 and side >= needs.smallest_side for side in self.crop
+                side % needs.crop_multiple == 0 and side >= needs.smallest_side
+                for side in self.crop
             ),
             "--mirror swap goes only with training on stereo pairs alone": (
                 asked.mirror != "swap" or needs.sources == ("other",)
@@ -114,8 +133,12 @@ class TrainingSet:
             return set(filter(None, content_digests(list(paths))))
 
         # A validation frame next to a training frame is warped, but its own depth is never learned.
-        neighbours = digests("previous", "next") - set(FrameSplitter().all_contents(self.validation))
-        in_order = digest(frame.content for frame in self.frames)  # so that a resume notices any change
+        neighbours = digests("previous", "next") - set(
+            FrameSplitter().all_contents(self.validation)
+        )
+        in_order = digest(
+            frame.content for frame in self.frames
+        )  # so that a resume notices any change
         return [*sorted(digests("image", "other") | neighbours), in_order]
 
     def __len__(self) -> int:
@@ -132,48 +155,76 @@ class TrainingSet:
 
         height, width, top, left = config.height, config.width, 0, 0
         if self.cropped:
-            height, width, top, left = transforms.draw_crop(height, width, self.crop, (asked.min_zoom, asked.max_zoom))
+            height, width, top, left = transforms.draw_crop(
+                height, width, self.crop, (asked.min_zoom, asked.max_zoom)
+            )
         intrinsics = frame.camera.matrix(height, width)
         intrinsics[0, 2] -= left
         intrinsics[1, 2] -= top
-        views = {name: self._load(frame, path, height, width, top, left) for name, path in paths.items()}
+        views = {
+            name: self._load(frame, path, height, width, top, left) for name, path in paths.items()
+        }
         if mirrored:
-            views = {name: view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for name, view in views.items()}
+            views = {
+                name: view.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+                for name, view in views.items()
+            }
             intrinsics[0, 2] = self.crop[1] - 1 - intrinsics[0, 2]
 
-        recolour = transforms.draw_colour("jitter" if frame.always_jitter and asked.colour != "none" else asked.colour)
+        recolour = transforms.draw_colour(
+            "jitter" if frame.always_jitter and asked.colour != "none" else asked.colour
+        )
         if not self.on_device:
             views |= {f"{name}_aug": recolour(view) for name, view in views.items()}
         level = views["image"]
         for scale in range(1, self.needs.pyramid + 1):
             size = -(-level.width // 2), -(-level.height // 2)
-            level = (level if self.needs.chained_pyramid else views["image"]).resize(size, Image.Resampling.LANCZOS)
+            level = (level if self.needs.chained_pyramid else views["image"]).resize(
+                size, Image.Resampling.LANCZOS
+            )
             views[f"image_{scale}"] = level
 
         # A longer lens shows what the model's camera would see from nearer, so the model is taught that nearer depth.
         baseline = (frame.camera.baseline or 0.0) / rig_ratio(frame.camera.fx, config.camera.fx)
         numbers = {
-            "baseline": (-baseline if is_left else baseline) * config.width / width,  # and likewise for a zoom
-            "focal_baseline": frame.camera.fx * config.width * baseline,  # as in the original, this ignores the zoom
+            "baseline": (-baseline if is_left else baseline)
+            * config.width
+            / width,  # and likewise for a zoom
+            "focal_baseline": frame.camera.fx
+            * config.width
+            * baseline,  # as in the original, this ignores the zoom
             "baseline_ratio": rig_ratio(frame.camera.baseline, config.camera.baseline),
         }
         sample = {name: to_bytes(view) for name, view in views.items()} | {"intrinsics": intrinsics}
         sample |= {name: torch.tensor(value) for name, value in numbers.items()}
         return sample | ({"recolouring": recolour} if self.on_device else {})
 
-    def _load(self, frame: Frame, path: Path, height: int, width: int, top: int, left: int) -> Image.Image:
+    def _load(
+        self, frame: Frame, path: Path, height: int, width: int, top: int, left: int
+    ) -> Image.Image:
         if self.cropped:  # resample only the part that is kept
             image = self._cached(path, "whole", lambda: frame.open(path))
             x, y, (rows, columns) = image.width / width, image.height / height, self.crop
-            box = left * x, top * y, min((left + columns) * x, image.width), min((top + rows) * y, image.height)
+            box = (
+                left * x,
+                top * y,
+                min((left + columns) * x, image.width),
+                min((top + rows) * y, image.height),
+            )
             return image.resize((columns, rows), frame.resample, box)
-        return self._cached(path, f"{height}x{width}", lambda: frame.open(path).resize((width, height), frame.resample))
+        return self._cached(
+            path,
+            f"{height}x{width}",
+            lambda: frame.open(path).resize((width, height), frame.resample),
+        )
 
     def _cached(self, path: Path, form: str, make: Callable[[], Image.Image]) -> Image.Image:
         if self.cache is None:
             return make()
         key = f"{path.resolve()} {form}"
-        return Image.fromarray(ArrayCache(self.cache).get(key, stamp([path]), lambda: np.asarray(make())))
+        return Image.fromarray(
+            ArrayCache(self.cache).get(key, stamp([path]), lambda: np.asarray(make()))
+        )
 
 
 @dataclass
@@ -198,17 +249,23 @@ class EvaluationSet:
         sample: dict[str, Any] = {"index": index}
         for name in ("image", *self.sources):
             image = frame.open(getattr(frame, name))
-            if frame.resample == Image.Resampling.NEAREST:  # the benchmarks' kind, without Pillow's half-pixel shift
+            if (
+                frame.resample == Image.Resampling.NEAREST
+            ):  # the benchmarks' kind, without Pillow's half-pixel shift
                 sample[name] = F.interpolate(to_bytes(image)[None], self.size)[0]
             else:
                 sample[name] = to_bytes(image.resize((width, height), frame.resample))
             del image  # a large one should be gone before the next is decoded
         return sample | {
-            "truth": torch.from_numpy(frame.truth.read()) if self.labelled and frame.truth else torch.zeros(0)
+            "truth": torch.from_numpy(frame.truth.read())
+            if self.labelled and frame.truth
+            else torch.zeros(0)
         }
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """Stack an `EvaluationSet`'s samples. `truth` stays a list, because its size varies."""
-    batch: dict[str, Any] = default_collate([{k: v for k, v in s.items() if k != "truth"} for s in samples])
+    batch: dict[str, Any] = default_collate(
+        [{k: v for k, v in s.items() if k != "truth"} for s in samples]
+    )
     return batch | {"truth": [sample["truth"] for sample in samples]}

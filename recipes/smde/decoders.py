@@ -17,9 +17,14 @@ from .geometry import move
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, norm: bool = False) -> None:
         super().__init__()
-        self.conv, self.norm = Conv3x3(inputs, outputs), nn.BatchNorm2d(outputs) if norm else nn.Identity()
+        self.conv, self.norm = (
+            Conv3x3(inputs, outputs),
+            nn.BatchNorm2d(outputs) if norm else nn.Identity(),
+        )
 
-    def forward(self, values: Tensor, size: Sequence[int] | None = None, skip: Tensor | None = None) -> Tensor:
+    def forward(
+        self, values: Tensor, size: Sequence[int] | None = None, skip: Tensor | None = None
+    ) -> Tensor:
         """With `size`, enlarge `values` to it first, and join `skip` to them."""
         return F.elu_(self.norm(self.conv(values, size, skip)))
 
@@ -31,7 +36,9 @@ class SkipDecoder(nn.Module):
         super().__init__()
         inputs, extra = [*widths[1:], skips[-1]], [0, *skips[:-1]]
         self.entries = nn.ModuleList(Block(a, b) for a, b in zip(inputs, widths, strict=True))
-        self.exits = nn.ModuleList(Block(width + skip, width) for width, skip in zip(widths, extra, strict=True))
+        self.exits = nn.ModuleList(
+            Block(width + skip, width) for width, skip in zip(widths, extra, strict=True)
+        )
         self.heads = nn.ModuleList(Conv3x3(width, 1) for width in widths[:scales])
 
     def forward(self, features: list[Tensor], size: Sequence[int], scales: int) -> list[Tensor]:
@@ -39,7 +46,9 @@ class SkipDecoder(nn.Module):
         values, sigmoids = features[-1], []
         for level in reversed(range(len(self.entries))):
             skip = features[level - 1] if level else None
-            values = self.exits[level](self.entries[level](values), size if skip is None else skip.shape[-2:], skip)
+            values = self.exits[level](
+                self.entries[level](values), size if skip is None else skip.shape[-2:], skip
+            )
             if level < scales:
                 sigmoids.append(self.heads[level](values).float().sigmoid())
         return sigmoids[::-1]
@@ -48,7 +57,9 @@ class SkipDecoder(nn.Module):
 def _offset_head(width: int) -> nn.Sequential:
     last = Conv3x3(width, 2, bias=False)
     nn.init.zeros_(last.weight)
-    return nn.Sequential(Conv(2 * width, width, 1, bias=False), nn.BatchNorm2d(width), nn.ELU(inplace=True), last)
+    return nn.Sequential(
+        Conv(2 * width, width, 1, bias=False), nn.BatchNorm2d(width), nn.ELU(inplace=True), last
+    )
 
 
 class FusionLevel(nn.Module):
@@ -61,7 +72,9 @@ class FusionLevel(nn.Module):
         super().__init__()
         self.sdfa_style = style == "sdfa_net"
         self.entry, self.skip = Block(inputs, width), Block(skip, width, norm=self.sdfa_style)
-        self.up_offset, self.raw_offset, self.distilled_offset = (_offset_head(width) for _ in range(3))
+        self.up_offset, self.raw_offset, self.distilled_offset = (
+            _offset_head(width) for _ in range(3)
+        )
         self.exit = Block(width, width)
 
     def forward(self, values: Tensor, skip: Tensor, distilled: bool) -> tuple[Tensor, Tensor]:
@@ -81,12 +94,19 @@ class FusionLevel(nn.Module):
 class FusionDecoder(nn.Module):
     """Three fusion levels and a plain one, with a raw and a distilled branch. `widths` run from coarse to fine."""
 
-    def __init__(self, skips: Sequence[int], widths: Sequence[int], outputs: int, style: str) -> None:
+    def __init__(
+        self, skips: Sequence[int], widths: Sequence[int], outputs: int, style: str
+    ) -> None:
         super().__init__()
         inputs = [skips[-1], *widths]
-        self.levels = nn.ModuleList(FusionLevel(inputs[k], skips[-2 - k], widths[k], style) for k in range(3))
+        self.levels = nn.ModuleList(
+            FusionLevel(inputs[k], skips[-2 - k], widths[k], style) for k in range(3)
+        )
         self.entry, self.exit = Block(widths[2], widths[3]), Block(widths[3], widths[3])
-        self.raw_head, self.distilled_head = Conv3x3(widths[3], outputs), Conv3x3(widths[3], outputs)
+        self.raw_head, self.distilled_head = (
+            Conv3x3(widths[3], outputs),
+            Conv3x3(widths[3], outputs),
+        )
 
     def forward(
         self,
@@ -101,7 +121,10 @@ class FusionDecoder(nn.Module):
         """
         maps = [features[-1] for features in views]
         for index, level in enumerate(self.levels):
-            fused = [level(values, view[-2 - index], distilled) for values, view in zip(maps, views, strict=True)]
+            fused = [
+                level(values, view[-2 - index], distilled)
+                for values, view in zip(maps, views, strict=True)
+            ]
             maps = [values for values, _ in fused]
             maps = between(index, maps) if between else maps
         head = self.distilled_head if distilled else self.raw_head
@@ -110,4 +133,6 @@ class FusionDecoder(nn.Module):
     def parameter_sets(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """Return the parameters that the raw branch uses, and those of the distilled branch alone."""
         named = list(self.named_parameters())
-        return [p for name, p in named if "distilled" not in name], [p for name, p in named if "distilled" in name]
+        return [p for name, p in named if "distilled" not in name], [
+            p for name, p in named if "distilled" in name
+        ]

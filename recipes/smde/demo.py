@@ -15,8 +15,12 @@ _EYE_LEVEL = 1.5
 def generate(folder: Path, train: int, held_out: int, frames: int) -> None:
     """Write `train` scenes of `frames` pairs without depth, and `held_out` single pairs with it for val and test."""
     folder.mkdir(parents=True)
-    (folder / "camera.yaml").write_text(f"fx: {FOCAL}\ncx: {CENTRE[0]}\ncy: {CENTRE[1]}\nbaseline: {BASELINE}\n")
-    for stream, (split, count) in enumerate({"train": train, "val": held_out, "test": held_out}.items()):
+    (folder / "camera.yaml").write_text(
+        f"fx: {FOCAL}\ncx: {CENTRE[0]}\ncy: {CENTRE[1]}\nbaseline: {BASELINE}\n"
+    )
+    for stream, (split, count) in enumerate(
+        {"train": train, "val": held_out, "test": held_out}.items()
+    ):
         for index in range(count):
             scene = Scene(np.random.default_rng([stream, index]))
             for number in range(frames if split == "train" else 1):
@@ -36,29 +40,52 @@ class Scene:
 
     def __init__(self, rng: np.random.Generator) -> None:
         self.velocity = np.array([0.3, 0.2]) * rng.uniform(0.8, 1.2)
-        self.boards = [(rng.uniform(11, 18), 0.0, 100.0, 100.0)]  # distance, middle, half width, height
+        self.boards = [
+            (rng.uniform(11, 18), 0.0, 100.0, 100.0)
+        ]  # distance, middle, half width, height
         for distance in rng.uniform(3.8, 9, rng.integers(2, 5)):
             self.boards.append(
-                (distance, distance * rng.uniform(-0.7, 0.7), rng.uniform(0.5, 1), rng.uniform(1.4, 2.6))
+                (
+                    distance,
+                    distance * rng.uniform(-0.7, 0.7),
+                    rng.uniform(0.5, 1),
+                    rng.uniform(1.4, 2.6),
+                )
             )
-        floor, wall = rng.uniform(0.4, 0.6) * np.array([1, 0.9, 0.7]), rng.uniform(0.6, 0.8) * np.array([0.7, 0.85, 1])
-        self.colours = np.array([floor, wall, *(rng.permutation([0.85, 0.2, rng.random()]) for _ in self.boards[1:])])
-        layers = [gaussian_filter(rng.normal(size=(64, 64)), blur, mode="wrap") for blur in (1.2, 4)]
+        floor, wall = (
+            rng.uniform(0.4, 0.6) * np.array([1, 0.9, 0.7]),
+            rng.uniform(0.6, 0.8) * np.array([0.7, 0.85, 1]),
+        )
+        self.colours = np.array(
+            [floor, wall, *(rng.permutation([0.85, 0.2, rng.random()]) for _ in self.boards[1:])]
+        )
+        layers = [
+            gaussian_filter(rng.normal(size=(64, 64)), blur, mode="wrap") for blur in (1.2, 4)
+        ]
         self.texture = sum(layer / layer.std() for layer in layers)
 
     def render(self, x: float, z: float) -> tuple[Image.Image, np.ndarray]:
         """Return the picture and the depth [H, W] of a camera at (x, z)."""
-        right, down = np.meshgrid((np.arange(WIDTH) - CENTRE[0]) / FOCAL, (np.arange(HEIGHT) - CENTRE[1]) / FOCAL)
+        right, down = np.meshgrid(
+            (np.arange(WIDTH) - CENTRE[0]) / FOCAL, (np.arange(HEIGHT) - CENTRE[1]) / FOCAL
+        )
         depth, surface = _EYE_LEVEL / down.clip(1e-6), np.zeros((HEIGHT, WIDTH), int)
         for number, (distance, middle, half_width, height) in enumerate(self.boards, 1):
             away = distance - z
-            hit = (away < depth) & (abs(x + right * away - middle) < half_width) & (down * away > _EYE_LEVEL - height)
+            hit = (
+                (away < depth)
+                & (abs(x + right * away - middle) < half_width)
+                & (down * away > _EYE_LEVEL - height)
+            )
             depth[hit], surface[hit] = away, number
         # Far surfaces get coarser patterns, which would otherwise alias.
         grain = np.array([10, *(55 / board[0] for board in self.boards)])[surface]
         along = np.where(surface, down * depth * grain, 45 * np.log((z + depth).clip(1e-3)))
         shade = map_coordinates(
-            self.texture, [along + 17 * surface, (x + right * depth) * grain], order=1, mode="grid-wrap"
+            self.texture,
+            [along + 17 * surface, (x + right * depth) * grain],
+            order=1,
+            mode="grid-wrap",
         )
         pixels = (self.colours[surface] * (1 + 0.2 * shade[..., None])).clip(0, 1)
         return Image.fromarray(np.rint(255 * pixels).astype(np.uint8)), depth

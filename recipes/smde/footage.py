@@ -24,7 +24,9 @@ from .frame import Frame, Truth, picture_size, read_depth_file
 
 @dataclass(frozen=True)
 class Footage:
-    scratch: Path | None  # videos are unpacked here to be read in any order; without it, they are read in order
+    scratch: (
+        Path | None
+    )  # videos are unpacked here to be read in any order; without it, they are read in order
     camera: str | None = None
     frame_stride: int = 1
     skip_bad: bool = False
@@ -61,35 +63,54 @@ class Footage:
         return frames
 
     def _sequence(
-        self, left: Path, right: Path | None, root: Path, depths_in: Callable[[Path], dict[str, Path]]
+        self,
+        left: Path,
+        right: Path | None,
+        root: Path,
+        depths_in: Callable[[Path], dict[str, Path]],
     ) -> Iterator[Frame]:
         pictures = self._pictures(left)
         if not pictures:
             return
-        others = _partners(pictures, self._pictures(right), right) if right else [None] * len(pictures)
+        others = (
+            _partners(pictures, self._pictures(right), right) if right else [None] * len(pictures)
+        )
         home = left if left.is_dir() and left.name.lower() != "left" else left.parent
         depths = depths_in(home) or _depths_beside_left(home, root)
         camera, stride = self._camera(home, root, pictures), self.frame_stride
-        sequence = left.relative_to(root) if left != root else Path(left.name if left.is_file() else "")
+        sequence = (
+            left.relative_to(root) if left != root else Path(left.name if left.is_file() else "")
+        )
         gaps = _gaps(pictures)
         shared = functools.partial(Frame, sequence=sequence.as_posix(), open=self.playback)
 
         def neighbour(index: int, other: int) -> Path | None:
             if not 0 <= other < len(pictures):
                 return None
-            return next((gaps[i] for i in range(min(index, other), max(index, other)) if i in gaps), pictures[other])
+            return next(
+                (gaps[i] for i in range(min(index, other), max(index, other)) if i in gaps),
+                pictures[other],
+            )
 
         for index, (picture, other) in enumerate(zip(pictures, others, strict=True)):
-            name, where = (sequence if picture == left else sequence / picture.name).as_posix(), str(picture)
+            name, where = (
+                (sequence if picture == left else sequence / picture.name).as_posix(),
+                str(picture),
+            )
             if is_video(left):
-                name, where = f"{sequence.with_suffix('').as_posix()}_{picture.name}", f"{left}, frame {index}"
+                name, where = (
+                    f"{sequence.with_suffix('').as_posix()}_{picture.name}",
+                    f"{left}, frame {index}",
+                )
             truth = Truth(depths[picture.stem], read_depth_file) if picture.stem in depths else None
             before, after = neighbour(index, index - stride), neighbour(index, index + stride)
             yield shared(name, where, picture, camera, other, True, before, after, truth)
 
     def _pictures(self, source: Path) -> list[Path]:
         if source.is_dir():
-            return sorted(filter(is_image, files.visible(source)), key=lambda path: files.natural(path.name))
+            return sorted(
+                filter(is_image, files.visible(source)), key=lambda path: files.natural(path.name)
+            )
         if not is_video(source):
             return [source]
         if self.scratch is None:
@@ -99,13 +120,20 @@ class Footage:
     def _camera(self, home: Path, root: Path, pictures: list[Path]) -> Camera | None:
         """Return the camera of --camera, or else of the nearest camera file between the sequence and the root."""
         folders = [home, *(folder for folder in home.parents if folder.is_relative_to(root))]
-        found = (folder / name for folder in folders for name in CAMERA_FILES if (folder / name).is_file())
+        found = (
+            folder / name
+            for folder in folders
+            for name in CAMERA_FILES
+            if (folder / name).is_file()
+        )
         path = Path(self.camera).expanduser() if self.camera else next(found, None)
         if path is None:
             return None
         if video := videos.video_of(pictures[0]):
             return read_camera(path, videos.describe(video)["size"])
-        for picture in pictures:  # a damaged one is reported by the frames' check, which can also skip it
+        for (
+            picture
+        ) in pictures:  # a damaged one is reported by the frames' check, which can also skip it
             try:
                 size = picture_size(picture)
             except UserError:
@@ -159,7 +187,10 @@ def _depth_files(home: Path) -> dict[str, Path]:
 
 def _depths_beside_left(home: Path, root: Path) -> dict[str, Path]:
     """Return the truth of `left/test/`, which is in `depth/test/`."""
-    left = next((above for above in home.parents if above.name.lower() == "left" and root in above.parents), None)
+    left = next(
+        (above for above in home.parents if above.name.lower() == "left" and root in above.parents),
+        None,
+    )
     if left is None or not any(map(split_named, home.relative_to(left).parts)):
         return {}
     depth = _child(left.parent, "depth")
@@ -171,7 +202,14 @@ def _maps_in(folder: Path | None) -> dict[str, Path]:
 
 
 def _child(folder: Path, name: str) -> Path | None:
-    return next((p for p in files.visible(folder) if p.stem.lower() == name and (p.is_dir() or is_video(p))), None)
+    return next(
+        (
+            p
+            for p in files.visible(folder)
+            if p.stem.lower() == name and (p.is_dir() or is_video(p))
+        ),
+        None,
+    )
 
 
 def _listing(folder: Path | None) -> list[Path]:
@@ -188,7 +226,9 @@ def _partners(lefts: list[Path], rights: list[Path], source: Path) -> list[Path 
     if any(key(path) in by_name for path in lefts):
         return [by_name.get(key(path), source / path.name) for path in lefts]
     if len(lefts) != len(rights):
-        raise UserError(f"{source}: its {len(rights)} picture(s) match the {len(lefts)} left ones in no name or count")
+        raise UserError(
+            f"{source}: its {len(rights)} picture(s) match the {len(lefts)} left ones in no name or count"
+        )
     return list(rights)
 
 
@@ -200,7 +240,9 @@ def _gaps(pictures: list[Path]) -> dict[int, Path]:
         return {}
     usual, count = Counter(steps).most_common(1)[0]
     return {
-        index: pictures[index].with_name(f"{match[1]}{int(match[2]) + usual:0{len(match[2])}d}{match[3]}")
+        index: pictures[index].with_name(
+            f"{match[1]}{int(match[2]) + usual:0{len(match[2])}d}{match[3]}"
+        )
         for index, (match, step) in enumerate(zip(matches, steps, strict=False))
         if 2 * count > len(steps) and step > 1.5 * usual > 0
     }

@@ -23,7 +23,11 @@ from . import videos
 from .camera import Camera
 
 MOST_MAP_PIXELS = 25_000_000  # scoring holds several copies of a map, in double precision
-_ROLES = {"other": "the other camera's picture", "previous": "the previous frame", "next": "the next frame"}
+_ROLES = {
+    "other": "the other camera's picture",
+    "previous": "the previous frame",
+    "next": "the next frame",
+}
 
 Opener = Callable[[Path], Image.Image]
 Inspected = Mapping[Path, Any]  # what `inspect_pictures` returns
@@ -46,10 +50,22 @@ class Truth:
         """Return [H, W] in float32, with 0 where nothing was measured."""
         try:
             values = np.squeeze(np.array(self.reader(self.path), dtype=np.float32))
-        except (OSError, ValueError, TypeError, KeyError, IndexError, EOFError, SyntaxError) as error:
-            raise UserError(f"{self.path}: not readable as ground truth ({first_line(error)})") from None
+        except (
+            OSError,
+            ValueError,
+            TypeError,
+            KeyError,
+            IndexError,
+            EOFError,
+            SyntaxError,
+        ) as error:
+            raise UserError(
+                f"{self.path}: not readable as ground truth ({first_line(error)})"
+            ) from None
         if values.ndim != 2:
-            raise UserError(f"{self.path}: ground truth needs one value a pixel, but has the shape {values.shape}")
+            raise UserError(
+                f"{self.path}: ground truth needs one value a pixel, but has the shape {values.shape}"
+            )
         np.nan_to_num(values, copy=False, nan=0, posinf=0, neginf=0)
         return values.clip(0, out=values)
 
@@ -80,10 +96,17 @@ class Frame:
 
 def inspect_pictures(frames: Sequence[Frame], sources: Sequence[str]) -> Inspected:
     """Decode each file of the frames, unless an earlier launch has. Every process must make the same call."""
-    openers = {path: frame.open for frame in frames for name in ("image", *sources) if (path := getattr(frame, name))}
+    openers = {
+        path: frame.open
+        for frame in frames
+        for name in ("image", *sources)
+        if (path := getattr(frame, name))
+    }
     found = videos.describe_frames(openers)
     stills = [path for path in openers if path not in found]
-    results = inspect_all(stills, lambda path: _inspect(path, openers[path]), "depth picture 1", lambda path: [path])
+    results = inspect_all(
+        stills, lambda path: _inspect(path, openers[path]), "depth picture 1", lambda path: [path]
+    )
     return found | dict(zip(stills, results, strict=True))
 
 
@@ -101,7 +124,9 @@ def check(frame: Frame, sources: Sequence[str], inspected: Inspected | None = No
 
         (width, height), first = picture["size"], pictures[0]["size"]
         if picture["size"] != first:
-            raise UserError(f"{path} has {width}x{height} pixels, but {frame.image} has {first[0]}x{first[1]}")
+            raise UserError(
+                f"{path} has {width}x{height} pixels, but {frame.image} has {first[0]}x{first[1]}"
+            )
 
     marks = b"".join(bytes.fromhex(picture["mark"]) for picture in pictures)
     return dataclasses.replace(
@@ -124,7 +149,11 @@ def picture_size(path: Path) -> tuple[int, int]:
         with Image.open(path) as image:
             # Asking a PNG for its EXIF decodes it, unless the header has some.
             exif = image.getexif() if image.format != "PNG" or "exif" in image.info else {}
-            return (image.height, image.width) if exif.get(ExifTags.Base.Orientation, 1) > 4 else image.size
+            return (
+                (image.height, image.width)
+                if exif.get(ExifTags.Base.Orientation, 1) > 4
+                else image.size
+            )
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return open_image(path).size  # which says what is wrong
 
@@ -159,7 +188,9 @@ def require_small_map(shape: Sequence[int], source: object) -> None:
 
 
 def _too_large(source: object) -> UserError:
-    return UserError(f"{source}: the depth map is past the limit of {MOST_MAP_PIXELS / 1e6:g} megapixels")
+    return UserError(
+        f"{source}: the depth map is past the limit of {MOST_MAP_PIXELS / 1e6:g} megapixels"
+    )
 
 
 def _inspect(path: Path, opener: Opener) -> dict[str, Any] | None:
@@ -167,4 +198,8 @@ def _inspect(path: Path, opener: Opener) -> dict[str, Any] | None:
         return None
     size, content = opener(path).size, files.read_bytes(path)
     length = b"" if path.suffix == ".h5" else str(len(content)).encode()
-    return {"size": list(size), "mark": (length + content[-64:]).hex(), "content": digest([content])}
+    return {
+        "size": list(size),
+        "mark": (length + content[-64:]).hex(),
+        "content": digest([content]),
+    }

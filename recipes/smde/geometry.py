@@ -12,14 +12,18 @@ from torch.utils.checkpoint import checkpoint
 
 def pixel_grid(height: int, width: int, like: Tensor) -> Tensor:
     """Return [3, H, W]: each pixel's (column, row, 1)."""
-    rows, columns = (torch.arange(side, dtype=like.dtype, device=like.device) for side in (height, width))
+    rows, columns = (
+        torch.arange(side, dtype=like.dtype, device=like.device) for side in (height, width)
+    )
     x, y = torch.meshgrid(columns, rows, indexing="xy")
     return torch.stack([x, y, torch.ones_like(x)])
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for a short inner side. On a GPU, `@` would round to TF32 and move pixels by a third of one."""
-    return functools.reduce(torch.add, (left[..., k, None] * right[..., None, k, :] for k in range(left.shape[-1])))
+    return functools.reduce(
+        torch.add, (left[..., k, None] * right[..., None, k, :] for k in range(left.shape[-1]))
+    )
 
 
 def rigid_motion(vector: Tensor, invert: bool = False) -> Tensor:
@@ -30,7 +34,9 @@ def rigid_motion(vector: Tensor, invert: bool = False) -> Tensor:
     identity = torch.eye(3, dtype=vector.dtype, device=vector.device).expand(len(vector), 3, 3)
     cross = torch.linalg.cross(axis.expand_as(identity), identity, dim=1)
     matrix = angle.cos() * identity + angle.sin() * cross + (1 - angle.cos()) * axis * axis.mT
-    return torch.cat([matrix.mT, -_product(matrix.mT, translation)] if invert else [matrix, translation], 2)
+    return torch.cat(
+        [matrix.mT, -_product(matrix.mT, translation)] if invert else [matrix, translation], 2
+    )
 
 
 def sideways_motion(distance: Tensor) -> Tensor:
@@ -41,14 +47,22 @@ def sideways_motion(distance: Tensor) -> Tensor:
 class Warp:
     """Rebuilds the target view from a source picture. What does not depend on depth is computed once."""
 
-    def __init__(self, source: Tensor, intrinsics: Tensor, motion: Tensor, epsilon: float = 1e-7) -> None:
+    def __init__(
+        self, source: Tensor, intrinsics: Tensor, motion: Tensor, epsilon: float = 1e-7
+    ) -> None:
         """Take source [B, C, H, W], K [B, 3, 3] in pixels, and motion [B, 3, 4] from target to source coordinates."""
         self.source, self.epsilon = source, epsilon
         height, width = source.shape[-2:]
         x, y, z = intrinsics.unbind(1)
-        project = _product(torch.stack([x * (2 / (width - 1)) - z, y * (2 / (height - 1)) - z, z], 1), motion)
-        inverse = torch.linalg.inv_ex(intrinsics).inverse  # `inv` would wait for the device, to look for errors
-        rays = _product(_product(project[..., :3], inverse), pixel_grid(height, width, source).flatten(1))
+        project = _product(
+            torch.stack([x * (2 / (width - 1)) - z, y * (2 / (height - 1)) - z, z], 1), motion
+        )
+        inverse = torch.linalg.inv_ex(
+            intrinsics
+        ).inverse  # `inv` would wait for the device, to look for errors
+        rays = _product(
+            _product(project[..., :3], inverse), pixel_grid(height, width, source).flatten(1)
+        )
         self.rays = rays.unflatten(2, (-1, width))
         self.origin = project[..., 3:, None]
 
@@ -92,7 +106,10 @@ def synthesise(image: Tensor, logits: Tensor, shifts: Tensor) -> Tensor:
         return (weights * shift_rows(channel, shifts)).sum(1)
 
     # Shifting again in the backward pass is cheaper than keeping N copies of the picture.
-    channels = [checkpoint(blend, weights, c, use_reentrant=False, preserve_rng_state=False) for c in image.split(1, 1)]
+    channels = [
+        checkpoint(blend, weights, c, use_reentrant=False, preserve_rng_state=False)
+        for c in image.split(1, 1)
+    ]
     return torch.stack(channels, 1)
 
 
@@ -132,5 +149,7 @@ def visibility(disparity: Tensor, first: int, last: int, slack: int) -> Tensor:
 
 def back_project(depth: Tensor, intrinsics: Tensor) -> Tensor:
     """Depth [H, W] and K [3, 3] -> points [3, H, W]: x right, y down, z forward."""
-    rays = _product(intrinsics.to(depth).inverse(), pixel_grid(depth.shape[0], depth.shape[1], depth).flatten(1))
+    rays = _product(
+        intrinsics.to(depth).inverse(), pixel_grid(depth.shape[0], depth.shape[1], depth).flatten(1)
+    )
     return rays.view(3, *depth.shape) * depth

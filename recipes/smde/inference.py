@@ -20,17 +20,25 @@ def blend(direct: Tensor, second: Tensor, mode: str) -> Tensor:
     """Join two inverse depths [B, 1, H, W], of which `second` came from the mirrored picture."""
     share: Tensor | float = 0.5
     if mode == "edge":  # each pass is blind along the edge that its other camera cannot see
-        left = 1 - (20 * (torch.linspace(0, 1, direct.shape[-1], device=direct.device) - 0.05)).clamp(0, 1)
+        left = 1 - (
+            20 * (torch.linspace(0, 1, direct.shape[-1], device=direct.device) - 0.05)
+        ).clamp(0, 1)
         share = (1 + left - left.flip(0)) / 2
     elif mode == "multiscale":
-        share = (direct / (direct.flatten(1).quantile(0.95, dim=1).view(-1, 1, 1, 1) + 1e-6)).clamp(max=1)
+        share = (direct / (direct.flatten(1).quantile(0.95, dim=1).view(-1, 1, 1, 1) + 1e-6)).clamp(
+            max=1
+        )
     return direct + share * (second - direct)
 
 
-def estimate(model: DepthModel, image: Tensor, other: Tensor | None, output: str, post_processing: str) -> Tensor:
+def estimate(
+    model: DepthModel, image: Tensor, other: Tensor | None, output: str, post_processing: str
+) -> Tensor:
     """[B, 3, H, W] -> depth [B, 1, H, W] for the training camera. Mirroring has no meaning for the stereo output."""
     if post_processing not in ("none", "flip", "edge", "multiscale"):
-        raise UserError(f"post_processing must be none, flip, edge or multiscale, not {post_processing}")
+        raise UserError(
+            f"post_processing must be none, flip, edge or multiscale, not {post_processing}"
+        )
     depth: Tensor = model(image, other, output).float()
     if post_processing == "none" or output == "stereo":
         return depth
@@ -38,12 +46,16 @@ def estimate(model: DepthModel, image: Tensor, other: Tensor | None, output: str
     if zoom != 1:
         mirrored = F.interpolate(mirrored, scale_factor=zoom, mode="bilinear", align_corners=True)
         if min(mirrored.shape[-2:]) < model.needs().smallest_side:
-            raise UserError("--post_processing multiscale shrinks the input by a third, too far for this size")
+            raise UserError(
+                "--post_processing multiscale shrinks the input by a third, too far for this size"
+            )
     second = F.interpolate(model(mirrored, None, output).float(), depth.shape[-2:]).flip(-1) * zoom
     return 1 / blend(1 / depth, 1 / second, post_processing)
 
 
-def camera_factor(model: DepthModel, camera: Camera | None, output: str, exact: bool = False) -> float:
+def camera_factor(
+    model: DepthModel, camera: Camera | None, output: str, exact: bool = False
+) -> float:
     """Return what turns the model's depth into this camera's. Unless `exact`, a nearly equal camera counts as equal."""
     if camera is None or model.unit != "metres":
         return 1.0
@@ -57,5 +69,9 @@ def camera_factor(model: DepthModel, camera: Camera | None, output: str, exact: 
 
 def to_disparity(model: DepthModel, depth: Tensor, camera: Camera | None, output: str) -> Tensor:
     """Depth for the training camera -> disparity between this camera's views, in pixels of the model's width."""
-    ratio = 1.0 if output == "stereo" or camera is None else rig_ratio(camera.baseline, model.config.camera.baseline)
+    ratio = (
+        1.0
+        if output == "stereo" or camera is None
+        else rig_ratio(camera.baseline, model.config.camera.baseline)
+    )
     return ratio * model.focal_baseline / depth

@@ -32,13 +32,37 @@ _SIDES = {"l": True, "left": True, "2": True, "r": False, "right": False, "3": F
 _MOST_SCAN_BYTES = 100_000_000  # fifty times a real one
 # The 28 drives that the frames of Eigen's test list come from.
 _EIGEN_TEST = {
-    "2011_09_26": (2, 9, 13, 20, 23, 27, 29, 36, 46, 48, 52, 56, 59, 64, 84, 86, 93, 96, 101, 106, 117),
+    "2011_09_26": (
+        2,
+        9,
+        13,
+        20,
+        23,
+        27,
+        29,
+        36,
+        46,
+        48,
+        52,
+        56,
+        59,
+        64,
+        84,
+        86,
+        93,
+        96,
+        101,
+        106,
+        117,
+    ),
     "2011_09_28": (2,),
     "2011_09_29": (71,),
     "2011_09_30": (16, 18, 27),
     "2011_10_03": (27, 47),
 }
-TEST_DRIVES = frozenset(f"{day}_drive_{drive:04d}_sync" for day, drives in _EIGEN_TEST.items() for drive in drives)
+TEST_DRIVES = frozenset(
+    f"{day}_drive_{drive:04d}_sync" for day, drives in _EIGEN_TEST.items() for drive in drives
+)
 
 
 def is_kitti(root: Path) -> bool:
@@ -52,35 +76,47 @@ class Kitti:
     improved: Path | None = None
     frame_stride: int = 1
 
-    def read_splits(self, lists: Mapping[str, Path], train_on_test_drives: bool = False) -> dict[str, list[Frame]]:
+    def read_splits(
+        self, lists: Mapping[str, Path], train_on_test_drives: bool = False
+    ) -> dict[str, list[Frame]]:
         if self.improved and not self.improved.is_dir():
             raise UserError(f"--improved_truth {self.improved}: no such folder")
         if lists:
             return {split: list(self._listed(path, split)) for split, path in lists.items()}
 
         splits: dict[str, list[Frame]] = {}
-        for picture in sorted(p for p in self.root.glob("*/*_sync/image_02/data/[0-9]*.*") if p.stem.isdecimal()):
+        for picture in sorted(
+            p for p in self.root.glob("*/*_sync/image_02/data/[0-9]*.*") if p.stem.isdecimal()
+        ):
             drive = picture.parents[2].relative_to(self.root)
             split = "test" if drive.name in TEST_DRIVES and not train_on_test_drives else "train"
             frame = self._frame(drive.as_posix(), int(picture.stem), True, str(picture), False)
             splits.setdefault(split, []).append(dataclasses.replace(frame, unlisted=True))
 
         if train_on_test_drives:
-            log.warning("no split lists, so every frame counts as training data, Eigen's test drives included")
+            log.warning(
+                "no split lists, so every frame counts as training data, Eigen's test drives included"
+            )
         else:
             tested = len(splits.get("test", []))
-            log.warning(f"no split lists, so the test split is all {tested} frame(s) of Eigen's test drives")
+            log.warning(
+                f"no split lists, so the test split is all {tested} frame(s) of Eigen's test drives"
+            )
         return splits
 
     def _listed(self, path: Path, split: str) -> Iterator[Frame]:
         for where, line in read_list(path):
             words = [word for word in re.split(r"""[\s,;"']+""", line) if word]
             if len(words) != 3 or not words[1].isdecimal() or words[2].lower() not in _SIDES:
-                raise UserError(f"{where}: expected `<date>/<drive> <frame> <l or r>`, but found `{line}`")
+                raise UserError(
+                    f"{where}: expected `<date>/<drive> <frame> <l or r>`, but found `{line}`"
+                )
             drive = words[0].strip("/")
             if not re.fullmatch(r"[^/]+/[^/]+", drive := drive.removeprefix("./")):
                 raise UserError(f"{where}: `{words[0]}` is not of the form <date>/<drive>")
-            yield self._frame(drive, int(words[1]), _SIDES[words[2].lower()], where, split == "test")
+            yield self._frame(
+                drive, int(words[1]), _SIDES[words[2].lower()], where, split == "test"
+            )
 
     def _frame(self, drive: str, number: int, is_left: bool, where: str, eigen_test: bool) -> Frame:
         folder, (own, other) = self.root / drive, (2, 3) if is_left else (3, 2)
@@ -90,13 +126,17 @@ class Kitti:
             return folder / f"image_0{camera}" / "data" / f"{number + offset:010d}{suffix}"
 
         if self.improved:
-            below = Path(folder.name, "proj_depth", "groundtruth", f"image_0{own}", f"{number:010d}.png")
+            below = Path(
+                folder.name, "proj_depth", "groundtruth", f"image_0{own}", f"{number:010d}.png"
+            )
             truth = Truth(_improved_parent(self.improved, drive) / below, read_depth_file)
         else:
             # Published figures on the Eigen test list take the scanner's forward coordinate for depth.
             reader = functools.partial(_read_scan, camera=own, forward=eigen_test)
             scan = folder / "velodyne_points" / "data" / f"{number:010d}.bin"
-            truth = Truth(scan, reader, also_from=(*_calibration_files(folder.parent), f"{own} {eigen_test}"))
+            truth = Truth(
+                scan, reader, also_from=(*_calibration_files(folder.parent), f"{own} {eigen_test}")
+            )
         try:
             camera = _camera(folder.parent, self.camera_rule)
         except UserError as error:
@@ -116,21 +156,28 @@ class Kitti:
         )
 
 
-def project_scan(points: np.ndarray, calibration: Calibration, camera: int, forward: bool) -> np.ndarray:
+def project_scan(
+    points: np.ndarray, calibration: Calibration, camera: int, forward: bool
+) -> np.ndarray:
     """Points [N, 4] (forward, left, up, reflectance) -> sparse depth [H, W] for camera 2 or 3."""
     width, height = calibration["S_rect_02"].astype(int)
     points = points[points[:, 0] >= 0, :3].astype(np.float64)
-    rectified = (points @ calibration["R"].reshape(3, 3).T + calibration["T"]) @ calibration["R_rect_00"].reshape(
-        3, 3
-    ).T
+    rectified = (points @ calibration["R"].reshape(3, 3).T + calibration["T"]) @ calibration[
+        "R_rect_00"
+    ].reshape(3, 3).T
     matrix = calibration[f"P_rect_0{camera}"].reshape(3, 4)
     a, b, z = (rectified @ matrix[:, :3].T + matrix[:, 3]).T
     with np.errstate(divide="ignore", invalid="ignore"):
-        columns, rows = np.rint(a / z) - 1, np.rint(b / z) - 1  # published figures depend on MATLAB's -1
+        columns, rows = (
+            np.rint(a / z) - 1,
+            np.rint(b / z) - 1,
+        )  # published figures depend on MATLAB's -1
     inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
     depth = np.full((height, width), np.inf)
     np.minimum.at(
-        depth, (rows[inside].astype(int), columns[inside].astype(int)), (points[:, 0] if forward else z)[inside]
+        depth,
+        (rows[inside].astype(int), columns[inside].astype(int)),
+        (points[:, 0] if forward else z)[inside],
     )
     return np.nan_to_num(depth, posinf=0).clip(0)
 
@@ -174,16 +221,22 @@ def _camera(day: Path, rule: str) -> Camera:
     (width, height), matrix = calibration["S_rect_02"], calibration["P_rect_02"]
     baseline = 0.54 * (1 if rule == "fixed" else _BASELINE_BY_WIDTH.get(int(width), 1))
     if rule == "calibrated":
-        return Camera.from_pixels(matrix[0], matrix[5], matrix[2], matrix[6], (width, height), baseline)
+        return Camera.from_pixels(
+            matrix[0], matrix[5], matrix[2], matrix[6], (width, height), baseline
+        )
     return kitti_camera((width, height), baseline)
 
 
 @functools.cache
 def _suffix(folder: Path) -> str:
-    return ".jpg" if not any(folder.glob("[0-9]*.png")) and any(folder.glob("[0-9]*.jpg")) else ".png"
+    return (
+        ".jpg" if not any(folder.glob("[0-9]*.png")) and any(folder.glob("[0-9]*.jpg")) else ".png"
+    )
 
 
 @functools.cache
 def _improved_parent(root: Path, drive: str) -> Path:
     day, name = drive.split("/")
-    return next((root / part for part in ("train", "val", day) if (root / part / name).is_dir()), root)
+    return next(
+        (root / part for part in ("train", "val", day) if (root / part / name).is_dir()), root
+    )

@@ -18,7 +18,10 @@ VIEW_METRICS = ("colour_rmse", "psnr", "ssim", "psnr_ssim")
 
 
 def _garg_crop(height: int, width: int) -> tuple[slice, slice]:
-    rows, columns = (0.40810811 * height, 0.99189189 * height), (0.03594771 * width, 0.96405229 * width)
+    rows, columns = (
+        (0.40810811 * height, 0.99189189 * height),
+        (0.03594771 * width, 0.96405229 * width),
+    )
     return slice(*map(int, rows)), slice(*map(int, columns))
 
 
@@ -40,7 +43,9 @@ PROTOCOLS = {
     "kitti_niantic": Protocol((1e-3, 80), (1e-3, 80), _garg_crop, niantic=True),
     "kitti_niantic_improved": Protocol(clamp=(1e-3, 80), niantic=True),
     "kitti2015": Protocol((0, 80), (0, 80)),
-    "cityscapes": Protocol((0, 80), (0, 80), lambda height, width: (slice(256, 768), slice(192, 1856))),
+    "cityscapes": Protocol(
+        (0, 80), (0, 80), lambda height, width: (slice(256, 768), slice(192, 1856))
+    ),
     "nyu": Protocol(clamp=(0.1, 10), always_scaled=True, extra="log10"),
     "make3d": Protocol((0, 70), (1e-3, 70), nearest=True, always_scaled=True, extra="rmse_log10"),
     "ddad": Protocol((0, 200), (0, 200)),
@@ -65,10 +70,16 @@ def valid_pixels(truth: Tensor, protocol: Protocol) -> Tensor:
     return valid
 
 
-def depth_errors(depth: Tensor, truth: Tensor, protocol: Protocol, median_scaling: bool) -> dict[str, float]:
+def depth_errors(
+    depth: Tensor, truth: Tensor, protocol: Protocol, median_scaling: bool
+) -> dict[str, float]:
     """Score depth [h, w] against truth [H, W]. `scale` is the ratio of their medians, applied or not."""
     valid = valid_pixels(truth, protocol)
-    depth = 1 / resize(1 / depth, truth.shape) if protocol.niantic else resize(depth, truth.shape, protocol.nearest)
+    depth = (
+        1 / resize(1 / depth, truth.shape)
+        if protocol.niantic
+        else resize(depth, truth.shape, protocol.nearest)
+    )
     p, g = depth[valid], truth[valid]
 
     def median(values: Tensor) -> Tensor:
@@ -94,8 +105,13 @@ def depth_errors(depth: Tensor, truth: Tensor, protocol: Protocol, median_scalin
 def disparity_errors(disparity: Tensor, truth: Tensor) -> dict[str, float]:
     """Score [h, w] against [H, W], each in pixels of its own width. `d1` is a share, from 0 to 1."""
     valid = valid_pixels(truth, Protocol())
-    error = (resize(disparity, truth.shape) * (truth.shape[1] / disparity.shape[1]) - truth)[valid].abs()
-    return {"epe": float(error.mean()), "d1": float(((error > 3) & (error > 0.05 * truth[valid])).float().mean())}
+    error = (resize(disparity, truth.shape) * (truth.shape[1] / disparity.shape[1]) - truth)[
+        valid
+    ].abs()
+    return {
+        "epe": float(error.mean()),
+        "d1": float(((error > 3) & (error > 0.05 * truth[valid])).float().mean()),
+    }
 
 
 def view_errors(image: Tensor, target: Tensor) -> dict[str, float]:
@@ -104,21 +120,33 @@ def view_errors(image: Tensor, target: Tensor) -> dict[str, float]:
     bell = (-(torch.arange(-5, 6, device=x.device) ** 2) / (2 * 1.5**2)).softmax(0)
     moments = torch.cat([x, y, x * x, y * y, x * y])[:, None]
     moments = F.conv2d(
-        F.conv2d(moments, bell.view(1, 1, 1, 11), padding=(0, 5)), bell.view(1, 1, 11, 1), padding=(5, 0)
+        F.conv2d(moments, bell.view(1, 1, 1, 11), padding=(0, 5)),
+        bell.view(1, 1, 11, 1),
+        padding=(5, 0),
     )
     mx, my, xx, yy, xy = moments.chunk(5)
     ssim = (
-        (2 * mx * my + 1e-4) * (2 * (xy - mx * my) + 9e-4) / (mx**2 + my**2 + 1e-4) / (xx - mx**2 + yy - my**2 + 9e-4)
+        (2 * mx * my + 1e-4)
+        * (2 * (xy - mx * my) + 9e-4)
+        / (mx**2 + my**2 + 1e-4)
+        / (xx - mx**2 + yy - my**2 + 9e-4)
     )
     rmse = float((x - y).square().mean().sqrt())
-    return {"colour_rmse": 255 * rmse, "psnr": -20 * math.log10(max(rmse, 1e-6)), "ssim": float(ssim.mean())}
+    return {
+        "colour_rmse": 255 * rmse,
+        "psnr": -20 * math.log10(max(rmse, 1e-6)),
+        "ssim": float(ssim.mean()),
+    }
 
 
 def with_combined(means: dict[str, float]) -> dict[str, float]:
     """Add geometric means. To first order, one improves when the sum of its parts' relative changes does."""
     combined = {}
     if "abs_rel" in means:
-        parts = [max(means[name], 1e-9) ** (-1 if name in HIGHER_IS_BETTER else 1) for name in DEPTH_METRICS]
+        parts = [
+            max(means[name], 1e-9) ** (-1 if name in HIGHER_IS_BETTER else 1)
+            for name in DEPTH_METRICS
+        ]
         combined["depth_score"] = math.prod(parts) ** (1 / len(parts))
     if "psnr" in means:
         combined["psnr_ssim"] = math.sqrt(max(0, means["psnr"] * means["ssim"]))

@@ -74,7 +74,12 @@ class DepthModel(Pretrained):
     paper: ClassVar[str]
 
     def forward(
-        self, image: Tensor, other: Tensor | None = None, output: str | None = None, stage: str = "", **inputs: Any
+        self,
+        image: Tensor,
+        other: Tensor | None = None,
+        output: str | None = None,
+        stage: str = "",
+        **inputs: Any,
     ) -> Any:
         """RGB in 0 to 1 [B, 3, H, W] -> depth [B, 1, H, W] in `unit`, for the training camera at the configured size.
 
@@ -109,12 +114,19 @@ class DepthModel(Pretrained):
         """Return depth [H, W] at the picture's size, in its `unit_for`. Give `camera` unless it is the training one."""
         output = self.usable_output(output, paired=right is not None)
         if right is not None and output != "stereo":
-            raise UserError(f"{self.model_type}'s {output} output sees one picture, and cannot use the right view")
+            raise UserError(
+                f"{self.model_type}'s {output} output sees one picture, and cannot use the right view"
+            )
         images = [as_image(view) for view in (picture, right) if view is not None]
         if self.unit_for(images[0].size, camera, output) != self.unit:
-            log.warning("this depth is relative, not in metres: the picture's shape is not the training camera's")
+            log.warning(
+                "this depth is relative, not in metres: the picture's shape is not the training camera's"
+            )
         size, device = (self.config.width, self.config.height), next(self.parameters()).device
-        left, *other = (to_bytes(i.resize(size, Image.Resampling.LANCZOS))[None].to(device) / 255 for i in images)
+        left, *other = (
+            to_bytes(i.resize(size, Image.Resampling.LANCZOS))[None].to(device) / 255
+            for i in images
+        )
         depth = estimate(self, left, other[0] if other else None, output, post_processing)[0, 0]
         return resize(camera_factor(self, camera, output, exact=True) * depth, images[0].size[::-1])
 
@@ -138,25 +150,37 @@ class DepthModel(Pretrained):
 
     def usable_output(self, name: str | None, paired: bool = False) -> str:
         """Return `name` if training has reached it, or else the best output for single or `paired` pictures."""
-        output = self.choose_output(name or ("stereo" if paired and "stereo" in self.trained_outputs() else None))
+        output = self.choose_output(
+            name or ("stereo" if paired and "stereo" in self.trained_outputs() else None)
+        )
         if output not in self.trained_outputs():
-            raise UserError(f"--output {output}: these weights are from before that stage of training")
+            raise UserError(
+                f"--output {output}: these weights are from before that stage of training"
+            )
         return output
 
     @property
     def unit(self) -> str:
         return "metres" if "other" in self.needs().sources else "relative"
 
-    def unit_for(self, size: tuple[int, int], camera: Camera | None = None, output: str | None = None) -> str:
+    def unit_for(
+        self, size: tuple[int, int], camera: Camera | None = None, output: str | None = None
+    ) -> str:
         """Return the unit of a picture of (width, height). One stretched unlike the training pictures has none."""
         if camera is None:
             return self.unit if self.has_training_shape(size) else "relative"
         trained = self.config.camera
         stretch = (camera.fy / camera.fx) / (trained.fy / trained.fx)
-        return self.unit if output == "stereo" or 1 / _SIMILAR_SHAPE < stretch < _SIMILAR_SHAPE else "relative"
+        return (
+            self.unit
+            if output == "stereo" or 1 / _SIMILAR_SHAPE < stretch < _SIMILAR_SHAPE
+            else "relative"
+        )
 
     def has_training_shape(self, size: tuple[int, int]) -> bool:
-        shape = self.config.camera.fy / self.config.camera.fx  # width over height, if pixels are square
+        shape = (
+            self.config.camera.fy / self.config.camera.fx
+        )  # width over height, if pixels are square
         if stored := self.provenance.facts.get(TRAINING_SIZE):
             width, height = map(int, stored.split("x"))
             shape = width / height
@@ -178,7 +202,11 @@ class DepthModel(Pretrained):
         }
 
     def card(self) -> str:
-        scale = "in metres for the camera in config.json" if self.unit == "metres" else "up to an unknown scale"
+        scale = (
+            "in metres for the camera in config.json"
+            if self.unit == "metres"
+            else "up to an unknown scale"
+        )
         return (
             f"# {self.paper}\n\nPredicts depth {scale}. It was trained without depth labels, and the terms of its "
             "training data and of its pretrained encoder apply to it.\n\n"
@@ -204,7 +232,9 @@ class DepthModel(Pretrained):
         raise NotImplementedError
 
     @classmethod
-    def read_backbone(cls, tensors: Mapping[str, Tensor], source: str) -> tuple[str, dict[str, Tensor]]:
+    def read_backbone(
+        cls, tensors: Mapping[str, Tensor], source: str
+    ) -> tuple[str, dict[str, Tensor]]:
         """Return the architecture of an ImageNet checkpoint, and its tensors under the encoder's names."""
         raise NotImplementedError
 

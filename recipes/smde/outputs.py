@@ -63,7 +63,9 @@ def write_depth(
     return row | {"unit": unit, "median_depth": float(np.median(values[::step, ::step]))}
 
 
-def write_point_cloud(folder: Path, stem: str, depth: Tensor, image: Image.Image, camera: Camera) -> str:
+def write_point_cloud(
+    folder: Path, stem: str, depth: Tensor, image: Image.Image, camera: Camera
+) -> str:
     """Write a binary PLY with a coloured point for each pixel: x right, y down, z forward."""
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {depth.numel()}"]
     header += [f"property float {axis}" for axis in "xyz"]
@@ -79,7 +81,9 @@ def write_point_cloud(folder: Path, stem: str, depth: Tensor, image: Image.Image
 
             vertices = np.empty(len(points), [("position", "<f4", 3), ("colour", "u1", 3)])
             vertices["position"] = points
-            vertices["colour"] = np.asarray(image.crop((0, rows.start, image.width, rows.stop))).reshape(-1, 3)
+            vertices["colour"] = np.asarray(
+                image.crop((0, rows.start, image.width, rows.stop))
+            ).reshape(-1, 3)
             file.write(vertices.tobytes())
     return f"depth/{stem}.ply"
 

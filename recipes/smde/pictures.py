@@ -25,15 +25,26 @@ def draw(style: str, values: Tensor, top: float | None = None) -> Image.Image:
     """Draw [C, H, W]. `top` is the value of the last colour, by default the 95th percentile."""
     array = np.nan_to_num(values.float().cpu().numpy())
     if style in ("rgb", "normals", "mask"):
-        colours = np.broadcast_to((array + 1) / 2 if style == "normals" else array, (3, *array.shape[1:]))
+        colours = np.broadcast_to(
+            (array + 1) / 2 if style == "normals" else array, (3, *array.shape[1:])
+        )
         colours = colours.transpose(1, 2, 0)
     elif style == "vectors":  # hue is the direction, and saturation the length
         angle, length = np.arctan2(array[1], array[0]), np.hypot(*array)
-        colours = hsv_to_rgb(np.dstack([angle / math.tau % 1, length / max(length.max(), 1e-9), np.ones_like(angle)]))
+        colours = hsv_to_rgb(
+            np.dstack([angle / math.tau % 1, length / max(length.max(), 1e-9), np.ones_like(angle)])
+        )
     else:
         scaled = array[0] / max(top or float(np.percentile(np.abs(array), 95)), 1e-9)
-        name = {"depth": "plasma_r", "disparity": "magma", "error": "inferno", "signed": "coolwarm"}[style]
-        colours = colormaps[name](((scaled + 1) / 2 if style == "signed" else scaled).clip(0, 1))[..., :3]
+        name = {
+            "depth": "plasma_r",
+            "disparity": "magma",
+            "error": "inferno",
+            "signed": "coolwarm",
+        }[style]
+        colours = colormaps[name](((scaled + 1) / 2 if style == "signed" else scaled).clip(0, 1))[
+            ..., :3
+        ]
     return Image.fromarray(np.rint(255 * colours.clip(0, 1)).astype(np.uint8))
 
 
@@ -53,12 +64,16 @@ def normals(depth: Tensor, intrinsics: Tensor) -> Tensor:
 def training_grid(batch: Batch, names: Sequence[str]) -> Image.Image:
     """Return the named inputs and maps of a batch's first sample. One that this step has not made is grey."""
     tiles = {
-        name: ("rgb", v[0]) for name, v in batch.items() if isinstance(v, Tensor) and v.ndim == 4 and v.shape[1] == 3
+        name: ("rgb", v[0])
+        for name, v in batch.items()
+        if isinstance(v, Tensor) and v.ndim == 4 and v.shape[1] == 3
     }
     tiles |= batch.get("tiles", {})
     if "depth" in tiles:
         tiles["normals"] = "normals", normals(tiles["depth"][1][0].float(), batch["intrinsics"][0])
-    drawn = {name: draw(*tile) for name, tile in tiles.items() if name in (*names, "image", "depth")}
+    drawn = {
+        name: draw(*tile) for name, tile in tiles.items() if name in (*names, "image", "depth")
+    }
     if "depth" in drawn:
         drawn["overlay"] = Image.blend(drawn.get("seen", drawn["image"]), drawn["depth"], 0.6)
     return _grid({name: drawn.get(name) for name in names}, drawn["image"].size)
@@ -85,9 +100,14 @@ def comparison(image: Tensor, depth: Tensor, truth: Tensor | None) -> Image.Imag
     top = float(np.percentile(truth[truth > 0].numpy(), 95))
     error = torch.where(truth > 0, (resize(depth, truth.shape) - truth).abs() / truth, 0)
     # Pooling, unlike resizing, keeps the isolated points of a laser scan.
-    truth, error = (F.adaptive_max_pool2d(values[None], image.shape[1:]) for values in (truth, error))
+    truth, error = (
+        F.adaptive_max_pool2d(values[None], image.shape[1:]) for values in (truth, error)
+    )
     measured, dark = draw("mask", truth > 0).convert("L"), picture.point(lambda value: value // 3)
-    tiles = {"truth": draw("depth", truth, top), "relative error, to 0.5": draw("error", error, 0.5)}
+    tiles = {
+        "truth": draw("depth", truth, top),
+        "relative error, to 0.5": draw("error", error, 0.5),
+    }
     tiles = {name: Image.composite(tile, dark, measured) for name, tile in tiles.items()}
     return _grid({"image": picture, "depth": draw("depth", depth[None], top)} | tiles, picture.size)
 
@@ -99,5 +119,7 @@ def _grid(tiles: Mapping[str, Image.Image | None], size: tuple[int, int]) -> Ima
         x, y = number % 2 * width, number // 2 * height
         if tile is not None:
             sheet.paste(tile.resize((width, height), Image.Resampling.NEAREST), (x, y))
-        ImageDraw.Draw(sheet).text((x + 4, y + 2), name, "white", stroke_width=1, stroke_fill="black")
+        ImageDraw.Draw(sheet).text(
+            (x + 4, y + 2), name, "white", stroke_width=1, stroke_fill="black"
+        )
     return sheet

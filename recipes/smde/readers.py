@@ -48,7 +48,11 @@ class Reading:
 
 def read_data(source: str, how: Reading, scratch: Path) -> dict[str, list[Frame]]:
     """Return unchecked frames by the splits that the data marks. Videos are unpacked into `scratch`."""
-    lists = {split: Path(path).expanduser() for split in SPLITS if (path := getattr(how, f"{split}_list"))}
+    lists = {
+        split: Path(path).expanduser()
+        for split in SPLITS
+        if (path := getattr(how, f"{split}_list"))
+    }
     return _read(source, how, lists, scratch)
 
 
@@ -65,22 +69,35 @@ def read_splits(
     """
     with main_first():  # it unpacks the videos
         splits = read_data(source, how, scratch)
-        extras = {extra: _read(extra, how, {}, scratch) for extra in how.extra_data if "train" in splits}
+        extras = {
+            extra: _read(extra, how, {}, scratch) for extra in how.extra_data if "train" in splits
+        }
     if training:
         require_split(splits, "train", source)
     for extra, more in extras.items():
         require_split(more, "train", f"--extra_data {extra}")
 
     splitter = FrameSplitter(next(iter(splits.values())))
-    if "train" in splits and "val" not in splits and (training or "test" in splits or how.split == "val"):
+    if (
+        "train" in splits
+        and "val" not in splits
+        and (training or "test" in splits or how.split == "val")
+    ):
         splits["train"], splits["val"] = splitter.hold_out(splits["train"], how.val_size)
     _keep_apart(splits, extras, splitter, source)
     for more in extras.values():
         splits["train"] += more["train"]
 
-    log.info(f"data: {', '.join(f'{len(frames)} {split}' for split, frames in splits.items())} from {source}")
-    if training and (seen := {frame.image for frame in splits["train"]} & {frame.image for frame in splits["val"]}):
-        log.warning(f"{len(seen)} validation frame(s) are also trained on: their scores say nothing about new scenes")
+    log.info(
+        f"data: {', '.join(f'{len(frames)} {split}' for split, frames in splits.items())} from {source}"
+    )
+    if training and (
+        seen := {frame.image for frame in splits["train"]}
+        & {frame.image for frame in splits["val"]}
+    ):
+        log.warning(
+            f"{len(seen)} validation frame(s) are also trained on: their scores say nothing about new scenes"
+        )
     return splits
 
 
@@ -97,7 +114,9 @@ def read_inputs(
     If they will be opened `in_order`, no video is unpacked, and every process must make the same call.
     """
     if is_table(source):
-        return [frame for frames in read_frames(source, camera, 1, scratch).values() for frame in frames]
+        return [
+            frame for frames in read_frames(source, camera, 1, scratch).values() for frame in frames
+        ]
     path = Path(source).expanduser()
     root = path if path.is_dir() else path.parent
     footage = Footage(None if in_order else scratch, camera, skip_bad=skip_bad)
@@ -107,23 +126,32 @@ def read_inputs(
 def trained_on_all_of(source: str, weights: str) -> bool:
     """Return whether an export's run read this KITTI folder without lists, in the format that kept no drive out."""
     root, home = Path(source).expanduser(), Path(weights).expanduser().resolve()
-    records = [folder / "run.json" for folder in home.parents[:2] if (folder / "run.json").is_file()]
+    records = [
+        folder / "run.json" for folder in home.parents[:2] if (folder / "run.json").is_file()
+    ]
     if not records or not is_kitti(root) or (root / "train_list.txt").is_file():
         return False
     options = files.read_json(records[0]).get("options", {})
     same_data = Path(options.get("data") or "").name == root.resolve().name
-    return bool(same_data and not options.get("train_list") and options.get("train_on_test_drives", True))
+    return bool(
+        same_data and not options.get("train_list") and options.get("train_on_test_drives", True)
+    )
 
 
 def _keep_apart(
-    splits: dict[str, list[Frame]], extras: dict[str, dict[str, list[Frame]]], splitter: FrameSplitter, source: str
+    splits: dict[str, list[Frame]],
+    extras: dict[str, dict[str, list[Frame]]],
+    splitter: FrameSplitter,
+    source: str,
 ) -> None:
     """Refuse recordings that are in two splits, and take the few frames that training shares out of validation."""
     splitter.require_apart(splits, source)
     for extra, more in extras.items():
         FrameSplitter(more["train"]).require_apart(more, extra)
         for split in sorted(splits.keys() - {"train"}):  # no official split excuses this overlap
-            FrameSplitter().require_apart({split: splits[split], f"--extra_data {extra}": more["train"]}, source)
+            FrameSplitter().require_apart(
+                {split: splits[split], f"--extra_data {extra}": more["train"]}, source
+            )
 
     if "train" in splits and "val" in splits and not overlap_is_allowed():
         training = [] if splitter.benchmark else list(splits["train"])
@@ -131,10 +159,14 @@ def _keep_apart(
         splits["val"] = splitter.without_twins(splits["val"], training)
 
 
-def _read(source: str, how: Reading, lists: dict[str, Path], scratch: Path) -> dict[str, list[Frame]]:
+def _read(
+    source: str, how: Reading, lists: dict[str, Path], scratch: Path
+) -> dict[str, list[Frame]]:
     root = _fetch(source)
     beside = {split: path for split in SPLITS if (path := root / f"{split}_list.txt").is_file()}
-    if is_table(str(root)) or (not Path(source).expanduser().exists() and any(root.rglob("*.parquet"))):
+    if is_table(str(root)) or (
+        not Path(source).expanduser().exists() and any(root.rglob("*.parquet"))
+    ):
         splits = read_frames(source, how.camera, how.frame_stride, scratch)
     elif is_kitti(root):
         improved = Path(how.improved_truth).expanduser() if how.improved_truth else None
@@ -143,9 +175,13 @@ def _read(source: str, how: Reading, lists: dict[str, Path], scratch: Path) -> d
     elif reader := find_reader(root):
         splits = reader(root, beside | lists)
     elif lists:
-        raise UserError(f"{source} is not laid out as a benchmark, so split lists do not apply; use train/ and val/")
+        raise UserError(
+            f"{source} is not laid out as a benchmark, so split lists do not apply; use train/ and val/"
+        )
     else:
-        splits = Footage(scratch, how.camera, how.frame_stride, how.skip_bad_samples).read_splits(root)
+        splits = Footage(scratch, how.camera, how.frame_stride, how.skip_bad_samples).read_splits(
+            root
+        )
     if not any(splits.values()):
         raise UserError(f"{source}: holds no pictures where its layout should have them")
     return splits
@@ -162,4 +198,6 @@ def _fetch(source: str) -> Path:
     try:
         return Path(snapshot_download(source, repo_type="dataset"))
     except Exception as error:  # its HTTP client's errors have no common base
-        raise UserError(f"{source}: not a local path, and the Hub did not give it ({first_line(error)})") from None
+        raise UserError(
+            f"{source}: not a local path, and the Hub did not give it ({first_line(error)})"
+        ) from None

@@ -55,7 +55,9 @@ class FrameSplitter(Splitter[Frame]):
             if groups[sequence] is not groups[twin]:
                 joined = groups[sequence] | groups[twin]
                 groups |= dict.fromkeys(joined, joined)
-        return hold_out_sequences(items, size, {sequence: min(group) for sequence, group in groups.items()})
+        return hold_out_sequences(
+            items, size, {sequence: min(group) for sequence, group in groups.items()}
+        )
 
     def unseen(
         self, items: Sequence[Frame], split: str, model: Provenance, training: Sequence[Frame] = ()
@@ -66,12 +68,19 @@ class FrameSplitter(Splitter[Frame]):
         return super().unseen(items, split, model, training)
 
     def for_evaluation(
-        self, splits: Mapping[str, Sequence[Frame]], asked: str | None, val_size: float, model: Provenance, source: str
+        self,
+        splits: Mapping[str, Sequence[Frame]],
+        asked: str | None,
+        val_size: float,
+        model: Provenance,
+        source: str,
     ) -> Chosen[Frame]:
         chosen = super().for_evaluation(splits, asked, val_size, model, source)
         if asked is None and list(splits) == ["train"] and model.samples:
             trained = {views[0] for views in self.contents(chosen.training) if views}
-            if len(trained) <= min(_FEW, len(chosen.items) // 2):  # a black frame does not make this the training data
+            if len(trained) <= min(
+                _FEW, len(chosen.items) // 2
+            ):  # a black frame does not make this the training data
                 return Chosen("all", chosen.items, [])
         return chosen
 
@@ -79,11 +88,19 @@ class FrameSplitter(Splitter[Frame]):
         """Return the validation frames of which `training` has no copy."""
         trained = set(self.all_contents(training))
         contents = self.contents(validation)
-        kept = [frame for frame, own in zip(validation, contents, strict=True) if trained.isdisjoint(own)]
+        kept = [
+            frame
+            for frame, own in zip(validation, contents, strict=True)
+            if trained.isdisjoint(own)
+        ]
         if validation and not kept:
-            raise UserError(f"{validation[0].where}: every validation frame has the same content as a training frame")
+            raise UserError(
+                f"{validation[0].where}: every validation frame has the same content as a training frame"
+            )
         if twins := len(validation) - len(kept):
-            log.warning(f"left out {twins} of {len(validation)} val frames, of which training has identical copies")
+            log.warning(
+                f"left out {twins} of {len(validation)} val frames, of which training has identical copies"
+            )
         return kept
 
 
@@ -97,11 +114,15 @@ def hold_out_sequences(
 
     if len(groups) > 1:
         longest = Counter(frame.sequence for frame in frames).most_common(1)[0][0]
-        log.warning(f"left out {len(groups) - 1} sequence(s) that repeat {longest}, whose end is held out")
+        log.warning(
+            f"left out {len(groups) - 1} sequence(s) that repeat {longest}, whose end is held out"
+        )
         frames = [frame for frame in frames if frame.sequence == longest]
     count = max(2, round(size * len(frames) if size < 1 else size))
     if count >= len(frames):
-        raise UserError(f"--val_size {size:g} leaves none of the {len(frames)} frame(s) for training")
+        raise UserError(
+            f"--val_size {size:g} leaves none of the {len(frames)} frame(s) for training"
+        )
     return list(frames[:-count]), list(frames[-count:])
 
 
@@ -121,5 +142,7 @@ def _copies(sequences: Mapping[Key, list[list[str]]]) -> Iterator[tuple[Key, Key
         few = max(min(_FEW, len(pictures) // 2), _FEW_SHARE * len(pictures))
         shared = [content for content in pictures if len(holders[content]) > 1]
         if len(shared) > few:
-            counts = Counter(other for content in shared for other in holders[content] if other != key)
+            counts = Counter(
+                other for content in shared for other in holders[content] if other != key
+            )
             yield from ((key, other, count) for other, count in counts.items() if count > few)

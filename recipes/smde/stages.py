@@ -57,20 +57,32 @@ class Stage:
     def start(self) -> int:
         return min(group.start for group in self.groups)
 
-    def optimizer(self, lr: float, beta1: float, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+    def optimizer(
+        self, lr: float, beta1: float, weight_decay: float = 0.0
+    ) -> torch.optim.Optimizer:
         """Return this stage's own Adam. Stages that share a parameter keep separate moments for it."""
-        groups = [{"name": group.name, "params": group.parameters, "lr": lr * group.factor} for group in self.groups]
-        return torch.optim.AdamW(groups, betas=(beta1, 0.999), weight_decay=weight_decay, fused=True)
+        groups = [
+            {"name": group.name, "params": group.parameters, "lr": lr * group.factor}
+            for group in self.groups
+        ]
+        return torch.optim.AdamW(
+            groups, betas=(beta1, 0.999), weight_decay=weight_decay, fused=True
+        )
 
     def schedule(self, epoch: int, drop: float) -> Callable[[int], dict[str, float]]:
         """Return the schedule of one epoch, in which each group's rate is constant."""
-        factors = {g.name: (epoch >= g.start) * drop ** sum(epoch > after for after in g.drops) for g in self.groups}
+        factors = {
+            g.name: (epoch >= g.start) * drop ** sum(epoch > after for after in g.drops)
+            for g in self.groups
+        }
         return lambda step: factors
 
 
 def show(batch: Batch, style: str, **maps: Tensor) -> None:
     """Offer the first sample of each [B, C, H, W] to the picture grid, in one of the styles of pictures.py."""
-    batch.setdefault("tiles", {}).update({name: (style, values[0].detach()) for name, values in maps.items()})
+    batch.setdefault("tiles", {}).update(
+        {name: (style, values[0].detach()) for name, values in maps.items()}
+    )
 
 
 def read_weights(defaults: Mapping[str, float], entries: Sequence[str]) -> dict[str, float]:
@@ -80,6 +92,8 @@ def read_weights(defaults: Mapping[str, float], entries: Sequence[str]) -> dict[
         name, _, number = (part.strip() for part in entry.partition("="))
         names = [term for term in weights if name in (term, re.sub(r"_\d+$", "", term))]
         if not names or not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", number):
-            raise UserError(f"--loss_weights {entry}: expected name=weight, with a name of {', '.join(weights)}")
+            raise UserError(
+                f"--loss_weights {entry}: expected name=weight, with a name of {', '.join(weights)}"
+            )
         weights |= dict.fromkeys(names, float(number))
     return weights

@@ -39,14 +39,22 @@ def read_stored(path: Path, frames: Sequence[Frame]) -> dict[str, Any]:
     if len(maps) != len(frames):
         raise UserError(f"{path}: holds {len(maps)} depth map(s) for {len(frames)} frame(s)")
     if path.is_dir():
-        log.warning(f"the maps are not named as the frames, and go by order: {maps[-1].name} for {frames[-1].name}")
+        log.warning(
+            f"the maps are not named as the frames, and go by order: {maps[-1].name} for {frames[-1].name}"
+        )
     return {frame.name: entry for frame, entry in zip(frames, maps, strict=True)}
 
 
 def open_stored(entry: Any, frame: Frame) -> Tensor:
-    depth = Truth(entry, read_depth_file).read() if isinstance(entry, Path) else np.array(entry, np.float32).squeeze()
+    depth = (
+        Truth(entry, read_depth_file).read()
+        if isinstance(entry, Path)
+        else np.array(entry, np.float32).squeeze()
+    )
     if depth.ndim != 2 or not (np.isfinite(depth) & (depth > 0)).all():
-        raise UserError(f"--stored_depth: the map for {frame.name} must hold one positive number for each pixel")
+        raise UserError(
+            f"--stored_depth: the map for {frame.name} must hold one positive number for each pixel"
+        )
     return torch.from_numpy(depth)
 
 
@@ -67,4 +75,8 @@ def _by_name(maps: Sequence[Path], folder: Path, frames: Sequence[Frame]) -> dic
 def _words(name: str) -> tuple[str | int, ...]:
     """`drive_1/left/007.png` and `drive_1_7_depth.npy` both give ("drive", 1, 7)."""
     words = re.findall(r"\d+|[^\W\d_]+", re.sub(r"\.[a-z]\w*$", "", name.lower()))
-    return tuple(int(word) if word.isdecimal() else word for word in words if word not in ("left", "depth", "pred"))
+    return tuple(
+        int(word) if word.isdecimal() else word
+        for word in words
+        if word not in ("left", "depth", "pred")
+    )

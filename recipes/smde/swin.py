@@ -38,7 +38,9 @@ _MICROSOFT_NAMES: dict[str, str | None] = {
 class WindowAttention(nn.Module):
     """Released weights need it to pad before the roll, unlike timm, and to roll small maps, unlike torchvision."""
 
-    def __init__(self, width: int, window: list[int], shift: list[int], heads: int, **dropouts: Any) -> None:
+    def __init__(
+        self, width: int, window: list[int], shift: list[int], heads: int, **dropouts: Any
+    ) -> None:
         super().__init__()
         self.heads, self.shift = heads, shift[0]
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
@@ -56,13 +58,25 @@ class WindowAttention(nn.Module):
         if self.shift:
             values = values.roll((-self.shift, -self.shift), (1, 2))
             # Only the last row and column of windows join what the roll has brought from the opposite edge.
-            y, x = (torch.arange(side, device=values.device) >= side - self.shift for side in values.shape[1:3])
+            y, x = (
+                torch.arange(side, device=values.device) >= side - self.shift
+                for side in values.shape[1:3]
+            )
             region = _windows((2 * y[:, None] + x)[None, ..., None])
-            bias = bias + torch.where(region != region.mT, -100.0, 0.0).repeat(len(values), 1, 1)[:, None]
-        q, k, v = self.qkv(_windows(values)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+            bias = (
+                bias
+                + torch.where(region != region.mT, -100.0, 0.0).repeat(len(values), 1, 1)[:, None]
+            )
+        q, k, v = (
+            self.qkv(_windows(values)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        )
         mixed = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype).contiguous())
-        mixed = mixed.transpose(1, 2).clone(memory_format=torch.contiguous_format)  # the ONNX exporter needs the copy
-        values = self.proj(mixed.flatten(2)).view(-1, rows, columns, WINDOW, WINDOW, values.shape[-1])
+        mixed = mixed.transpose(1, 2).clone(
+            memory_format=torch.contiguous_format
+        )  # the ONNX exporter needs the copy
+        values = self.proj(mixed.flatten(2)).view(
+            -1, rows, columns, WINDOW, WINDOW, values.shape[-1]
+        )
         values = values.transpose(2, 3).flatten(3, 4).flatten(1, 2)
         values = values.roll((self.shift, self.shift), (1, 2)) if self.shift else values
         return values[:, :height, :width].clone()  # FSDP's hooks are not safe on a view
@@ -70,7 +84,13 @@ class WindowAttention(nn.Module):
 
 def _windows(values: Tensor) -> Tensor:
     """[B, H, W, C] -> [B * windows, 49, C]."""
-    return values.unflatten(2, (-1, WINDOW)).unflatten(1, (-1, WINDOW)).transpose(2, 3).flatten(3, 4).flatten(0, 2)
+    return (
+        values.unflatten(2, (-1, WINDOW))
+        .unflatten(1, (-1, WINDOW))
+        .transpose(2, 3)
+        .flatten(3, 4)
+        .flatten(0, 2)
+    )
 
 
 class SwinEncoder(nn.Module):
@@ -88,7 +108,9 @@ class SwinEncoder(nn.Module):
                     heads[stage],
                     window_size=[WINDOW] * 2,
                     shift_size=[index % 2 * (WINDOW // 2)] * 2,
-                    stochastic_depth_prob=drop_path * (sum(depths[:stage]) + index) / (sum(depths) - 1),
+                    stochastic_depth_prob=drop_path
+                    * (sum(depths[:stage]) + index)
+                    / (sum(depths) - 1),
                     attn_layer=WindowAttention,
                 )
                 blocks.add_module(str(index), block)
@@ -98,7 +120,9 @@ class SwinEncoder(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3, H, W] -> four maps [B, C, h, w], at strides 2 to 16 of the picture padded to a multiple of 4."""
         images = F.pad(images, (0, -images.shape[-1] % 4, 0, -images.shape[-2] % 4))
-        values = self.stem_norm(self.stem(images.contiguous(memory_format=torch.channels_last)).permute(0, 2, 3, 1))
+        values = self.stem_norm(
+            self.stem(images.contiguous(memory_format=torch.channels_last)).permute(0, 2, 3, 1)
+        )
         features = []
         for stage, blocks in enumerate(self.stages):
             values = blocks(self.merges[stage - 1](values) if stage else values)
@@ -106,12 +130,16 @@ class SwinEncoder(nn.Module):
         return features
 
 
-def convert_swin(tensors: Mapping[str, Tensor], source: str | Path) -> tuple[str, dict[str, Tensor]]:
+def convert_swin(
+    tensors: Mapping[str, Tensor], source: str | Path
+) -> tuple[str, dict[str, Tensor]]:
     """Return the architecture of a Swin in Microsoft's or timm's layout, and its tensors under our names."""
     ours = rename(tensors, _MICROSOFT_NAMES)
     if "merges.3.norm.weight" in ours:  # timm counts a merge with the stage after it
         ours = rename(ours, {rf"^merges\.{stage + 1}\.": f"merges.{stage}." for stage in range(3)})
-    blocks = {match.groups() for name in ours if (match := re.match(r"stages\.(\d)\.(\d+)\.", name))}
+    blocks = {
+        match.groups() for name in ours if (match := re.match(r"stages\.(\d)\.(\d+)\.", name))
+    }
     depths = tuple(sum(stage == str(number) for stage, _ in blocks) for number in range(4))
     for name, layout in ARCHITECTURES.items():
         if layout[1] == depths:

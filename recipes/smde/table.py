@@ -19,7 +19,9 @@ from .frame import Frame, Truth, picture_size, read_depth_file
 _FILES = ("image", "left", "right", "previous", "next", "depth", "camera")
 
 
-def read_frames(source: str, camera: str | None, stride: int, scratch: Path) -> dict[str, list[Frame]]:
+def read_frames(
+    source: str, camera: str | None, stride: int, scratch: Path
+) -> dict[str, list[Frame]]:
     """Without `previous` and `next`, neighbours are the rows of one `sequence`, or else one folder, in their order."""
     table = Path(source).expanduser()
     folder = table if table.is_dir() else table.parent
@@ -32,8 +34,12 @@ def read_frames(source: str, camera: str | None, stride: int, scratch: Path) -> 
             refuse(UserError(f"{where}: `image` must name a file"))
             continue
         paths["image"] = paths[column]
-        name = cells[column].replace("\\", "/") if isinstance(cells[column], str) else f"row_{number}"
-        sequences[split or "train", str(cells.get("sequence") or Path(name).parent)].append((where, name, paths))
+        name = (
+            cells[column].replace("\\", "/") if isinstance(cells[column], str) else f"row_{number}"
+        )
+        sequences[split or "train", str(cells.get("sequence") or Path(name).parent)].append(
+            (where, name, paths)
+        )
 
     splits: dict[str, list[Frame]] = defaultdict(list)
     for (split, sequence), rows in sequences.items():
@@ -41,17 +47,30 @@ def read_frames(source: str, camera: str | None, stride: int, scratch: Path) -> 
 
         @functools.cache
         def camera_of(path: Path, rows: Any = rows) -> Camera | None:
-            for *_, paths in rows:  # a damaged picture is reported by the frames' check, which can also skip it
+            for (
+                *_,
+                paths,
+            ) in rows:  # a damaged picture is reported by the frames' check, which can also skip it
                 if (size := _size(paths["image"])) and paths.get("camera", path) == path:
                     return read_camera(path, size)
             return None
 
         for index, (where, name, paths) in enumerate(rows):
-            near = (rows[at][2]["image"] if 0 <= at < len(rows) else None for at in (index - stride, index + stride))
+            near = (
+                rows[at][2]["image"] if 0 <= at < len(rows) else None
+                for at in (index - stride, index + stride)
+            )
             before, after = (paths.get("previous"), paths.get("next")) if listed else near
             lens = paths.get("camera") or (Path(camera).expanduser() if camera else beside)
             truth = Truth(paths["depth"], read_depth_file) if "depth" in paths else None
-            views = paths["image"], camera_of(lens) if lens else None, paths.get("right"), True, before, after
+            views = (
+                paths["image"],
+                camera_of(lens) if lens else None,
+                paths.get("right"),
+                True,
+                before,
+                after,
+            )
             splits[split].append(Frame(name, where, *views, truth, sequence=sequence))
     return dict(splits)
 

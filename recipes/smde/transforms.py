@@ -31,12 +31,17 @@ class Augmentation:
     max_zoom: float = 1.5
 
 
-def draw_crop(height: int, width: int, crop: tuple[int, int], zooms: tuple[float, float]) -> tuple[int, int, int, int]:
+def draw_crop(
+    height: int, width: int, crop: tuple[int, int], zooms: tuple[float, float]
+) -> tuple[int, int, int, int]:
     """Return the zoomed picture's height and width, and the crop's top and left in it."""
     zoom = random.uniform(*zooms)
     sides = [math.floor(side * zoom) for side in (height, width)]
     top, left = (
-        min(math.floor(random.randrange(max(1, side - math.floor(part / zoom))) * zoom), zoomed - part)
+        min(
+            math.floor(random.randrange(max(1, side - math.floor(part / zoom))) * zoom),
+            zoomed - part,
+        )
         for side, part, zoomed in zip((height, width), crop, sides, strict=True)
     )
     return sides[0], sides[1], top, left
@@ -65,9 +70,14 @@ def draw_colour(style: str) -> Recolouring:
     steps, curve = [], [1.0] * 5
     if style != "none" and random.random() >= 0.5:
         if style == "gamma":
-            curve = [random.uniform(*limits) for limits in [(0.8, 1.2), (0.5, 2), *[(0.8, 1.2)] * 3]]
+            curve = [
+                random.uniform(*limits) for limits in [(0.8, 1.2), (0.5, 2), *[(0.8, 1.2)] * 3]
+            ]
         else:
-            steps = [(name, random.uniform(*((-0.1, 0.1) if name == "hue" else (0.8, 1.2)))) for name in STEPS]
+            steps = [
+                (name, random.uniform(*((-0.1, 0.1) if name == "hue" else (0.8, 1.2))))
+                for name in STEPS
+            ]
             random.shuffle(steps)
     return Recolouring(jitter_of(steps), torch.tensor(curve))
 
@@ -79,7 +89,15 @@ def to_bytes(image: Image.Image) -> Tensor:
 
 def to_floats(batch: Batch) -> Batch:
     """Turn the batch's pictures into floats from 0 to 1, and carry out its `recolouring`: in place, on its device."""
-    batch.update({name: v / 255 for name, v in batch.items() if isinstance(v, Tensor) and v.dtype == torch.uint8})
+    batch.update(
+        {
+            name: v / 255
+            for name, v in batch.items()
+            if isinstance(v, Tensor) and v.dtype == torch.uint8
+        }
+    )
     if recolouring := batch.pop("recolouring", None):
-        batch.update({f"{name}_aug": recolouring.apply(batch[name]) for name in VIEWS if name in batch})
+        batch.update(
+            {f"{name}_aug": recolouring.apply(batch[name]) for name in VIEWS if name in batch}
+        )
     return batch

@@ -26,7 +26,11 @@ def has_truth(frame: Frame) -> bool:
 
 
 def in_metres(values: Tensor, truth: Truth | None) -> Tensor:
-    return torch.where(values > 0, truth.focal_baseline / values, 0) if truth and truth.focal_baseline else values
+    return (
+        torch.where(values > 0, truth.focal_baseline / values, 0)
+        if truth and truth.focal_baseline
+        else values
+    )
 
 
 def inspect_truths(frames: Sequence[Frame], protocol: str) -> list[Any]:
@@ -35,7 +39,9 @@ def inspect_truths(frames: Sequence[Frame], protocol: str) -> list[Any]:
     def inspect(frame: Frame) -> dict[str, Any]:
         if frame.truth is None or not has_truth(frame):
             missing = f" ({frame.truth.path})" if frame.truth else ""
-            raise UserError(f"{frame.where}: its ground truth is missing{missing}, though other frames have theirs")
+            raise UserError(
+                f"{frame.where}: its ground truth is missing{missing}, though other frames have theirs"
+            )
         with _turns:
             return _describe(frame.truth, metrics.PROTOCOLS[protocol], frame.where)
 
@@ -54,7 +60,9 @@ def median_truth(inspected: Sequence[Any]) -> dict[str, float]:
 
 def fit_baseline(training: Sequence[Frame], protocol: str) -> dict[str, float]:
     """Return the `median_truth` of training frames, which is empty if none has any."""
-    labelled = [frame for frame in training if frame.truth and frame.protocol == training[0].protocol]
+    labelled = [
+        frame for frame in training if frame.truth and frame.protocol == training[0].protocol
+    ]
     return median_truth(inspect_truths(labelled[:: len(labelled) // _FITTED_ON + 1], protocol))
 
 

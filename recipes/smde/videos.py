@@ -69,7 +69,11 @@ def describe_frames(paths: Iterable[Path]) -> dict[Path, Any]:
         if video := video_of(path):
             if video not in known:
                 known[video] = describe(video) | {"mark": "", "content": stamp([video])}
-            found[path] = known[video] if path.stem.isdecimal() and int(path.stem) < known[video]["frames"] else None
+            found[path] = (
+                known[video]
+                if path.stem.isdecimal() and int(path.stem) < known[video]["frames"]
+                else None
+            )
     return found
 
 
@@ -97,8 +101,16 @@ class Playback:
             return open_image(path)
 
         number = int(path.stem)
-        before = [decoder for decoder in self._decoders if decoder.video == video and decoder.position <= number]
-        decoder = max(before, key=lambda decoder: decoder.position) if before else _Decoder(video, read_frames(video))
+        before = [
+            decoder
+            for decoder in self._decoders
+            if decoder.video == video and decoder.position <= number
+        ]
+        decoder = (
+            max(before, key=lambda decoder: decoder.position)
+            if before
+            else _Decoder(video, read_frames(video))
+        )
         self._decoders = [other for other in self._decoders if other is not decoder]
 
         image = next(islice(decoder.frames, number - decoder.position, None), None)

@@ -40,10 +40,13 @@ class VolumeConfig(DepthConfig):
 
     def rules(self) -> dict[str, bool]:
         return {
-            f"this method's encoder must be one of {', '.join(ARCHITECTURES)}": self.architecture in ARCHITECTURES,
+            f"this method's encoder must be one of {', '.join(ARCHITECTURES)}": self.architecture
+            in ARCHITECTURES,
             "height and width must be above 16": min(self.height, self.width) > 16,
             "levels must be at least 2": self.levels >= 2,
-            "min_disparity must be above 0 and below max_disparity": 0 < self.min_disparity < self.max_disparity,
+            "min_disparity must be above 0 and below max_disparity": 0
+            < self.min_disparity
+            < self.max_disparity,
             "drop_path must be below 1": self.drop_path < 1,
         }
 
@@ -58,9 +61,14 @@ class VolumeModel(DepthModel):
     authors_names: ClassVar[Mapping[str, str | None]]  # from the toolbox's `1._convs.` on
     authors_mark: ClassVar[str]  # a tensor that only this method's checkpoints have
 
-    def __init__(self, config: VolumeConfig, mean: Sequence[float], widths: Sequence[int], style: str) -> None:
+    def __init__(
+        self, config: VolumeConfig, mean: Sequence[float], widths: Sequence[int], style: str
+    ) -> None:
         super().__init__()
-        self.config, self.widths = config, (32, 32, 16, 16) if config.architecture == "tiny" else widths
+        self.config, self.widths = (
+            config,
+            (32, 32, 16, 16) if config.architecture == "tiny" else widths,
+        )
         self.encoder = encoder = SwinEncoder(config.architecture, config.drop_path)
         self.decoder = FusionDecoder(encoder.channels, self.widths, config.levels, style)
         steps = torch.linspace(-1, 0, config.levels, dtype=torch.float64)
@@ -71,7 +79,11 @@ class VolumeModel(DepthModel):
         self.register_buffer("trained", torch.eye(len(self.outputs))[0].clone())
 
     def trained_outputs(self) -> list[str]:
-        return [name for name, reached in zip(self.outputs, self.trained.tolist(), strict=True) if reached]
+        return [
+            name
+            for name, reached in zip(self.outputs, self.trained.tolist(), strict=True)
+            if reached
+        ]
 
     def default_output(self) -> str:
         return [name for name in self.trained_outputs() if name != "stereo"][-1]
@@ -98,7 +110,14 @@ class VolumeModel(DepthModel):
         raise NotImplementedError
 
     def synthesis_terms(
-        self, source: Tensor, target: Tensor, logits: Tensor, rho: Tensor, batch: Batch, plan: Plan, offset: Any = 0
+        self,
+        source: Tensor,
+        target: Tensor,
+        logits: Tensor,
+        rho: Tensor,
+        batch: Batch,
+        plan: Plan,
+        offset: Any = 0,
     ) -> Terms:
         """Rebuild `target` from `source` and its logits. A disparity d moves rho [B] times d pixels."""
         rebuilt = synthesise(source, logits, rho[:, None] * self.disparities)
@@ -114,11 +133,17 @@ class VolumeModel(DepthModel):
         show(batch, "rgb", seen=view)
 
     @classmethod
-    def read_backbone(cls, tensors: Mapping[str, Tensor], source: str) -> tuple[str, dict[str, Tensor]]:
+    def read_backbone(
+        cls, tensors: Mapping[str, Tensor], source: str
+    ) -> tuple[str, dict[str, Tensor]]:
         return convert_swin(tensors, source)
 
     def load_backbone(self, tensors: Mapping[str, Tensor], source: str) -> None:
-        norms = {name: tensor for name, tensor in self.encoder.state_dict().items() if name.startswith("norms.")}
+        norms = {
+            name: tensor
+            for name, tensor in self.encoder.state_dict().items()
+            if name.startswith("norms.")
+        }
         load_strictly(self.encoder, norms | dict(tensors), source)
 
     @classmethod
@@ -127,12 +152,16 @@ class VolumeModel(DepthModel):
     ) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         if cls.authors_mark not in tensors:
             return None
-        architecture, encoder = convert_swin(rename(tensors, {r"^(?!0\.)": None, r"^0\.": ""}), source)
+        architecture, encoder = convert_swin(
+            rename(tensors, {r"^(?!0\.)": None, r"^0\.": ""}), source
+        )
         decoder = rename(tensors, {r"^0\.": None, r"^1\._convs\.": ""})
         ours = rename(decoder, {**cls.authors_names, **_LAYER_NAMES})
         # The distilled offsets start at zero, and stay there until that stage begins.
         last = ours.get("decoder.levels.0.distilled_offset.3.weight")
         trained = torch.ones(len(cls.outputs))
         trained[-1] = float(last is not None and bool(last.any()))
-        ours |= {f"encoder.{name}": tensor for name, tensor in encoder.items()} | {"trained": trained}
+        ours |= {f"encoder.{name}": tensor for name, tensor in encoder.items()} | {
+            "trained": trained
+        }
         return ours, {"architecture": architecture}

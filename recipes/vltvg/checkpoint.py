@@ -15,7 +15,14 @@ from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import architecture_of, convert_resnet
 from common.options import RunOptions
-from common.weights import describe_source, fetch_file, is_foreign_file, load_strictly, read_tensors, rename
+from common.weights import (
+    describe_source,
+    fetch_file,
+    is_foreign_file,
+    load_strictly,
+    read_tensors,
+    rename,
+)
 
 from . import text
 from .model import Vltvg, VltvgConfig
@@ -77,12 +84,18 @@ _DETR_NAMES: dict[str, str | None] = {
 }
 
 
-def build_model(options: RunOptions, detr: str | None, text_encoder: str, phrases: Iterable[str] = ()) -> Vltvg:
+def build_model(
+    options: RunOptions, detr: str | None, text_encoder: str, phrases: Iterable[str] = ()
+) -> Vltvg:
     """Return the model that the options describe, and write back to them what its weights decide.
 
     `phrases` give a `tiny` text encoder its vocabulary.
     """
-    asked = {f.name: getattr(options, f.name) for f in dataclasses.fields(VltvgConfig) if f.name != "bert"}
+    asked = {
+        f.name: getattr(options, f.name)
+        for f in dataclasses.fields(VltvgConfig)
+        if f.name != "bert"
+    }
     VltvgConfig(**asked)  # a bad option should not wait for a download
     source = options.resume_from or options.weights
     path = Path(source or "").expanduser()
@@ -90,7 +103,9 @@ def build_model(options: RunOptions, detr: str | None, text_encoder: str, phrase
         model = _from_parts(detr, text_encoder, phrases, asked, "text_layers" in options.given)
     elif is_foreign_file(path):
         tensors = read_tensors(path, "model")
-        bert, tokenizer = text_models.describe_text_model(text_encoder)  # their files hold no vocabulary
+        bert, tokenizer = text_models.describe_text_model(
+            text_encoder
+        )  # their files hold no vocabulary
         model = from_authors(tensors, path, tokenizer, **asked, bert=bert)
     else:
         changes = {name: asked[name] for name in _FREE & options.given}
@@ -98,22 +113,37 @@ def build_model(options: RunOptions, detr: str | None, text_encoder: str, phrase
     for name, value in asked.items():
         if (found := getattr(model.config, name)) != value:
             if name in options.given:
-                raise UserError(f"{source or detr} has {name} {found}, but the options ask for {value}")
+                raise UserError(
+                    f"{source or detr} has {name} {found}, but the options ask for {value}"
+                )
             setattr(options, name, found)
     return model
 
 
 def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the authors' tensors under our names."""
-    rest = rename({name: tensor for name, tensor in tensors.items() if not name.startswith(_TRUNK)}, _AUTHORS_NAMES)
-    return {f"backbone.{name}": t for name, t in _trunk(tensors).items()} | split_stacked_projections(rest)
+    rest = rename(
+        {name: tensor for name, tensor in tensors.items() if not name.startswith(_TRUNK)},
+        _AUTHORS_NAMES,
+    )
+    return {
+        f"backbone.{name}": t for name, t in _trunk(tensors).items()
+    } | split_stacked_projections(rest)
 
 
-def from_authors(tensors: Mapping[str, Tensor], source: str | Path, tokenizer: Any = None, **settings: Any) -> Vltvg:
+def from_authors(
+    tensors: Mapping[str, Tensor], source: str | Path, tokenizer: Any = None, **settings: Any
+) -> Vltvg:
     """The tensors tell the backbone, and `settings` give the rest."""
     if "bert_proj.weight" not in tensors:
-        hint = "; a DETR file goes to --detr" if "input_proj.weight" in rename(tensors, _DETR_NAMES) else ""
-        raise UserError(f"{source}: not a VLTVG checkpoint in the authors' layout (no `bert_proj.weight`){hint}")
+        hint = (
+            "; a DETR file goes to --detr"
+            if "input_proj.weight" in rename(tensors, _DETR_NAMES)
+            else ""
+        )
+        raise UserError(
+            f"{source}: not a VLTVG checkpoint in the authors' layout (no `bert_proj.weight`){hint}"
+        )
     settings["backbone"] = architecture_of(_trunk(tensors), source)
     model = Vltvg(VltvgConfig(**settings), tokenizer)
     load_strictly(model, convert(tensors), source)
@@ -121,15 +151,23 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, tokenizer: A
 
 
 def _trunk(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return convert_resnet({name.removeprefix(_TRUNK): t for name, t in tensors.items() if name.startswith(_TRUNK)})
+    return convert_resnet(
+        {name.removeprefix(_TRUNK): t for name, t in tensors.items() if name.startswith(_TRUNK)}
+    )
 
 
 def _from_parts(
-    detr: str | None, text_encoder: str, phrases: Iterable[str], settings: dict[str, Any], exact_layers: bool
+    detr: str | None,
+    text_encoder: str,
+    phrases: Iterable[str],
+    settings: dict[str, Any],
+    exact_layers: bool,
 ) -> Vltvg:
     detr = detr or STOCK_DETR.get(settings["backbone"])
     if detr is None:
-        raise UserError(f"there is no stock DETR with a {settings['backbone']} backbone: pass --detr FILE or none")
+        raise UserError(
+            f"there is no stock DETR with a {settings['backbone']} backbone: pass --detr FILE or none"
+        )
     if detr != "none":
         try:
             visual = rename(read_tensors(fetch_file(detr), "model"), _DETR_NAMES)
@@ -137,19 +175,27 @@ def _from_parts(
         except UserError as error:
             raise UserError(f"--detr {error}") from None
     bert, tokenizer = (
-        text.tiny_bert(phrases) if text_encoder == "tiny" else text_models.describe_text_model(text_encoder)
+        text.tiny_bert(phrases)
+        if text_encoder == "tiny"
+        else text_models.describe_text_model(text_encoder)
     )
     if not exact_layers:  # a small BERT may have fewer than the paper averages
         settings = settings | {"text_layers": min(settings["text_layers"], text.depth(bert))}
     model = Vltvg(VltvgConfig(**settings, bert=bert), tokenizer)
     if detr != "none":
-        load_strictly(nn.ModuleDict({"backbone": model.backbone, "encoder": model.encoder}), convert(visual), detr)
+        load_strictly(
+            nn.ModuleDict({"backbone": model.backbone, "encoder": model.encoder}),
+            convert(visual),
+            detr,
+        )
     if text_encoder == "tiny":
         # At BERT's 0.02, position and segment embeddings are as loud as the words, and all phrases start out alike.
         nn.init.normal_(model.bert.embeddings.word_embeddings.weight, std=0.2)
     else:
         load_strictly(model.bert, text_models.read_text_model(text_encoder), text_encoder)
-    log.info(f"{model.config.backbone} and encoder: {'random' if detr == 'none' else detr}; text: {text_encoder}")
+    log.info(
+        f"{model.config.backbone} and encoder: {'random' if detr == 'none' else detr}; text: {text_encoder}"
+    )
     if detr != "none":
         seen = ", trained on RefCOCO's evaluation images too" if detr in STOCK_DETR.values() else ""
         model.provenance.facts["detector"] = describe_source(detr) + seen

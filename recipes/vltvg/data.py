@@ -32,12 +32,18 @@ class Pictures(Splitter[Query]):
     """Splits queries by whole pictures, in the order of their digests."""
 
     def __init__(self, queries: Sequence[Query], skip_bad: bool = False) -> None:
-        super().__init__(lambda query: query.name, lambda query: [query.image], benchmark=bool(benchmark_of(queries)))
+        super().__init__(
+            lambda query: query.name,
+            lambda query: [query.image],
+            benchmark=bool(benchmark_of(queries)),
+        )
         self.skip_bad = skip_bad
 
     def require_apart(self, splits: Mapping[str, Sequence[Query]], source: object) -> None:
         repeats = {"trainval"} if "train" in splits else set()
-        super().require_apart({name: queries for name, queries in splits.items() if name not in repeats}, source)
+        super().require_apart(
+            {name: queries for name, queries in splits.items() if name not in repeats}, source
+        )
 
     def hold_out(self, items: Sequence[Query], size: float) -> tuple[list[Query], list[Query]]:
         return hold_out(checked(items, self.skip_bad), size, lambda query: query.picture_id)
@@ -71,7 +77,9 @@ def train_and_val(
         log.info(f"validating on pictures held out of {names[0]} (--val_size {val_size:g})")
         return pictures.hold_out(train, val_size)
     if names[1] == names[0]:
-        log.warning(f"validating on {names[0]}, the training split: scores show the fit, not what generalises")
+        log.warning(
+            f"validating on {names[0]}, the training split: scores show the fit, not what generalises"
+        )
     elif names[1].startswith("test"):
         raise UserError(f"--val_split {names[1]} would pick the best model on test data")
     return checked(train, skip_bad), select(splits, names[1], source, skip_bad)
@@ -79,7 +87,10 @@ def train_and_val(
 
 def mean_box(queries: Sequence[Query]) -> list[float]:
     """Return the mean of checked queries' boxes, as x1, y1, x2, y2 in fractions of the picture."""
-    boxes, sizes = np.array([query.box for query in queries]), np.array([query.size for query in queries])
+    boxes, sizes = (
+        np.array([query.box for query in queries]),
+        np.array([query.size for query in queries]),
+    )
     fractions: list[float] = (boxes / np.tile(sizes, 2)).mean(0).tolist()
     return fractions
 
@@ -88,7 +99,10 @@ def shuffle_phrases(queries: Sequence[Query], seed: int) -> list[Query]:
     """Give each box another sample's phrase. What accuracy remains does not come from reading."""
     order = np.random.default_rng(seed).permutation(len(queries)).tolist()
     lender = dict(zip(order, order[1:] + order[:1], strict=True))
-    return [dataclasses.replace(query, phrase=queries[lender[index]].phrase) for index, query in enumerate(queries)]
+    return [
+        dataclasses.replace(query, phrase=queries[lender[index]].phrase)
+        for index, query in enumerate(queries)
+    ]
 
 
 class _Queries:
@@ -96,7 +110,9 @@ class _Queries:
 
     def __init__(self, queries: list[Query]) -> None:
         self.queries = queries
-        self.fingerprint = digest(f"{query.picture_id} {query.box} {query.phrase}" for query in queries)
+        self.fingerprint = digest(
+            f"{query.picture_id} {query.box} {query.phrase}" for query in queries
+        )
 
     @functools.cached_property
     def contents(self) -> list[str]:
@@ -110,7 +126,11 @@ class Canvases(_Queries):
     """
 
     def __init__(
-        self, queries: list[Query], canvas: int, augmentation: transforms.Augmentation, on_device: bool = False
+        self,
+        queries: list[Query],
+        canvas: int,
+        augmentation: transforms.Augmentation,
+        on_device: bool = False,
     ) -> None:
         super().__init__(queries)
         self.canvas, self.augmentation, self.on_device = canvas, augmentation, on_device
@@ -122,28 +142,46 @@ class Canvases(_Queries):
     def __getitem__(self, index: int) -> dict[str, Any]:
         query = self.queries[index]
         may_crop = not phrases.names_a_position(query.phrase)
-        arguments = open_image(query.image), np.array(query.box), self.canvas, self.augmentation, may_crop
+        arguments = (
+            open_image(query.image),
+            np.array(query.box),
+            self.canvas,
+            self.augmentation,
+            may_crop,
+        )
         sample: dict[str, Any] = {"phrase": query.phrase}
         if self.on_device:
             image, region, box, mirrored, sample["colours"] = transforms.arrange(*arguments)
         else:
             image, region, box, mirrored = transforms.augment(*arguments)
-        target = torch.from_numpy(np.concatenate([(box[:2] + box[2:]) / 2, box[2:] - box[:2]]) / self.canvas).float()
+        target = torch.from_numpy(
+            np.concatenate([(box[:2] + box[2:]) / 2, box[2:] - box[:2]]) / self.canvas
+        ).float()
         return sample | {"image": image, "region": region, "target": target, "mirrored": mirrored}
 
 
 class TrainingSet(Canvases):
     def __init__(
-        self, queries: list[Query], model: Vltvg, augmentation: transforms.Augmentation, on_device: bool = False
+        self,
+        queries: list[Query],
+        model: Vltvg,
+        augmentation: transforms.Augmentation,
+        on_device: bool = False,
     ) -> None:
         super().__init__(queries, model.config.image_size, augmentation, on_device)
-        self.tokens = tokenize(model.tokenizer, [query.phrase for query in queries], model.config.max_tokens)
+        self.tokens = tokenize(
+            model.tokenizer, [query.phrase for query in queries], model.config.max_tokens
+        )
         mirrored = [phrases.mirror(query.phrase) for query in queries]
-        self.mirrored_tokens = tokenize(model.tokenizer, mirrored, model.config.max_tokens, warn=False)
+        self.mirrored_tokens = tokenize(
+            model.tokenizer, mirrored, model.config.max_tokens, warn=False
+        )
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         sample = super().__getitem__(index)
-        return sample | {"tokens": [(self.mirrored_tokens if sample["mirrored"] else self.tokens)[index]]}
+        return sample | {
+            "tokens": [(self.mirrored_tokens if sample["mirrored"] else self.tokens)[index]]
+        }
 
 
 class PictureSet(_Queries):
@@ -152,13 +190,20 @@ class PictureSet(_Queries):
     def __init__(self, queries: list[Query], model: Vltvg) -> None:
         super().__init__(queries)
         self.canvas = model.config.image_size
-        self.tokens = tokenize(model.tokenizer, [query.phrase for query in queries], model.config.max_tokens)
+        self.tokens = tokenize(
+            model.tokenizer, [query.phrase for query in queries], model.config.max_tokens
+        )
         groups: dict[str, list[int]] = defaultdict(list)
         for index, query in enumerate(queries):
             groups[query.picture_id].append(index)
         self.groups = list(groups.values())
-        self.names = [", ".join(dict.fromkeys(queries[index].name for index in group)) for group in self.groups]
-        self.group_of = {index: number for number, group in enumerate(self.groups) for index in group}
+        self.names = [
+            ", ".join(dict.fromkeys(queries[index].name for index in group))
+            for group in self.groups
+        ]
+        self.group_of = {
+            index: number for number, group in enumerate(self.groups) for index in group
+        }
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -174,7 +219,12 @@ class PictureSet(_Queries):
     def sample(self, indices: list[int]) -> dict[str, Any]:
         """Return the sample of some queries about one picture."""
         image, region = transforms.centre(open_image(self.queries[indices[0]].image), self.canvas)
-        return {"image": image, "region": region, "tokens": [self.tokens[i] for i in indices], "indices": indices}
+        return {
+            "image": image,
+            "region": region,
+            "tokens": [self.tokens[i] for i in indices],
+            "indices": indices,
+        }
 
 
 def calibration_pixels(queries: list[Query], model: Vltvg) -> Tensor:
@@ -182,7 +232,9 @@ def calibration_pixels(queries: list[Query], model: Vltvg) -> Tensor:
     canvas = model.config.image_size
     count = min(len(queries), 64, max(4, 512**2 // canvas**2))
     chosen = queries[:: len(queries) // count][:count]
-    images, regions = zip(*(transforms.centre(open_image(query.image), canvas) for query in chosen), strict=True)
+    images, regions = zip(
+        *(transforms.centre(open_image(query.image), canvas) for query in chosen), strict=True
+    )
     return model.normalise(torch.stack(images), torch.stack(regions))[0]
 
 
@@ -195,19 +247,27 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     padded = pad_sequence(tokens, batch_first=True)
     inputs: dict[str, Tensor] = {
         # Stacked with the channels last, as the backbone wants them.
-        "images": torch.stack([sample["image"].permute(1, 2, 0) for sample in samples]).permute(0, 3, 1, 2),
+        "images": torch.stack([sample["image"].permute(1, 2, 0) for sample in samples]).permute(
+            0, 3, 1, 2
+        ),
         "regions": torch.stack([sample["region"] for sample in samples]),
         "tokens": padded,
         "token_mask": torch.arange(padded.shape[1]) < torch.tensor([[len(ids)] for ids in tokens]),
     }
     if "target" in samples[0]:
         stacked = [name for name in ("target", "colours") if name in samples[0]]
-        return {"inputs": inputs} | {name: torch.stack([sample[name] for sample in samples]) for name in stacked}
-    pairs = torch.tensor([(index, source) for source, sample in enumerate(samples) for index in sample["indices"]])
+        return {"inputs": inputs} | {
+            name: torch.stack([sample[name] for sample in samples]) for name in stacked
+        }
+    pairs = torch.tensor(
+        [(index, source) for source, sample in enumerate(samples) for index in sample["indices"]]
+    )
     return {"inputs": inputs, "indices": pairs[:, 0], "sources": pairs[:, 1]}
 
 
 def augmented(batch: dict[str, Any]) -> dict[str, Any]:
     """Return the model's keyword arguments for a batch of `on_device` samples, with their colour jitter done."""
     inputs: dict[str, Any] = batch["inputs"]
-    return inputs | {"images": transforms.recolour(inputs["images"], inputs["regions"], batch["colours"])}
+    return inputs | {
+        "images": transforms.recolour(inputs["images"], inputs["regions"], batch["colours"])
+    }

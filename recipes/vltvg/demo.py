@@ -9,7 +9,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-_COLOURS = {"red": (225, 50, 45), "green": (50, 190, 70), "blue": (60, 100, 240), "yellow": (240, 215, 50)}
+_COLOURS = {
+    "red": (225, 50, 45),
+    "green": (50, 190, 70),
+    "blue": (60, 100, 240),
+    "yellow": (240, 215, 50),
+}
 _KINDS = ("circle", "square", "triangle")
 _WIDTH, _HEIGHT = 128, 120
 HELD_OUT_SHAPES = 3  # in each validation and test scene, so picking one blindly scores a third
@@ -30,12 +35,16 @@ def generate(folder: Path, train: int, held_out: int) -> None:
     """Write `train` training phrases, and `held_out` each for validation and test. No scene is in two splits."""
     (folder / "images").mkdir(parents=True)
     (folder / "split" / "unc").mkdir(parents=True)
-    for stream, (split, count) in enumerate({"train": train, "val": held_out, "test": held_out}.items()):
+    for stream, (split, count) in enumerate(
+        {"train": train, "val": held_out, "test": held_out}.items()
+    ):
         rng = np.random.default_rng(stream)
         rows: list[tuple[object, ...]] = []
         while len(rows) < count:
             name = f"{split}_{len(rows)}.jpg"
-            image, shapes = _scene(rng.choice(_TRAINING_SHAPES) if split == "train" else HELD_OUT_SHAPES, rng)
+            image, shapes = _scene(
+                rng.choice(_TRAINING_SHAPES) if split == "train" else HELD_OUT_SHAPES, rng
+            )
             image.save(folder / "images" / name, quality=92)
             rows += [(name, "", shape.box, _name(shape, shapes, rng), []) for shape in shapes]
         torch.save(rows[:count], folder / "split" / "unc" / f"unc_{split}.pth")
@@ -56,7 +65,9 @@ def _scene(count: int, rng: np.random.Generator) -> tuple[Image.Image, list[_Sha
         if kind == "triangle":
             pen.polygon([(x, bottom), (right, bottom), ((x + right) / 2, y)], _COLOURS[colour])
         else:
-            (pen.ellipse if kind == "circle" else pen.rectangle)((x, y, right, bottom), _COLOURS[colour])
+            (pen.ellipse if kind == "circle" else pen.rectangle)(
+                (x, y, right, bottom), _COLOURS[colour]
+            )
         sides = ("left", "right")[column], ("top", "bottom")[row]
         shapes.append(_Shape(colour, kind, sides, [float(value) for value in (x, y, side, side)]))
     return image, shapes
@@ -69,7 +80,11 @@ def _name(target: _Shape, shapes: list[_Shape], rng: np.random.Generator) -> str
         return {shape.colour, shape.kind, *shape.sides}
 
     looks = [[target.colour, "shape"], [target.kind], [target.colour, target.kind]]
-    choices: list[list[list[str]]] = [[[]], [[side] for side in target.sides], [list(target.sides[::-1])]]
+    choices: list[list[list[str]]] = [
+        [[]],
+        [[side] for side in target.sides],
+        [list(target.sides[::-1])],
+    ]
     for places in choices[rng.random() < _SPARE_POSITION :]:
         fitting = [
             " ".join([*place, *look])

@@ -13,7 +13,9 @@ from common.errors import UserError
 PRETRAINED = ("backbone", "encoder", "bert")
 
 
-def parameter_groups(model: nn.Module, rates: Mapping[str, float], freeze: Sequence[str]) -> list[dict[str, Any]]:
+def parameter_groups(
+    model: nn.Module, rates: Mapping[str, float], freeze: Sequence[str]
+) -> list[dict[str, Any]]:
     """Return an optimizer's groups, for `rates` of "head" and each of `PRETRAINED`. A rate of 0 freezes for good.
 
     `freeze` names modules or parameters, whose groups are marked `waits`. They keep `requires_grad`, because DDP
@@ -25,7 +27,9 @@ def parameter_groups(model: nn.Module, rates: Mapping[str, float], freeze: Seque
         matches = {name for name in named if f"{name}.".startswith(f"{entry}.")}
         if not matches:
             modules = ", ".join(name for name, _ in model.named_children())
-            raise UserError(f"--freeze {entry}: no such module or parameter; the model has {modules}")
+            raise UserError(
+                f"--freeze {entry}: no such module or parameter; the model has {modules}"
+            )
         waiting |= matches
     members: dict[str, dict[bool, list[nn.Parameter]]] = {part: defaultdict(list) for part in rates}
     for name, parameter in named.items():
@@ -35,7 +39,12 @@ def parameter_groups(model: nn.Module, rates: Mapping[str, float], freeze: Seque
         if parameter.requires_grad:
             members[part][name in waiting].append(parameter)
     return [
-        {"name": part + "_waiting" * (waits and len(halves) > 1), "params": params, "lr": rates[part], "waits": waits}
+        {
+            "name": part + "_waiting" * (waits and len(halves) > 1),
+            "params": params,
+            "lr": rates[part],
+            "waits": waits,
+        }
         for part, halves in members.items()
         for waits, params in sorted(halves.items())
     ]

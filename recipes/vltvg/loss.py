@@ -14,7 +14,9 @@ def box_errors(boxes: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return (boxes - target).abs().sum(-1).mean(-1), (1 - giou).mean(-1)
 
 
-def grounding_loss(boxes: Tensor, target: Tensor, l1_weight: float, giou_weight: float) -> dict[str, Tensor]:
+def grounding_loss(
+    boxes: Tensor, target: Tensor, l1_weight: float, giou_weight: float
+) -> dict[str, Tensor]:
     """Return the loss summed over the stages given, the last stage's unweighted terms, and the others' share.
 
     Every micro-batch has the same size, so the mean of their losses is the global batch's.

@@ -21,12 +21,23 @@ class BoxAccuracy(evaluate.Metric):
             features=datasets.Features({"predictions": box, "references": box}),
         )
 
-    def _compute(self, predictions: list[list[float]], references: list[list[float]]) -> dict[str, float]:
-        iou, _ = overlap(*(torch.tensor(list(boxes), dtype=torch.float64) for boxes in (predictions, references)))
-        accuracies = {f"accuracy_{threshold}": float((iou > threshold).double().mean()) for threshold in THRESHOLDS}
+    def _compute(
+        self, predictions: list[list[float]], references: list[list[float]]
+    ) -> dict[str, float]:
+        iou, _ = overlap(
+            *(torch.tensor(list(boxes), dtype=torch.float64) for boxes in (predictions, references))
+        )
+        accuracies = {
+            f"accuracy_{threshold}": float((iou > threshold).double().mean())
+            for threshold in THRESHOLDS
+        }
         return accuracies | {"mean_iou": float(iou.mean())}
 
 
 def box_accuracy(boxes: Tensor, truths: Tensor) -> dict[str, float]:
     """Score boxes [N, 4] against truths [N, 4]."""
-    return dict(BoxAccuracy(keep_in_memory=True).compute(predictions=boxes.tolist(), references=truths.tolist()))
+    return dict(
+        BoxAccuracy(keep_in_memory=True).compute(
+            predictions=boxes.tolist(), references=truths.tolist()
+        )
+    )

@@ -50,14 +50,20 @@ class VltvgConfig:
     text_layers: int = 4
     max_tokens: int = 40
     dropout: float = 0.1
-    bert: dict[str, Any] = field(default_factory=lambda: {"model_type": "bert"})  # a transformers config
+    bert: dict[str, Any] = field(
+        default_factory=lambda: {"model_type": "bert"}
+    )  # a transformers config
 
     def __post_init__(self) -> None:
         counts = ["image_size", "width", "heads", "feedforward", "text_layers", "offset_period"]
         for name in [*counts, "decoder_stages", "decoder_heads", "decoder_feedforward"]:
             if getattr(self, name) < 1:
                 raise UserError(f"{name} must be at least 1")
-        largest = LEARNED_CELLS * (16 if self.dilation else 32) if self.positions == "learned" else math.inf
+        largest = (
+            LEARNED_CELLS * (16 if self.dilation else 32)
+            if self.positions == "learned"
+            else math.inf
+        )
         if self.backbone not in ARCHITECTURES:
             raise UserError(f"backbone must be one of {', '.join(ARCHITECTURES)}")
         if self.width % math.lcm(4, self.heads, self.decoder_heads):
@@ -78,7 +84,11 @@ class Cells(NamedTuple):
     mask: Tensor | None  # [B, H, W], true on the picture; None if padding is not masked
 
     def select(self, indices: Tensor) -> Cells:
-        return Cells(self.features[indices], self.positions[indices], None if self.mask is None else self.mask[indices])
+        return Cells(
+            self.features[indices],
+            self.positions[indices],
+            None if self.mask is None else self.mask[indices],
+        )
 
 
 class Grounding(NamedTuple):
@@ -99,7 +109,9 @@ class Vltvg(Pretrained):
         self.config, self.tokenizer = config, tokenizer
         self.backbone = FrozenNormResNet(config.backbone, config.dilation)
         self.encoder = Encoder(config, self.backbone.channels[-1])
-        self.bert = text.build_bert(config.bert, config.dropout, config.text_layers, config.max_tokens)
+        self.bert = text.build_bert(
+            config.bert, config.dropout, config.text_layers, config.max_tokens
+        )
         self.text_projection = nn.Linear(self.bert.config.hidden_size, config.width)
         self.verification = Verification(config)
         self.context = Context(config)
@@ -108,13 +120,20 @@ class Vltvg(Pretrained):
         for part in (self.verification, self.context, self.decoder):
             for name, parameter in part.named_parameters():
                 # `Attention` has drawn its three input projections by Xavier's rule for their stack.
-                if parameter.ndim > 1 and not name.endswith((".query.weight", ".key.weight", ".value.weight")):
+                if parameter.ndim > 1 and not name.endswith(
+                    (".query.weight", ".key.weight", ".value.weight")
+                ):
                     nn.init.xavier_uniform_(parameter)
         for name, values in {"pixel_mean": IMAGENET_MEAN, "pixel_std": IMAGENET_STD}.items():
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
     def forward(
-        self, images: Tensor, regions: Tensor, tokens: Tensor, token_mask: Tensor, frozen: Collection[str] = ()
+        self,
+        images: Tensor,
+        regions: Tensor,
+        tokens: Tensor,
+        token_mask: Tensor,
+        frozen: Collection[str] = (),
     ) -> Tensor:
         """Return boxes [stages, B, 4] as cx, cy, w, h in fractions of the canvas, for one phrase on each picture.
 
@@ -134,8 +153,12 @@ class Vltvg(Pretrained):
             raise UserError("the phrase is empty")
         image, side, device = as_image(picture), self.config.image_size, self.pixel_mean.device
         canvas, region = transforms.centre(image, side)
-        tokens = torch.tensor(text.tokenize(self.tokenizer, [phrase], self.config.max_tokens), device=device)
-        boxes = self(canvas[None].to(device), region[None].to(device), tokens, torch.ones_like(tokens).bool())
+        tokens = torch.tensor(
+            text.tokenize(self.tokenizer, [phrase], self.config.max_tokens), device=device
+        )
+        boxes = self(
+            canvas[None].to(device), region[None].to(device), tokens, torch.ones_like(tokens).bool()
+        )
         return to_picture(boxes[-1, 0].cpu(), torch.tensor(image.size), region, side).tolist()
 
     def normalise(self, images: Tensor, regions: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,7 +172,11 @@ class Vltvg(Pretrained):
         pixels, inside = self.normalise(images, regions)
         with _gradients("backbone" not in frozen):
             maps = self.backbone(pixels)[-1]
-        mask = F.interpolate(inside.float(), maps.shape[-2:])[:, 0].bool() if self.config.mask_padding else None
+        mask = (
+            F.interpolate(inside.float(), maps.shape[-2:])[:, 0].bool()
+            if self.config.mask_padding
+            else None
+        )
         with _gradients("encoder" not in frozen or maps.requires_grad):
             features, positions = self.encoder(maps, mask)
         return Cells(features, positions, mask)
@@ -157,13 +184,23 @@ class Vltvg(Pretrained):
     def read(self, tokens: Tensor, token_mask: Tensor, frozen: Collection[str] = ()) -> Tensor:
         """[B, L] -> words [B, L, C]."""
         # Given two dimensions, BERT reads the mask back from the device, to see whether it can be left out.
-        mask = token_mask.bool()[:, None, None] if self.bert.config.model_type == "bert" else token_mask
+        mask = (
+            token_mask.bool()[:, None, None]
+            if self.bert.config.model_type == "bert"
+            else token_mask
+        )
         with _gradients("bert" not in frozen):
-            layers = self.bert(input_ids=tokens, attention_mask=mask, output_hidden_states=True).hidden_states
-        words: Tensor = self.text_projection(torch.stack(layers[-self.config.text_layers :]).mean(0))
+            layers = self.bert(
+                input_ids=tokens, attention_mask=mask, output_hidden_states=True
+            ).hidden_states
+        words: Tensor = self.text_projection(
+            torch.stack(layers[-self.config.text_layers :]).mean(0)
+        )
         return words
 
-    def ground(self, cells: Cells, words: Tensor, token_mask: Tensor, attention: bool = False) -> Grounding:
+    def ground(
+        self, cells: Cells, words: Tensor, token_mask: Tensor, attention: bool = False
+    ) -> Grounding:
         """Find phrase b of words [B, L, C] in picture b of `cells`."""
         grid = cells.features.shape[1:3]
         visual, positions = cells.features.flatten(1, 2), cells.positions.flatten(1, 2)
@@ -212,7 +249,9 @@ def _gradients(wanted: bool) -> torch.set_grad_enabled:
 
 
 def _feed_forward(width: int, hidden: int, dropout: float) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), Dropout(dropout), nn.Linear(hidden, width))
+    return nn.Sequential(
+        nn.Linear(width, hidden), nn.ReLU(), Dropout(dropout), nn.Linear(hidden, width)
+    )
 
 
 class Encoder(nn.Module):
@@ -221,14 +260,18 @@ class Encoder(nn.Module):
     def __init__(self, config: VltvgConfig, channels: int) -> None:
         super().__init__()
         self.projection = Conv(channels, config.width, 1)
-        self.positions = {"sine": SinePositions, "learned": LearnedPositions}[config.positions](config.width)
+        self.positions = {"sine": SinePositions, "learned": LearnedPositions}[config.positions](
+            config.width
+        )
         self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
         self.norm = nn.LayerNorm(config.width) if config.pre_norm else nn.Identity()
 
     def forward(self, maps: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return features and positions, each [B, H, W, C], from maps [B, channels, H, W] and mask [B, H, W]."""
         grid = maps.shape[-2:]
-        positions = self.positions(maps.new_ones(1, *grid, dtype=torch.bool) if mask is None else mask)
+        positions = self.positions(
+            maps.new_ones(1, *grid, dtype=torch.bool) if mask is None else mask
+        )
         x = self.projection(maps).flatten(2).mT
         for layer in self.layers:
             x = layer(x, positions.flatten(1, 2), None if mask is None else mask.flatten(1))
@@ -252,8 +295,15 @@ class EncoderLayer(nn.Module):
             placed = values + positions
             return self.attention(placed, placed, values, mask)
 
-        for branch, norm in ((attend, self.attention_norm), (self.feed_forward, self.feed_forward_norm)):
-            x = x + self.dropout(branch(norm(x))) if self.pre_norm else norm(x + self.dropout(branch(x)))
+        for branch, norm in (
+            (attend, self.attention_norm),
+            (self.feed_forward, self.feed_forward_norm),
+        ):
+            x = (
+                x + self.dropout(branch(norm(x)))
+                if self.pre_norm
+                else norm(x + self.dropout(branch(x)))
+            )
         return x
 
 
@@ -272,7 +322,9 @@ class Verification(nn.Module):
         """[B, N] in fp32, from visual [B, N, C] and words [B, L, C]."""
         described = self.text_projection(self.attention(visual, words, words, token_mask))
         seen = self.image_projection(visual)
-        cosine = (F.normalize(seen.float(), dim=-1) * F.normalize(described.float(), dim=-1)).sum(-1)
+        cosine = (F.normalize(seen.float(), dim=-1) * F.normalize(described.float(), dim=-1)).sum(
+            -1
+        )
         return self.scale * torch.exp(-(1 - cosine).square() / (2 * self.sigma.square()))
 
 
@@ -289,7 +341,12 @@ class Context(nn.Module):
         self.context_norm = nn.LayerNorm(config.width)
 
     def forward(
-        self, visual: Tensor, mask: Tensor | None, grid: torch.Size, words: Tensor, token_mask: Tensor
+        self,
+        visual: Tensor,
+        mask: Tensor | None,
+        grid: torch.Size,
+        words: Tensor,
+        token_mask: Tensor,
     ) -> Tensor:
         """[B, N, C] from visual [B, N, C], which is a `grid` of cells, and words [B, L, C]."""
         guided = (visual + self.word_attention(visual, words, words, token_mask)).unflatten(1, grid)
@@ -307,13 +364,21 @@ class Decoder(nn.Module):
         self.norm = nn.LayerNorm(config.width)
 
     def forward(
-        self, keys: Tensor, values: Tensor, mask: Tensor | None, words: Tensor, token_mask: Tensor, attention: bool
+        self,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        words: Tensor,
+        token_mask: Tensor,
+        attention: bool,
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the state after each stage, [stages, B, C], and if asked where each stage looked, [B, N] each."""
         state = torch.zeros(len(words), 1, words.shape[-1], device=words.device)
         states, looks = [], []
         for stage in cast("Iterable[DecoderStage]", self.stages):
-            state, query = stage(state, self.word_query, self.cell_query, keys, values, mask, words, token_mask)
+            state, query = stage(
+                state, self.word_query, self.cell_query, keys, values, mask, words, token_mask
+            )
             states.append(state[:, 0])
             if attention:
                 looks.append(stage.cell_attention.probabilities(query, keys, mask)[:, 0])
@@ -326,7 +391,9 @@ class DecoderStage(nn.Module):
         self.word_attention = Attention(config.width, config.decoder_heads, config.dropout)
         self.cell_attention = Attention(config.width, config.decoder_heads, config.dropout)
         self.feed_forward = _feed_forward(config.width, config.decoder_feedforward, 0.0)
-        self.word_norm, self.cell_norm, self.feed_forward_norm = (nn.LayerNorm(config.width) for _ in range(3))
+        self.word_norm, self.cell_norm, self.feed_forward_norm = (
+            nn.LayerNorm(config.width) for _ in range(3)
+        )
 
     def forward(
         self,
@@ -341,7 +408,10 @@ class DecoderStage(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Return the next state and the query that read the picture, each [B, 1, C]."""
         # Released weights depend on this step having no residual, and on values that the phrase has not touched.
-        query = self.word_norm(self.word_attention(state + word_query, words, words, token_mask)) + cell_query
+        query = (
+            self.word_norm(self.word_attention(state + word_query, words, words, token_mask))
+            + cell_query
+        )
         state = self.cell_norm(state + self.cell_attention(query, keys, values, mask))
         return self.feed_forward_norm(state + self.feed_forward(state)), query
 

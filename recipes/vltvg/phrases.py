@@ -33,7 +33,9 @@ def names_a_position(phrase: str) -> bool:
 
 def mirror(phrase: str) -> str:
     """Return the phrase for the mirrored picture."""
-    return _WORD.sub(lambda word: _SIDE.sub(_opposite, word[0]) if _names_a_side(word[0]) else word[0], phrase)
+    return _WORD.sub(
+        lambda word: _SIDE.sub(_opposite, word[0]) if _names_a_side(word[0]) else word[0], phrase
+    )
 
 
 def _names_a_side(word: str) -> bool:

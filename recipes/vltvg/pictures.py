@@ -53,29 +53,45 @@ def explain(query: Query, answer: Answer, canvas: int) -> Image.Image:
     sheet.paste(large, (0, top))
     for number, tile in enumerate(tiles):
         row, column = divmod(number, math.ceil(len(tiles) / 2))
-        sheet.paste(tile, (large.width + _GAP + column * (small.width + _GAP), top + row * (small.height + _GAP)))
+        sheet.paste(
+            tile,
+            (large.width + _GAP + column * (small.width + _GAP), top + row * (small.height + _GAP)),
+        )
     return sheet
 
 
-def _heat(picture: Image.Image, values: Tensor, region: Tensor, canvas: int, title: str) -> Image.Image:
+def _heat(
+    picture: Image.Image, values: Tensor, region: Tensor, canvas: int, title: str
+) -> Image.Image:
     """Lay the picture's part of a map [H, W] of the canvas over it, scaled to the map's own range."""
     grid = np.nan_to_num(values.float().numpy())
     grid = (grid - grid.min()) / max(np.ptp(grid), 1e-12)
     top, left, height, width = (region / canvas).tolist()
     rows, columns = grid.shape
-    window = (left * columns, top * rows, min(1, left + width) * columns, min(1, top + height) * rows)
+    window = (
+        left * columns,
+        top * rows,
+        min(1, left + width) * columns,
+        min(1, top + height) * rows,
+    )
     heat = np.asarray(Image.fromarray(grid).resize(picture.size, Image.Resampling.BILINEAR, window))
     colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
     tile = Image.blend(picture.convert("L").convert("RGB"), colours, 0.65)
-    ImageDraw.Draw(tile).text((_GAP, 2), title, "white", _font(13), stroke_width=2, stroke_fill="black")
+    ImageDraw.Draw(tile).text(
+        (_GAP, 2), title, "white", _font(13), stroke_width=2, stroke_fill="black"
+    )
     return tile
 
 
 def _outline(picture: Image.Image, box: list[float], size: tuple[int, int], colour: str) -> None:
     scaled = np.nan_to_num(box) * np.tile(np.divide(picture.size, size), 2)
-    ImageDraw.Draw(picture).rectangle(scaled.tolist(), outline=colour, width=1 + max(picture.size) // 200)
+    ImageDraw.Draw(picture).rectangle(
+        scaled.tolist(), outline=colour, width=1 + max(picture.size) // 200
+    )
 
 
 @functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)  # it comes with matplotlib
+    return ImageFont.truetype(
+        font_manager.findfont("DejaVu Sans"), size
+    )  # it comes with matplotlib

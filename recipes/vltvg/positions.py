@@ -28,18 +28,28 @@ class SinePositions(nn.Module):
     def forward(self, mask: Tensor) -> Tensor:
         """[B, H, W], true on the picture -> [B, H, W, C]. Rows and columns are counted on the picture, from 1."""
         rows, columns = mask.cumsum(1), mask.cumsum(2)
-        return torch.cat([sine(rows, rows[:, -1:], self.channels), sine(columns, columns[..., -1:], self.channels)], -1)
+        return torch.cat(
+            [
+                sine(rows, rows[:, -1:], self.channels),
+                sine(columns, columns[..., -1:], self.channels),
+            ],
+            -1,
+        )
 
 
 class LearnedPositions(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.rows, self.columns = (nn.Parameter(torch.rand(LEARNED_CELLS, width // 2)) for _ in range(2))
+        self.rows, self.columns = (
+            nn.Parameter(torch.rand(LEARNED_CELLS, width // 2)) for _ in range(2)
+        )
 
     def forward(self, mask: Tensor) -> Tensor:
         """[B, H, W] -> [1, H, W, C], the column's half first."""
         height, width = mask.shape[1:]
-        return torch.cat(torch.broadcast_tensors(self.columns[None, :width], self.rows[:height, None]), -1)[None]
+        return torch.cat(
+            torch.broadcast_tensors(self.columns[None, :width], self.rows[:height, None]), -1
+        )[None]
 
 
 class RelativeAttention(Attention):
@@ -53,12 +63,18 @@ class RelativeAttention(Attention):
         super().__init__(width, heads, dropout)
         self.period = period
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None
+    ) -> Tensor:
         """[B, H * W, C] from query and key [B, H, W, C], value [B, H * W, C] and key_mask [B, H * W]."""
         height, width, channels = query.shape[1:]
         q, k, v = (
             self.split_heads(x)
-            for x in (self.query(query.flatten(1, 2)), self.key(key.flatten(1, 2)), self.value(value))
+            for x in (
+                self.query(query.flatten(1, 2)),
+                self.key(key.flatten(1, 2)),
+                self.value(value),
+            )
         )
         reach = max(height, width) - 1
         table = sine(torch.arange(-reach, reach + 1, device=q.device), self.period, channels // 2)
@@ -67,9 +83,13 @@ class RelativeAttention(Attention):
         rows, columns = torch.arange(height, device=q.device), torch.arange(width, device=q.device)
         grid = q.unflatten(2, (height, width))
         row_terms = torch.einsum("bnyxd,nykd->bnyxk", grid, by_row[:, rows[:, None] - rows + reach])
-        column_terms = torch.einsum("bnyxd,nxkd->bnyxk", grid, by_column[:, columns[:, None] - columns + reach])
+        column_terms = torch.einsum(
+            "bnyxd,nxkd->bnyxk", grid, by_column[:, columns[:, None] - columns + reach]
+        )
         choices = torch.eye(height + width, device=k.device, dtype=k.dtype)
-        places = (choices[:height, None] + choices[height:]).flatten(0, 1).expand(*k.shape[:2], -1, -1)
+        places = (
+            (choices[:height, None] + choices[height:]).flatten(0, 1).expand(*k.shape[:2], -1, -1)
+        )
 
         q = torch.cat([grid, row_terms, column_terms], -1).flatten(2, 3)
         spare = (0, -q.shape[-1] % 8)  # GPU kernels take widths in eights

@@ -64,25 +64,35 @@ def _check_each(queries: Sequence[Query]) -> list[Query | UserError]:
             raise UserError(f"{query.where}: the phrase is empty")
         found = pictures[query.image]
         if isinstance(found, UserError):
-            raise UserError(str(found) if query.where == str(query.image) else f"{query.where}: {found}")
+            raise UserError(
+                str(found) if query.where == str(query.image) else f"{query.where}: {found}"
+            )
         (width, height), picture_id = found
         box = query.box and _in_pixels(query, query.box, width, height)
-        return dataclasses.replace(query, box=box, relative=False, size=(width, height), picture_id=picture_id)
+        return dataclasses.replace(
+            query, box=box, relative=False, size=(width, height), picture_id=picture_id
+        )
 
     images = list(dict.fromkeys(query.image for query in queries if not query.problem))
-    pictures = dict(zip(images, inspect_all(images, inspect, "image 1", lambda image: [image]), strict=True))
+    pictures = dict(
+        zip(images, inspect_all(images, inspect, "image 1", lambda image: [image]), strict=True)
+    )
     return attempt_all(queries, check)
 
 
 def _in_pixels(query: Query, box: Box, width: int, height: int) -> Box:
     x1, y1, x2, y2 = (
-        (value * side for value, side in zip(box, (width, height) * 2, strict=True)) if query.relative else box
+        (value * side for value, side in zip(box, (width, height) * 2, strict=True))
+        if query.relative
+        else box
     )
     described = f"{query.where}: the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g})"
     if x2 <= x1 or y2 <= y1:
         raise UserError(f"{described} has no area")
     if not query.relative and max(box) <= 1 + _MARGIN < min(width, height):
-        raise UserError(f"{described} lies within one pixel; for fractions of the image, pass --relative_boxes")
+        raise UserError(
+            f"{described} lies within one pixel; for fractions of the image, pass --relative_boxes"
+        )
     for start, end, side in ((x1, x2, width), (y1, y2, height)):
         if start < -_MARGIN * side or end > (1 + _MARGIN) * side or start >= side or end <= 0:
             raise UserError(f"{described} lies outside {query.name}, which is {width}x{height}")

@@ -29,7 +29,13 @@ log = logging.getLogger(__name__)
 
 Splits = dict[str, list[Query]]
 
-COCO_BENCHMARKS = ("refcoco", "unc", "unc+", "gref", "gref_umd")  # their evaluation images are COCO's training images
+COCO_BENCHMARKS = (
+    "refcoco",
+    "unc",
+    "unc+",
+    "gref",
+    "gref_umd",
+)  # their evaluation images are COCO's training images
 
 _MORE_SPLITS = ("trainval", "testA", "testB")
 _INDEX_FORMATS: dict[str, BoxFormat] = {
@@ -50,7 +56,17 @@ _IMAGE_FOLDERS = (
 )
 
 _IMAGE_COLUMNS = ("image_path", "file_name", "filename", "image_file")
-_PHRASE_COLUMNS = ("phrase", "phrases", "expression", "captions", "answer", "sentences", "sentence", "caption", "text")
+_PHRASE_COLUMNS = (
+    "phrase",
+    "phrases",
+    "expression",
+    "captions",
+    "answer",
+    "sentences",
+    "sentence",
+    "caption",
+    "text",
+)
 _BOX_COLUMNS: dict[tuple[str, ...], BoxFormat] = {
     ("x1", "y1", "x2", "y2"): "xyxy",
     ("xmin", "ymin", "xmax", "ymax"): "xyxy",
@@ -95,9 +111,13 @@ def read_dataset(source: str, layout: Layout) -> Splits:
     elif path.is_file() and path.suffix == ".p":
         splits = _read_refs(path, layout)
     else:
-        raise UserError(f"{source}: {'not a table, index or refs file' if path.exists() else 'no such file or folder'}")
+        raise UserError(
+            f"{source}: {'not a table, index or refs file' if path.exists() else 'no such file or folder'}"
+        )
     if not any(splits.values()):
-        raise UserError(f"{source}: no dataset found; docs/visual_grounding.md shows the layouts that are read")
+        raise UserError(
+            f"{source}: no dataset found; docs/visual_grounding.md shows the layouts that are read"
+        )
     return {split: queries for split, queries in splits.items() if queries}
 
 
@@ -107,13 +127,22 @@ def read_inputs(source: str, phrases: Sequence[str], layout: Layout) -> list[Que
     if is_table(source):
         queries = []
         for row, picture in _rows(source, layout):
-            queries += [dataclasses.replace(picture, phrase=phrase) for phrase in phrases or _row_phrases(row)]
+            queries += [
+                dataclasses.replace(picture, phrase=phrase)
+                for phrase in phrases or _row_phrases(row)
+            ]
         return list({(q.image, q.phrase): q for q in queries}.values()) if phrases else queries
     if not path.exists():
         raise UserError(f"{source}: no such file or folder")
     if not phrases:
-        raise UserError('say what to find with --phrase "...", or give --input a table with a `phrase` column')
-    pictures = {f.relative_to(path).as_posix(): f for f in files.walk(path) if is_image(f)} if path.is_dir() else {}
+        raise UserError(
+            'say what to find with --phrase "...", or give --input a table with a `phrase` column'
+        )
+    pictures = (
+        {f.relative_to(path).as_posix(): f for f in files.walk(path) if is_image(f)}
+        if path.is_dir()
+        else {}
+    )
     if path.is_dir() and not pictures:
         raise UserError(f"{source}: no images in this folder")
     return [
@@ -129,7 +158,9 @@ def _read_folder(root: Path, layout: Layout) -> Splits:
     for folder in (root / inner for inner in _INDEX_FOLDERS):
         for file in sorted([*folder.glob("[!.]*_*.pth"), *folder.glob("*/[!.]*_*.pth")]):
             name, _, split = file.stem.rpartition("_")
-            if split_named(split, _MORE_SPLITS) and (not found[name] or found[name][0].parent == file.parent):
+            if split_named(split, _MORE_SPLITS) and (
+                not found[name] or found[name][0].parent == file.parent
+            ):
                 found[name] += [file] if file not in found[name] else []
     for name, place in _REFS.items():
         # The folder may be the release's own, or hold it.
@@ -138,14 +169,20 @@ def _read_folder(root: Path, layout: Layout) -> Splits:
                 found[name] = [file]
     if not found and (refs := sorted(root.glob("refs(*).p"))):
         if len(refs) > 1:
-            raise UserError(f"{root} holds {' and '.join(file.name for file in refs)}: give --data one of these files")
+            raise UserError(
+                f"{root} holds {' and '.join(file.name for file in refs)}: give --data one of these files"
+            )
         return _read_refs(refs[0], layout)
     if not found:
-        tables = [f for inner in (root, root / "data") if inner.is_dir() for f in files.visible(inner)]
+        tables = [
+            f for inner in (root, root / "data") if inner.is_dir() for f in files.visible(inner)
+        ]
         tables = [file for file in tables if file.suffix.lower() in TABLE_SUFFIXES]
         named = [file for file in tables if _split_of_file(file)]
         if not named and len(tables) > 1:
-            raise UserError(f"{root} holds several tables, none named for a split: give --data one of them")
+            raise UserError(
+                f"{root} holds several tables, none named for a split: give --data one of them"
+            )
         for file in sorted(set(tables) - set(named)) if named else []:
             log.warning(f"passed over {file}, whose name is no split's")
         return _read_tables([str(file) for file in named or tables], layout)
@@ -153,7 +190,11 @@ def _read_folder(root: Path, layout: Layout) -> Splits:
         missing = f"has no {layout.dataset}; it " if layout.dataset else ""
         raise UserError(f"{root} {missing}holds {', '.join(found)}: choose with --dataset")
     chosen = found[layout.dataset or next(iter(found))]
-    return _read_refs(chosen[0], layout) if chosen[0].suffix == ".p" else _read_index(chosen, root, layout)
+    return (
+        _read_refs(chosen[0], layout)
+        if chosen[0].suffix == ".p"
+        else _read_index(chosen, root, layout)
+    )
 
 
 def _read_index(paths: list[Path], root: Path, layout: Layout) -> Splits:
@@ -189,7 +230,9 @@ def _read_refs(path: Path, layout: Layout) -> Splits:
         names = {image["id"]: image["file_name"] for image in instances["images"]}
         boxes = {annotation["id"]: annotation["bbox"] for annotation in instances["annotations"]}
     except (KeyError, TypeError):
-        raise UserError(f"{listing}: expected `images` with id and file_name, `annotations` with id and bbox") from None
+        raise UserError(
+            f"{listing}: expected `images` with id and file_name, `annotations` with id and bbox"
+        ) from None
     if not isinstance(refs, list):
         raise UserError(f"{path}: expected a list of refs")
     images = _ImageFinder(path.resolve().parents[:2], layout)
@@ -197,16 +240,25 @@ def _read_refs(path: Path, layout: Layout) -> Splits:
     for number, ref in enumerate(refs, 1):
         where = f"{path}, row {number}"
         try:
-            split, phrases = str(ref["split"]), [str(sentence["sent"]) for sentence in ref["sentences"]]
+            split, phrases = (
+                str(ref["split"]),
+                [str(sentence["sent"]) for sentence in ref["sentences"]],
+            )
             name, box = names.get(ref["image_id"]), boxes.get(ref["ann_id"])
         except (KeyError, TypeError):
-            raise UserError(f"{where}: a ref needs split, image_id, ann_id, and sentences with `sent`") from None
+            raise UserError(
+                f"{where}: a ref needs split, image_id, ann_id, and sentences with `sent`"
+            ) from None
         if name is None or box is None:
             problem = f"{where}: {listing.name} lacks image {ref['image_id']} or annotation {ref['ann_id']}"
             query = Query("", path, where, problem=problem)
         else:
-            query = _labelled(Query(name, images.find(name), where, benchmark="refcoco"), box, box_format, layout)
-        splits[split_named(split, _MORE_SPLITS) or split] += [dataclasses.replace(query, phrase=p) for p in phrases]
+            query = _labelled(
+                Query(name, images.find(name), where, benchmark="refcoco"), box, box_format, layout
+            )
+        splits[split_named(split, _MORE_SPLITS) or split] += [
+            dataclasses.replace(query, phrase=p) for p in phrases
+        ]
     return splits
 
 
@@ -222,7 +274,9 @@ def _read_tables(sources: list[str], layout: Layout) -> Splits:
                 picture = dataclasses.replace(picture, benchmark="refcoco")
             cells = [row.values.get(column) for column in columns]
             query = _labelled(picture, cells if len(cells) > 1 else cells[0], box_format, layout)
-            splits[row.split or default_split] += [dataclasses.replace(query, phrase=p) for p in _row_phrases(row)]
+            splits[row.split or default_split] += [
+                dataclasses.replace(query, phrase=p) for p in _row_phrases(row)
+            ]
     return splits
 
 
@@ -235,7 +289,9 @@ def _split_of_file(path: Path) -> str | None:
 def _rows(source: str, layout: Layout) -> Iterator[tuple[Row, Query]]:
     path = Path(source).expanduser()
     folder = path.parent if path.is_file() else path if path.is_dir() else Path()
-    images = _ImageFinder([folder, folder.parent] if folder.name == "data" else [folder], layout)  # as on the Hub
+    images = _ImageFinder(
+        [folder, folder.parent] if folder.name == "data" else [folder], layout
+    )  # as on the Hub
     for row in read_table(source, _IMAGE_COLUMNS, _MORE_SPLITS):
         if isinstance(row.image, Path):
             yield row, Query(row.name, images.find(row.name), row.where)
@@ -246,9 +302,13 @@ def _rows(source: str, layout: Layout) -> Iterator[tuple[Row, Query]]:
 def _row_phrases(row: Row) -> list[str]:
     column = next((name for name in _PHRASE_COLUMNS if name in row.values), None)
     if column is None:
-        raise UserError(f"{row.where}: no `phrase` column among {', '.join(['image', *row.values])}")
+        raise UserError(
+            f"{row.where}: no `phrase` column among {', '.join(['image', *row.values])}"
+        )
     cell = row.values[column]
-    if isinstance(cell, str) and re.fullmatch(r"\[\s*['\"{].*\]", cell, re.DOTALL):  # a list, saved in a CSV file
+    if isinstance(cell, str) and re.fullmatch(
+        r"\[\s*['\"{].*\]", cell, re.DOTALL
+    ):  # a list, saved in a CSV file
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             cell = ast.literal_eval(cell)
     entries = [
@@ -266,7 +326,10 @@ def _box_columns(row: Row, layout: Layout, source: str) -> tuple[tuple[str, ...]
             return columns, _box_format(implied, layout, source)
     for column in ("box", "bbox"):
         if column in row.values:
-            known = next((kind for marks, kind in _HUB_FORMATS.items() if row.values.keys() >= set(marks)), None)
+            known = next(
+                (kind for marks, kind in _HUB_FORMATS.items() if row.values.keys() >= set(marks)),
+                None,
+            )
             return (column,), _box_format(known, layout, source)
     raise UserError(
         f"{source}: no box among the columns {', '.join(['image', *row.values])}; "
@@ -279,12 +342,16 @@ def _box_format(implied: BoxFormat | None, layout: Layout, source: str) -> BoxFo
         raise UserError(f"{source} holds {implied} boxes, but --box_format is {layout.box_format}")
     if box_format := implied or layout.box_format:
         return box_format
-    raise UserError(f"{source}: nothing says what a box's four numbers mean; pass --box_format xyxy, xywh or cxcywh")
+    raise UserError(
+        f"{source}: nothing says what a box's four numbers mean; pass --box_format xyxy, xywh or cxcywh"
+    )
 
 
 def _labelled(query: Query, box: Any, box_format: BoxFormat, layout: Layout) -> Query:
     try:
-        return dataclasses.replace(query, box=_parse_box(box, box_format, query.where), relative=layout.relative_boxes)
+        return dataclasses.replace(
+            query, box=_parse_box(box, box_format, query.where), relative=layout.relative_boxes
+        )
     except UserError as error:
         return dataclasses.replace(query, problem=str(error))
 
@@ -295,8 +362,12 @@ def _parse_box(box: Any, box_format: BoxFormat, where: str) -> Box:
         words = re.findall(r"[^\s;\[\]()]+", re.sub(r",\s", " ", box))
         box = words if len(words) == 4 else re.findall(r"[^\s,;\[\]()]+", box)
     if not isinstance(box, list | tuple) or len(box) != 4:
-        raise UserError(f"{where}: a box needs four numbers, but this is {'empty' if box is None else box}")
-    numbers = [float(value) if isinstance(value, int | float) else to_number(value, where) for value in box]
+        raise UserError(
+            f"{where}: a box needs four numbers, but this is {'empty' if box is None else box}"
+        )
+    numbers = [
+        float(value) if isinstance(value, int | float) else to_number(value, where) for value in box
+    ]
     if not all(map(math.isfinite, numbers)):
         raise UserError(f"{where}: the box {numbers} is not finite")
     return corners(numbers, box_format)
@@ -310,7 +381,10 @@ class _ImageFinder:
         if not self.roots[0].is_dir():
             raise UserError(f"--image_root {layout.image_root}: no such folder")
         places = (
-            root / inner / name for root in self.roots for inner in (".", "data", "ln_data") for name in _IMAGE_FOLDERS
+            root / inner / name
+            for root in self.roots
+            for inner in (".", "data", "ln_data")
+            for name in _IMAGE_FOLDERS
         )
         self.folders = [folder for folder in dict.fromkeys(places) if folder.is_dir()]
         self.find = functools.cache(self._find)

@@ -18,10 +18,14 @@ _TINY = {"model_type": "bert", "hidden_size": 32, "num_hidden_layers": 1, "num_a
 _TINY_WORDS = 4000
 
 
-def build_bert(settings: dict[str, Any], dropout: float, layers_averaged: int, max_tokens: int) -> Any:
+def build_bert(
+    settings: dict[str, Any], dropout: float, layers_averaged: int, max_tokens: int
+) -> Any:
     """Return an untrained text encoder, without the pooler that nothing here uses."""
     if layers_averaged > depth(settings):
-        raise UserError(f"text_layers is {layers_averaged}, but the text encoder has {depth(settings)}")
+        raise UserError(
+            f"text_layers is {layers_averaged}, but the text encoder has {depth(settings)}"
+        )
     return build_text_model(settings, max_tokens, dropout)
 
 
@@ -37,19 +41,27 @@ def tiny_bert(phrases: Iterable[str]) -> tuple[dict[str, Any], Any]:
     counts = Counter(
         word
         for phrase in set(phrases)
-        for word, _ in backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(encodable(phrase)))
+        for word, _ in backend.pre_tokenizer.pre_tokenize_str(
+            backend.normalizer.normalize_str(encodable(phrase))
+        )
     )
     words = sorted(counts, key=lambda word: (-counts[word], word))[:_TINY_WORDS]
     letters = [prefix + letter for letter in sorted(set("".join(counts))) for prefix in ("", "##")]
     special = sorted(blank.get_vocab(), key=blank.get_vocab().get)
-    vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys([*special, *words, *letters]))}
+    vocabulary = {
+        piece: index for index, piece in enumerate(dict.fromkeys([*special, *words, *letters]))
+    }
     sizes = {"vocab_size": len(vocabulary), "intermediate_size": 64, "max_position_embeddings": 64}
     return _TINY | sizes, transformers.BertTokenizer(vocabulary)
 
 
-def tokenize(tokenizer: Any, phrases: Sequence[str], max_tokens: int, warn: bool = True) -> list[list[int]]:
+def tokenize(
+    tokenizer: Any, phrases: Sequence[str], max_tokens: int, warn: bool = True
+) -> list[list[int]]:
     """Return each phrase's ids with [CLS] and [SEP]. Longer phrases than `max_tokens` lose their ends."""
     whole = token_ids(tokenizer, phrases)
     if warn and (count := sum(len(ids) > max_tokens for ids in whole)):
-        log.warning(f"{count} of {len(whole)} phrases were cut to {max_tokens} tokens (--max_tokens)")
+        log.warning(
+            f"{count} of {len(whole)} phrases were cut to {max_tokens} tokens (--max_tokens)"
+        )
     return [cut(ids, max_tokens) for ids in whole]

@@ -61,21 +61,37 @@ def arrange(
     if mirrored := random.random() < settings.flip:
         picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         corners[:, 0] = picture.width - corners[::-1, 0]
-    left, top = (random.randint(0, canvas - side) if settings.shift else (canvas - side) // 2 for side in size)
-    return *_place(picture, canvas, top, left), (corners + np.array([left, top])).ravel(), mirrored, colours
+    left, top = (
+        random.randint(0, canvas - side) if settings.shift else (canvas - side) // 2
+        for side in size
+    )
+    return (
+        *_place(picture, canvas, top, left),
+        (corners + np.array([left, top])).ravel(),
+        mirrored,
+        colours,
+    )
 
 
 def recolour(images: Tensor, regions: Tensor, colours: Tensor) -> Tensor:
     """Jitter the pictures on uint8 canvases [B, 3, S, S], on whichever device they are."""
     if colours.is_cpu and not colours.any():
         return images
-    return jitter(images / 255, colours, on_picture(regions, *images.shape[-2:])).mul_(255).round_().byte()
+    return (
+        jitter(images / 255, colours, on_picture(regions, *images.shape[-2:]))
+        .mul_(255)
+        .round_()
+        .byte()
+    )
 
 
 def on_picture(regions: Tensor, height: int, width: int) -> Tensor:
     """[B, 4] as top, left, height, width -> [B, 1, H, W], true on the picture."""
     top, left, rows, columns = regions.T[:, :, None, None, None]
-    y, x = torch.arange(height, device=regions.device)[:, None], torch.arange(width, device=regions.device)
+    y, x = (
+        torch.arange(height, device=regions.device)[:, None],
+        torch.arange(width, device=regions.device),
+    )
     return ((y >= top) & (y < top + rows)) & ((x >= left) & (x < left + columns))
 
 
@@ -84,7 +100,9 @@ def _crop_window(whole: np.ndarray, box: np.ndarray) -> np.ndarray:
     sides = np.rint(whole[2:] * random.choice(_SHORT_SIDES) / whole[2:].min()).astype(int)
     corners = box.reshape(2, 2)
     for _ in range(_CROP_TRIES):
-        extent = np.array([random.randint(_CROP_SIDES[0], min(side, _CROP_SIDES[1])) for side in sides])
+        extent = np.array(
+            [random.randint(_CROP_SIDES[0], min(side, _CROP_SIDES[1])) for side in sides]
+        )
         start = np.array([random.randint(0, room) for room in sides - extent])
         window = np.stack([start, start + extent]) / sides * whole[2:]
         if np.ptp(corners.clip(*window), axis=0).prod() >= 0.5 * np.ptp(corners, axis=0).prod():
@@ -100,4 +118,6 @@ def _fit(width: float, height: float, long_side: float) -> tuple[int, int]:
 def _place(picture: Image.Image, canvas: int, top: int, left: int) -> tuple[Tensor, Tensor]:
     pixels = np.zeros((canvas, canvas, 3), np.uint8)
     pixels[top : top + picture.height, left : left + picture.width] = np.asarray(picture)
-    return torch.from_numpy(pixels).permute(2, 0, 1), torch.tensor([top, left, picture.height, picture.width])
+    return torch.from_numpy(pixels).permute(2, 0, 1), torch.tensor(
+        [top, left, picture.height, picture.width]
+    )

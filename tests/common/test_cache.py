@@ -15,7 +15,9 @@ def test_an_array_is_built_once_and_again_when_its_source_changes(tmp_path):
     source, cache, builds = tmp_path / "source", ArrayCache(tmp_path / "cache"), []
 
     def read():
-        return cache.get("key", stamp([source]), lambda: builds.append(1) or np.array(list(source.read_bytes())))
+        return cache.get(
+            "key", stamp([source]), lambda: builds.append(1) or np.array(list(source.read_bytes()))
+        )
 
     source.write_bytes(b"ab")
     read()
@@ -56,7 +58,10 @@ def _write_and_read(folder):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_processes_that_write_one_entry_never_see_part_of_it(tmp_path):
-    writers = [multiprocessing.get_context("fork").Process(target=_write_and_read, args=[tmp_path]) for _ in range(3)]
+    writers = [
+        multiprocessing.get_context("fork").Process(target=_write_and_read, args=[tmp_path])
+        for _ in range(3)
+    ]
     for writer in writers:
         writer.start()
     for writer in writers:

@@ -10,10 +10,14 @@ def jitter(request):
     """The second is what a GPU runs."""
     if request.param == "one by one":
         return colour.jitter
-    return lambda images, draws, inside=None: colour._jitter(images, draws, inside, range(draws.shape[1]))
+    return lambda images, draws, inside=None: colour._jitter(
+        images, draws, inside, range(draws.shape[1])
+    )
 
 
-@pytest.mark.parametrize("ranges", [ColorJitter(0.4, 0.4, 0.4, 0.1), ColorJitter(0.4, 0.4, 0.4)], ids=["hue", "no hue"])
+@pytest.mark.parametrize(
+    "ranges", [ColorJitter(0.4, 0.4, 0.4, 0.1), ColorJitter(0.4, 0.4, 0.4)], ids=["hue", "no hue"]
+)
 def test_each_picture_gets_what_torchvision_would_give_it(ranges, jitter):
     torch.manual_seed(0)
     images = torch.rand(40, 3, 6, 7)
@@ -26,7 +30,9 @@ def test_each_picture_gets_what_torchvision_would_give_it(ranges, jitter):
 
 def test_the_canvas_around_a_picture_stays_black_and_does_not_count(jitter):
     picture, draws = torch.rand(1, 3, 4, 5), colour.jitter_of([("contrast", 0.5)])[None]
-    canvas, inside = (torch.nn.functional.pad(part, [2] * 4) for part in (picture, torch.ones(1, 1, 4, 5)))
+    canvas, inside = (
+        torch.nn.functional.pad(part, [2] * 4) for part in (picture, torch.ones(1, 1, 4, 5))
+    )
     expected = torch.nn.functional.pad(jitter(picture, draws), [2] * 4)
     torch.testing.assert_close(jitter(canvas, draws, inside.bool()), expected)
 

@@ -33,7 +33,15 @@ def test_the_demo_runs_without_config_and_data(parse):
 
 
 def test_flags_outrank_the_file_which_outranks_its_parent(parse):
-    options = parse("--seed", "3", "--words", "b", "--words", "c", text="extends: demo\nseed: 1\nflip: no\nwords: [a]")
+    options = parse(
+        "--seed",
+        "3",
+        "--words",
+        "b",
+        "--words",
+        "c",
+        text="extends: demo\nseed: 1\nflip: no\nwords: [a]",
+    )
     assert (options.lr, options.seed, options.flip, options.words) == (0.5, 3, False, ["b", "c"])
     assert options.given == {"config", "data", "lr", "max_steps", "seed", "flip", "words"}
 
@@ -46,9 +54,15 @@ def test_epochs_replace_an_inherited_length(parse):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_values_take_the_options_type(parse, encoding):
     options = parse(
-        text="# café\r\nlr: 1e-4\r\ndata: 007\r\nwords: [no, 'null', é]\r\npatience:\r\n", encoding=encoding
+        text="# café\r\nlr: 1e-4\r\ndata: 007\r\nwords: [no, 'null', é]\r\npatience:\r\n",
+        encoding=encoding,
     )
-    assert (options.lr, options.data, options.words, options.patience) == (1e-4, "007", ["no", "null", "é"], None)
+    assert (options.lr, options.data, options.words, options.patience) == (
+        1e-4,
+        "007",
+        ["no", "null", "é"],
+        None,
+    )
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ from tests.support.recipes import RECIPES
 
 
 def train(folder, *flags, steps=9):
-    return jobs.run("tests.support.toy", "--data", "toy", "--max_steps", steps, *flags, output=folder)
+    return jobs.run(
+        "tests.support.toy", "--data", "toy", "--max_steps", steps, *flags, output=folder
+    )
 
 
 def rates(folder):
@@ -25,7 +27,9 @@ def rates(folder):
 
 @pytest.mark.parametrize("by_hand", ["false", "true"])
 @pytest.mark.parametrize("name", ["warm_cosine", "cosine", "one_cycle", "sequential"])
-def test_a_scheduler_sets_the_rates_that_are_used_and_logged_also_after_a_stop(name, by_hand, tmp_path):
+def test_a_scheduler_sets_the_rates_that_are_used_and_logged_also_after_a_stop(
+    name, by_hand, tmp_path
+):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
     scheduler, expected = toy.SCHEDULERS[name](optimizer), []
     for _ in range(9):
@@ -45,7 +49,9 @@ def test_a_scheduler_sets_the_rates_that_are_used_and_logged_also_after_a_stop(n
 def test_a_plateau_scheduler_follows_the_score(tmp_path):
     flags = ("--scheduler", "plateau", "--eval_every", 1, "--scores", 3, 2, 2, 1, 1)
     train(tmp_path, *flags, steps=3)
-    assert rates(train(tmp_path, *flags, steps=5)) == pytest.approx([0.01, 0.01, 0.01, 0.001, 0.001])
+    assert rates(train(tmp_path, *flags, steps=5)) == pytest.approx(
+        [0.01, 0.01, 0.01, 0.001, 0.001]
+    )
 
 
 @pytest.mark.parametrize(("by_hand", "decay"), [("true", 1), ("false", 0.9)])
@@ -56,26 +62,44 @@ def test_a_rate_that_the_loop_sets_is_kept(by_hand, decay, tmp_path):
     assert rates(train(tmp_path, *flags, steps=5)) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("flags", [("--ema_decay", 0.7, "--live_norm"), ("--own_average",)], ids=["ours", "the user's"])
+@pytest.mark.parametrize(
+    "flags", [("--ema_decay", 0.7, "--live_norm"), ("--own_average",)], ids=["ours", "the user's"]
+)
 def test_the_average_that_was_scored_is_exported(flags, tmp_path):
-    folder = train(tmp_path, *flags, "--save_every", 1, "--keep_checkpoints", 0, "--eval_every", 0, steps=4)
+    folder = train(
+        tmp_path, *flags, "--save_every", 1, "--keep_checkpoints", 0, "--eval_every", 0, steps=4
+    )
     first, *later = (weights(folder, f"checkpoints/step_{step}") for step in range(1, 5))
     for raw in later:
-        first = {name: 0.7 * first[name] + 0.3 * t if t.is_floating_point() else t for name, t in raw.items()}
+        first = {
+            name: 0.7 * first[name] + 0.3 * t if t.is_floating_point() else t
+            for name, t in raw.items()
+        }
     for name in ("best", "final"):
         torch.testing.assert_close(weights(folder, name), first)
     assert not torch.allclose(first["head.weight"], later[-1]["head.weight"])
 
 
 @pytest.mark.parametrize(
-    "recipe", [pytest.param(r, id=r.name, marks=[] if r is RECIPES[0] else [pytest.mark.slow]) for r in RECIPES]
+    "recipe",
+    [
+        pytest.param(r, id=r.name, marks=[] if r is RECIPES[0] else [pytest.mark.slow])
+        for r in RECIPES
+    ],
 )
 def test_every_recipes_best_average_earns_its_score(recipe, tmp_path):
-    folder = jobs.run(recipe.module, *recipe.flags, "--ema_decay", 0.9, "--eval_every", 0, output=tmp_path)
-    logged, best, raw = read(folder, "results.json"), weights(folder, "best"), weights(folder, "checkpoints/step_6")
+    folder = jobs.run(
+        recipe.module, *recipe.flags, "--ema_decay", 0.9, "--eval_every", 0, output=tmp_path
+    )
+    logged, best, raw = (
+        read(folder, "results.json"),
+        weights(folder, "best"),
+        weights(folder, "checkpoints/step_6"),
+    )
     assert any(not torch.equal(best[name], raw[name]) for name in best.keys() & raw.keys())
     scored = read(
-        jobs.run(recipe.module, *recipe.flags, "--mode", "eval", "--split", "val", output=folder), "results.json"
+        jobs.run(recipe.module, *recipe.flags, "--mode", "eval", "--split", "val", output=folder),
+        "results.json",
     )
     assert scored["metrics"] == pytest.approx(logged["metrics"], rel=1e-5)
 

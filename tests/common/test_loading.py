@@ -16,9 +16,17 @@ CPU = torch.device("cpu")
 
 
 def global_batches(steps, processes=1, accumulation=1, seed=0):
-    shares = [list(training_requests(26, 12, seed, steps, rank, processes, accumulation)) for rank in range(processes)]
+    shares = [
+        list(training_requests(26, 12, seed, steps, rank, processes, accumulation))
+        for rank in range(processes)
+    ]
     return [
-        [i for share in shares for request in share[n * accumulation : (n + 1) * accumulation] for i in request.indices]
+        [
+            i
+            for share in shares
+            for request in share[n * accumulation : (n + 1) * accumulation]
+            for i in request.indices
+        ]
         for n in range(len(steps))
     ]
 
@@ -37,7 +45,9 @@ def test_each_epoch_and_seed_has_its_own_order():
 @pytest.mark.parametrize("processes", [1, 2, 5])
 def test_evaluation_sees_each_sample_once_and_in_order(size, processes):
     requests = [
-        request for rank in range(processes) for request in evaluation_requests(range(size), 4, rank, processes)
+        request
+        for rank in range(processes)
+        for request in evaluation_requests(range(size), 4, rank, processes)
     ]
     assert [index for request in requests for index in request.indices] == list(range(size))
 
@@ -59,7 +69,9 @@ def test_draws_follow_the_sample_and_epoch_and_leave_other_streams_alone():
     together = draws([Request(0, [0, 1]), Request(1, [0])])
     assert torch.equal(torch.get_rng_state(), state)
     assert len(together.unique()) == 9
-    assert torch.equal(draws([Request(1, [0]), Request(0, [1]), Request(0, [0])], workers=2), together.flip(0))
+    assert torch.equal(
+        draws([Request(1, [0]), Request(0, [1]), Request(0, [0])], workers=2), together.flip(0)
+    )
 
 
 def test_an_error_in_a_worker_arrives_as_it_was_written():

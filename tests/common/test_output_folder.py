@@ -20,7 +20,18 @@ from tests.support import jobs
 from tests.support.outputs import read
 from tests.support.own_data import classes, contents, noise
 
-SMOKE = ("--config", "smoke", "--batch_size", 4, "--val_size", 4, "--max_steps", 2, "--log_with", "none")
+SMOKE = (
+    "--config",
+    "smoke",
+    "--batch_size",
+    4,
+    "--val_size",
+    4,
+    "--max_steps",
+    2,
+    "--log_with",
+    "none",
+)
 
 
 def run(*flags, output=None):
@@ -36,14 +47,27 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def predict(trained):
     def call(source, *flags, output):
-        folder = run("--mode", "predict", "--weights", trained / "best", "--input", source, *flags, output=output)
+        folder = run(
+            "--mode",
+            "predict",
+            "--weights",
+            trained / "best",
+            "--input",
+            source,
+            *flags,
+            output=output,
+        )
         return read(folder, "predictions.jsonl")
 
     return call
 
 
 def own_files(folder):
-    return {name: content for name, content in contents(folder).items() if not name.parts[0].startswith(".")}
+    return {
+        name: content
+        for name, content in contents(folder).items()
+        if not name.parts[0].startswith(".")
+    }
 
 
 @pytest.mark.parametrize(
@@ -70,7 +94,9 @@ def test_a_file_that_the_user_adds_after_a_check_is_theirs(trained, tmp_path):
 
 def test_an_edit_to_a_runs_config_is_not_lost(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
-    text = "# longer\n" + (folder / "config.yaml").read_text().replace("max_steps: 2", "max_steps: 3")
+    text = "# longer\n" + (folder / "config.yaml").read_text().replace(
+        "max_steps: 2", "max_steps: 3"
+    )
     (folder / "config.yaml").write_text(text)
     assert read(run("--config", folder / "config.yaml", output=folder), "results.json")["step"] == 3
     assert (folder / "config.yaml").read_text() == text
@@ -84,7 +110,16 @@ def test_models_without_their_run_are_never_trained_over(kept, trained, tmp_path
         shutil.copytree(trained / name, tmp_path / name)
     before = own_files(tmp_path)
     with pytest.raises(UserError, match=r"is not from a run|but not their run\.json"):
-        run(*SMOKE, "--data", trained.parent / "pets", "--weights", trained / "best", "--seed", 1, output=tmp_path)
+        run(
+            *SMOKE,
+            "--data",
+            trained.parent / "pets",
+            "--weights",
+            trained / "best",
+            "--seed",
+            1,
+            output=tmp_path,
+        )
     assert own_files(tmp_path) == before
 
 
@@ -101,7 +136,9 @@ def test_a_recipe_can_neither_replace_nor_delete_a_users_file(tmp_path):
 def test_an_earlier_prediction_is_moved_aside_whole(predict, tmp_path):
     output = tmp_path / "out"
     monday = predict(classes(tmp_path / "monday", 5), output=output)
-    assert predict(tmp_path / "monday", output=output) == monday and not (output / "earlier").exists()
+    assert (
+        predict(tmp_path / "monday", output=output) == monday and not (output / "earlier").exists()
+    )
     before = own_files(output)
     assert len(predict(classes(tmp_path / "tuesday", 3, 5), output=output)) == 3
     assert contents(output / "earlier" / "0001_result") == before
@@ -167,7 +204,10 @@ def test_a_stopped_pass_goes_on_where_it_was(mode, stop, trained, tmp_path):
         calls[:] = [1] * 10
         assert read(run(*flags, output=tmp_path / "out"), "predictions.jsonl") == expected
     assert len(calls) - 10 == 2 and len(expected) == 11
-    assert not (tmp_path / "out" / "unfinished").exists() and not (tmp_path / "out" / "earlier").exists()
+    assert (
+        not (tmp_path / "out" / "unfinished").exists()
+        and not (tmp_path / "out" / "earlier").exists()
+    )
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
@@ -181,7 +221,9 @@ def test_a_file_that_fails_late_costs_only_itself(predict, tmp_path, capsys):
         return real(dataset, index)
 
     with mock.patch.object(image_table.RowDataset, "__getitem__", failing):
-        with pytest.raises(UserError, match=r"57\.png: damaged \(1 of 9 samples .*--skip_bad_samples"):
+        with pytest.raises(
+            UserError, match=r"57\.png: damaged \(1 of 9 samples .*--skip_bad_samples"
+        ):
             predict(source, output=tmp_path / "out")
         assert len(predict(source, "--skip_bad_samples", output=tmp_path / "out")) == 8
     assert opened == [*range(9), 6]
@@ -194,9 +236,14 @@ def test_warnings_stand_beside_the_score_and_the_report_has_no_absolute_path(tmp
     for number in range(30):
         (data / "cat" / f"bad {number}.png").write_text(str(number))
     folder = run(*SMOKE, "--data", data, "--skip_bad_samples", output=tmp_path / "run")
-    warnings, report = read(folder, "results.json")["warnings"], (folder / "report.html").read_text()
+    warnings, report = (
+        read(folder, "results.json")["warnings"],
+        (folder / "report.html").read_text(),
+    )
     counts = [warning for warning in warnings if warning.endswith(" samples")]
-    assert sum(int(count.split()[1]) for count in counts) == 30 and all(count in report for count in counts)
+    assert sum(int(count.split()[1]) for count in counts) == 30 and all(
+        count in report for count in counts
+    )
     assert "bad 0.png" in report and "my pets" in report
     assert not [part for part in tmp_path.parts[2:] if part in report]
 
@@ -208,8 +255,14 @@ def test_names_stay_text(predict, tmp_path, capsys):
         noise(data / "cat" / name, seed)
     (data / "dog" / "\x1b]0;x\x07.png").write_text("no")
     folder = run(*SMOKE, "--data", data, "--skip_bad_samples", output=tmp_path / "run")
-    assert r"- Training data: &lt;img src=x&gt; \[a\](b)" in (folder / "best" / "README.md").read_text()
-    found = {Path(row["image"]).name for row in predict(data, "--skip_bad_samples", output=tmp_path / "out")}
+    assert (
+        r"- Training data: &lt;img src=x&gt; \[a\](b)"
+        in (folder / "best" / "README.md").read_text()
+    )
+    found = {
+        Path(row["image"]).name
+        for row in predict(data, "--skip_bad_samples", output=tmp_path / "out")
+    }
     console = capsys.readouterr().out
     assert found >= set(names) and "\x1b" not in console and r"\x1b]0;x\x07.png" in console
 
@@ -229,7 +282,9 @@ def test_a_full_disk_in_tensorboards_thread_is_one_error(trained, tmp_path):
         mock.patch.object(threading, "excepthook") as traceback,
         pytest.raises(UserError, match="Is the disk full"),
     ):
-        run("--config", "smoke", "--data", trained.parent / "pets", "--val_size", 4, output=tmp_path)
+        run(
+            "--config", "smoke", "--data", trained.parent / "pets", "--val_size", 4, output=tmp_path
+        )
     traceback.assert_not_called()
 
 

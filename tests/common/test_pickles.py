@@ -8,7 +8,13 @@ from common.errors import UserError
 from common.pickles import read_plain_pickle
 
 GRID = np.arange(6).reshape(2, 3)
-SAVED = [("é.jpg", np.float32([1.5, 2]), {"n": np.int64(7)}), GRID.astype(">i2"), GRID.T, np.empty(0), None]
+SAVED = [
+    ("é.jpg", np.float32([1.5, 2]), {"n": np.int64(7)}),
+    GRID.astype(">i2"),
+    GRID.T,
+    np.empty(0),
+    None,
+]
 PLAIN = [("é.jpg", [1.5, 2], {"n": 7}), GRID.tolist(), GRID.T.tolist(), [], None]
 
 

@@ -5,11 +5,16 @@ from tests.support.outputs import assert_identical, read
 
 
 def train(folder, steps, *flags):
-    return jobs.run("tests.support.toy", "--data", "toy", "--max_steps", steps, *flags, output=folder)
+    return jobs.run(
+        "tests.support.toy", "--data", "toy", "--max_steps", steps, *flags, output=folder
+    )
 
 
 def count(folder, name):
-    return sum(name in event.get("name", "") for event in read(folder, "profile/trace_0.json")["traceEvents"])
+    return sum(
+        name in event.get("name", "")
+        for event in read(folder, "profile/trace_0.json")["traceEvents"]
+    )
 
 
 @pytest.mark.parametrize(("steps", "traced"), [(1, 1), (4, 2), (9, 3)])
@@ -23,5 +28,18 @@ def test_it_traces_up_to_three_steps_and_changes_nothing(steps, traced, tmp_path
 
 def test_outside_training_it_traces_batches(tmp_path):
     jobs.run("recipes.image_classification", "--config", "smoke", "--max_steps", 1, output=tmp_path)
-    flags = ("--config", "smoke", "--mode", "eval", "--split", "val", "--eval_batch_size", 1, "--profile")
-    assert count(jobs.run("recipes.image_classification", *flags, output=tmp_path), "aten::softmax") == 3
+    flags = (
+        "--config",
+        "smoke",
+        "--mode",
+        "eval",
+        "--split",
+        "val",
+        "--eval_batch_size",
+        1,
+        "--profile",
+    )
+    assert (
+        count(jobs.run("recipes.image_classification", *flags, output=tmp_path), "aten::softmax")
+        == 3
+    )

@@ -7,10 +7,18 @@ from common.results import Evaluation, Picture, save_picture
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
-    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "split": "train", "loss": 2.0}\n{"step": 2, "spl')
+    (tmp_path / "metrics.jsonl").write_text(
+        '{"step": 1, "split": "train", "loss": 2.0}\n{"step": 2, "spl'
+    )
     text = '<script>"é"</script>'
     result = Evaluation(3, {"mae": 1.25}, "mae", False, {"mae": 7.5}, "mean")
-    page = write_report(tmp_path, "T", {"data": text}, result, [Picture("Worst", text, text, Image.new("RGB", (4, 4)))])
+    page = write_report(
+        tmp_path,
+        "T",
+        {"data": text},
+        result,
+        [Picture("Worst", text, text, Image.new("RGB", (4, 4)))],
+    )
     html = page.read_text(encoding="utf-8")
     assert "<script>" not in html and html.count("&lt;script&gt;&#34;é") == 4
     assert "<td>1.25</td><td>7.5</td>" in html and "train loss" in html
@@ -18,4 +26,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
 
 
 def test_a_name_cannot_place_a_picture_elsewhere(tmp_path):
-    assert save_picture(tmp_path, 7, "../../a b.jpg", Image.new("RGB", (1, 1))) == "pictures/00007_a_b.jpg"
+    assert (
+        save_picture(tmp_path, 7, "../../a b.jpg", Image.new("RGB", (1, 1)))
+        == "pictures/00007_a_b.jpg"
+    )

@@ -17,7 +17,18 @@ from tests.support import jobs, toy
 from tests.support.outputs import assert_identical, read, snapshot
 from tests.support.own_data import boxed, classes, noise, phrases
 
-SMALL = ("--config", "smoke", "--batch_size", 4, "--val_size", 3, "--eval_every", 2, "--log_with", "none")
+SMALL = (
+    "--config",
+    "smoke",
+    "--batch_size",
+    4,
+    "--val_size",
+    3,
+    "--eval_every",
+    2,
+    "--log_with",
+    "none",
+)
 DATA = {
     "object_counting": lambda root, seed: boxed(root, 11, seed),
     "visual_grounding": lambda root, seed: phrases(root, range(seed, seed + 11)),
@@ -27,7 +38,9 @@ each_recipe = pytest.mark.parametrize("name", DATA)
 
 
 def train(name, data, steps, *flags, output):
-    return jobs.run(f"recipes.{name}", *SMALL, "--data", data, "--max_steps", steps, *flags, output=output)
+    return jobs.run(
+        f"recipes.{name}", *SMALL, "--data", data, "--max_steps", steps, *flags, output=output
+    )
 
 
 @each_recipe
@@ -49,7 +62,14 @@ def test_a_change_to_a_validation_image_is_noticed(name, tmp_path):
     data = DATA[name](tmp_path / "data", 0)
     folder = train(name, data, 1, output=tmp_path / "run")
     scored = jobs.run(
-        f"recipes.{name}", "--mode", "eval", "--weights", folder / "best", "--data", data, output=tmp_path / "e"
+        f"recipes.{name}",
+        "--mode",
+        "eval",
+        "--weights",
+        folder / "best",
+        "--data",
+        data,
+        output=tmp_path / "e",
     )
     path = next((tmp_path / "data").rglob(read(scored, "predictions.jsonl")[0]["image"]))
     times = path.stat()
@@ -69,7 +89,9 @@ def test_a_change_to_validation_labels_is_noticed(tmp_path):
 
 def test_options_that_the_command_does_not_give_keep_their_stored_values(tmp_path, capsys):
     def launch(steps, *flags, output):
-        return jobs.run("tests.support.toy", "--data", "toy", "--max_steps", steps, *flags, output=output)
+        return jobs.run(
+            "tests.support.toy", "--data", "toy", "--max_steps", steps, *flags, output=output
+        )
 
     unbroken = launch(6, "--lr", 0.05, "--seed", 3, output=tmp_path / "unbroken")
     launch(3, "--lr", 0.05, "--seed", 3, output=tmp_path / "run")
@@ -79,7 +101,9 @@ def test_options_that_the_command_does_not_give_keep_their_stored_values(tmp_pat
 
 def test_a_preset_that_an_upgrade_changes_leaves_a_run_as_it_began(tmp_path, monkeypatch):
     def parse(preset):
-        return parse_options(toy.Options, presets, ["--config", preset, "--data", "toy", "--output_dir", str(folder)])
+        return parse_options(
+            toy.Options, presets, ["--config", preset, "--data", "toy", "--output_dir", str(folder)]
+        )
 
     presets = tmp_path / "site-packages" / "recipes"
     presets.mkdir(parents=True)
@@ -87,7 +111,9 @@ def test_a_preset_that_an_upgrade_changes_leaves_a_run_as_it_began(tmp_path, mon
         (presets / f"{name}.yaml").write_text("lr: 0.5")
     folder = jobs.run("tests.support.toy", "--data", "toy", "--lr", 0.05, output=tmp_path / "run")
     (folder / "run.json").write_text(json.dumps(read(folder, "run.json") | {"config": "first"}))
-    assert parse("first").lr == 0.5  # the user's own preset, edited: the run then refuses the change
+    assert (
+        parse("first").lr == 0.5
+    )  # the user's own preset, edited: the run then refuses the change
     monkeypatch.setattr(sources, "_PACKAGE", presets.parent)
     assert (parse("first").lr, parse("second").lr) == (0.05, 0.5)
 
@@ -97,7 +123,14 @@ def test_an_edit_to_a_copy_is_named(file, tmp_path, monkeypatch):
     def launch(steps, *flags):
         sources._digest.cache_clear()  # as in a new process
         return jobs.run(
-            "object_counting", *SMALL, "--data", data, "--max_steps", steps, *flags, output=tmp_path / "run"
+            "object_counting",
+            *SMALL,
+            "--data",
+            data,
+            "--max_steps",
+            steps,
+            *flags,
+            output=tmp_path / "run",
         )
 
     command.copy("object_counting", tmp_path / "mine")
@@ -105,21 +138,30 @@ def test_an_edit_to_a_copy_is_named(file, tmp_path, monkeypatch):
     data = boxed(tmp_path / "data", 11)
     with jobs.forgetting_modules(tmp_path / "mine"):
         before = snapshot(launch(1))
-        (tmp_path / "mine" / file).write_text((tmp_path / "mine" / file).read_text() + "\nEDITED = True\n")
+        (tmp_path / "mine" / file).write_text(
+            (tmp_path / "mine" / file).read_text() + "\nEDITED = True\n"
+        )
         for steps in (1, 2):
             with pytest.raises(
-                UserError, match=f"before an edit to {file}. Use a new --output_dir, or give --allow_edits"
+                UserError,
+                match=f"before an edit to {file}. Use a new --output_dir, or give --allow_edits",
             ):
                 launch(steps)
         assert snapshot(tmp_path / "run") == before
         launch(2, "--allow_edits")
-        assert read(launch(3), "results.json")["warnings"] == [f"this run went on after an edit to {file}"]
+        assert read(launch(3), "results.json")["warnings"] == [
+            f"this run went on after an edit to {file}"
+        ]
 
 
-@pytest.mark.parametrize(("place", "is_edit"), [("site-packages", False), ("pulled", False), ("edited", True)])
+@pytest.mark.parametrize(
+    ("place", "is_edit"), [("site-packages", False), ("pulled", False), ("edited", True)]
+)
 def test_an_upgrade_is_no_edit(place, is_edit, tmp_path, monkeypatch):
     def git(*words):
-        subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], cwd=package, check=True)
+        subprocess.run(
+            ["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], cwd=package, check=True
+        )
 
     def described():
         sources._digest.cache_clear()

@@ -22,7 +22,9 @@ NOISY = ("--live_norm", "--dropout", 0.2, "--log_every", 2)
 
 
 def train(folder, *flags, steps=9):
-    return jobs.run("tests.support.toy", "--data", "toy", *NOISY, "--max_steps", steps, *flags, output=folder)
+    return jobs.run(
+        "tests.support.toy", "--data", "toy", *NOISY, "--max_steps", steps, *flags, output=folder
+    )
 
 
 def stop_at(folder, step, *flags):
@@ -75,7 +77,11 @@ def test_a_kill_at_every_rename(tmp_path):
         folder = tmp_path / str(limit)
         with pytest.raises(Killed):
             run_until(folder, limit)
-        for exported in [*folder.glob("best"), *folder.glob("final"), *folder.glob("checkpoints/step_*")]:
+        for exported in [
+            *folder.glob("best"),
+            *folder.glob("final"),
+            *folder.glob("checkpoints/step_*"),
+        ]:
             Toy.from_pretrained(exported)
         assert_identical(train(folder, *flags, steps=6), reference)
         assert not list(folder.rglob("*.partial"))
@@ -93,7 +99,10 @@ def test_a_full_disk_keeps_the_previous_checkpoint(unbroken, tmp_path):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with mock.patch("torch.save", cramped), pytest.raises(UserError, match=r"step_6: could not be written.*disk full"):
+    with (
+        mock.patch("torch.save", cramped),
+        pytest.raises(UserError, match=r"step_6: could not be written.*disk full"),
+    ):
         train(tmp_path, "--keep_checkpoints", 1)
     assert snapshot(tmp_path / "checkpoints") == before
     assert_identical(train(tmp_path), unbroken)
@@ -103,7 +112,10 @@ def test_a_failed_export_keeps_the_previous_one(tmp_path):
     model = Toy.from_pretrained(train(tmp_path, steps=1) / "final")
     before = snapshot(tmp_path)
     full = OSError(errno.ENOSPC, "No space left on device")
-    with mock.patch.object(files, "_flush", side_effect=full), pytest.raises(UserError, match="No space left"):
+    with (
+        mock.patch.object(files, "_flush", side_effect=full),
+        pytest.raises(UserError, match="No space left"),
+    ):
         model.save_pretrained(tmp_path / "final")
     assert snapshot(tmp_path) == before
 
@@ -163,7 +175,9 @@ def test_a_finished_run_is_left_as_it_is(unbroken, tmp_path, capsys):
 
 def test_a_changed_option_is_refused_by_name(unbroken):
     before = snapshot(unbroken)
-    with pytest.raises(UserError, match=r"--batch_size was 8 and is now 4; --lr was 0.01 and is now 0.5"):
+    with pytest.raises(
+        UserError, match=r"--batch_size was 8 and is now 4; --lr was 0.01 and is now 0.5"
+    ):
         train(unbroken, "--batch_size", 4, "--lr", 0.5, steps=20)
     assert snapshot(unbroken) == before
 
@@ -175,7 +189,10 @@ def test_a_launch_that_saved_nothing_leaves_the_folder_free(unbroken, tmp_path):
 
 
 def test_config_yaml_repeats_the_run(unbroken, tmp_path):
-    assert_identical(jobs.run("tests.support.toy", "--config", unbroken / "config.yaml", output=tmp_path), unbroken)
+    assert_identical(
+        jobs.run("tests.support.toy", "--config", unbroken / "config.yaml", output=tmp_path),
+        unbroken,
+    )
 
 
 def test_the_best_score_and_patience_survive_a_stop(tmp_path):
@@ -185,7 +202,9 @@ def test_the_best_score_and_patience_survive_a_stop(tmp_path):
     train(tmp_path, *flags)
     assert [row["step"] for row in rows(tmp_path, "eval")] == [1, 2, 3, 4, 5, 6]
     assert checkpoints(tmp_path) == ["step_2", "step_5", "step_6"]
-    torch.testing.assert_close(weights(tmp_path, "best"), weights(tmp_path, "checkpoints/step_2"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        weights(tmp_path, "best"), weights(tmp_path, "checkpoints/step_2"), rtol=0, atol=0
+    )
     before = snapshot(tmp_path)
     assert snapshot(train(tmp_path, *flags)) == before
 
@@ -222,7 +241,13 @@ def test_rows_and_tensorboard(tmp_path):
 
     log = rows(train(tmp_path, "--log_with", "tensorboard", steps=5), "train")
     assert [row["step"] for row in log] == [2, 4, 5]
-    timings = {"data_seconds", "forward_seconds", "backward_seconds", "samples_per_second", "peak_memory_gb"}
+    timings = {
+        "data_seconds",
+        "forward_seconds",
+        "backward_seconds",
+        "samples_per_second",
+        "peak_memory_gb",
+    }
     assert all(log[0][name] > 0 for name in {"loss", "lr", "fit", "grad_norm", *timings})
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
     assert [event.value for event in events] == pytest.approx([row["loss"] for row in log])

@@ -26,7 +26,11 @@ def summary(path):
             '{"image":"img/é.png","split":"val","x":1.5}\n\n{"image":"007","split":"train","x":2}',
             "utf-8-sig",
         ),
-        ("list.json", '[{"image":"img/é.png","split":"val","x":1.5},{"image":"007","split":"train","x":2}]', "utf-8"),
+        (
+            "list.json",
+            '[{"image":"img/é.png","split":"val","x":1.5},{"image":"007","split":"train","x":2}]',
+            "utf-8",
+        ),
     ],
 )
 def test_tables_as_people_save_them(name, text, encoding, tmp_path):
@@ -39,10 +43,20 @@ def test_parquet_saved_folders_and_hub_ids_hold_pictures(tmp_path, monkeypatch):
     table = datasets.Dataset.from_dict({"image": [Image.new("RGB", (3, 2), "red")], "x": [4]})
     table.to_parquet(tmp_path / "table.parquet")
     datasets.DatasetDict(validation=table).save_to_disk(tmp_path / "saved")
-    monkeypatch.setattr(datasets, "load_dataset", {"someone/cells": datasets.DatasetDict(test=table)}.get)
-    for source, split in [(tmp_path / "table.parquet", None), (tmp_path / "saved", "val"), ("someone/cells", "test")]:
+    monkeypatch.setattr(
+        datasets, "load_dataset", {"someone/cells": datasets.DatasetDict(test=table)}.get
+    )
+    for source, split in [
+        (tmp_path / "table.parquet", None),
+        (tmp_path / "saved", "val"),
+        ("someone/cells", "test"),
+    ]:
         (row,) = read_table(str(source))
-        assert (row.split, row.values, open_image(row.image).getpixel((0, 0))) == (split, {"x": 4}, (255, 0, 0))
+        assert (row.split, row.values, open_image(row.image).getpixel((0, 0))) == (
+            split,
+            {"x": 4},
+            (255, 0, 0),
+        )
 
 
 @pytest.mark.parametrize(
@@ -68,7 +82,10 @@ def test_columns_can_be_mapped(tmp_path):
     with mapping_columns(["image=file name", "phrase=SAYS"]):
         (row,) = read_table(str(path))
     assert (row.name, row.values) == ("a.png", {"unused_image": "ignored", "phrase": "NA"})
-    for pairs, message in [(["image"], "expected NAME=YOUR_COLUMN"), (["phrase=text"], "`text`, which is not among")]:
+    for pairs, message in [
+        (["image"], "expected NAME=YOUR_COLUMN"),
+        (["phrase=text"], "`text`, which is not among"),
+    ]:
         with pytest.raises(UserError, match=message), mapping_columns(pairs):
             list(read_table(str(path)))
     path.write_text("file,label\na.png,x\n")
@@ -101,7 +118,12 @@ def test_json_cells_of_mixed_types_are_judged_with_their_row(tmp_path):
 
 
 def test_a_folder_is_the_table_of_its_pictures(tmp_path):
-    for name in ("Train/cat/test_1.JPG", "Train/cat/._x.jpg", "Train/cat/.DS_Store", "valid/dog é/more/b.png"):
+    for name in (
+        "Train/cat/test_1.JPG",
+        "Train/cat/._x.jpg",
+        "Train/cat/.DS_Store",
+        "valid/dog é/more/b.png",
+    ):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     found = [(row.name, row.split, row.values["label"]) for row in read_table(str(tmp_path))]
@@ -136,7 +158,9 @@ def test_a_recipe_may_name_other_image_columns_and_splits(tmp_path):
 
 
 def test_a_saved_datasets_own_splits_must_be_known(tmp_path):
-    datasets.DatasetDict(testA=datasets.Dataset.from_dict({"image": ["a.png"]})).save_to_disk(tmp_path)
+    datasets.DatasetDict(testA=datasets.Dataset.from_dict({"image": ["a.png"]})).save_to_disk(
+        tmp_path
+    )
     assert next(read_table(str(tmp_path), more_splits=("testA",))).split == "testA"
     with pytest.raises(UserError, match="split `testA` is not train, val or test"):
         next(read_table(str(tmp_path)))

@@ -10,7 +10,13 @@ from common.errors import UserError
 from common.video import duration, read_frames, sample_frames, write_video
 from tests.support.videos import level, numbered
 
-FORMATS = {"a.mp4": "libx264", "a.mkv": "libx264", "a.webm": "libvpx-vp9", "a.avi": "mpeg4", "a.mts": "libx264"}
+FORMATS = {
+    "a.mp4": "libx264",
+    "a.mkv": "libx264",
+    "a.webm": "libvpx-vp9",
+    "a.avi": "mpeg4",
+    "a.mts": "libx264",
+}
 
 
 @pytest.mark.parametrize(("name", "codec"), FORMATS.items())
@@ -45,13 +51,17 @@ def test_rates_are_converted_as_ffmpeg_does(tmp_path, fps):
                 pass
     found = [level(frame) for frame in sample_frames(path, 0, fps)]
     assert len(found) == int(4.7 * fps + 0.5)
-    assert found[: len(expected)] == expected and len(expected) >= len(found) - 3  # the filter is not told the end
+    assert (
+        found[: len(expected)] == expected and len(expected) >= len(found) - 3
+    )  # the filter is not told the end
 
 
 def test_a_variable_rate_follows_the_timestamps(tmp_path):
     path = numbered(tmp_path / "a.mkv", 6, times=[0, 100, 200, 2000, 2100, 4000], qp="0")
     levels = [level(frame) for frame in read_frames(path)]
-    assert [level(frame) for frame in sample_frames(path, 0, 1)] == [levels[n] for n in (2, 2, 4, 4)]
+    assert [level(frame) for frame in sample_frames(path, 0, 1)] == [
+        levels[n] for n in (2, 2, 4, 4)
+    ]
     assert level(next(sample_frames(path, 1.5, 10))) == levels[2]
 
 
@@ -67,13 +77,21 @@ def test_what_is_not_a_video_is_named(tmp_path):
     (tmp_path / "empty.mp4").touch()
     os.mkfifo(tmp_path / "pipe.mp4")
     for name in ("short.mp4", "empty.mp4", "pipe.mp4", "absent.mp4"):
-        for read in (duration, lambda path: list(sample_frames(path, 1, 5)), lambda path: list(read_frames(path))):
+        for read in (
+            duration,
+            lambda path: list(sample_frames(path, 1, 5)),
+            lambda path: list(read_frames(path)),
+        ):
             with pytest.raises(UserError, match=f"{name}: (not a readable video|no such file)"):
                 read(tmp_path / name)
 
 
 def test_a_written_video_reads_back(tmp_path):
-    write_video(tmp_path / "a.mp4", (Image.new("RGB", (33, 21), (grey,) * 3) for grey in (40, 120, 200)), 2.5)
+    write_video(
+        tmp_path / "a.mp4",
+        (Image.new("RGB", (33, 21), (grey,) * 3) for grey in (40, 120, 200)),
+        2.5,
+    )
     frames = list(read_frames(tmp_path / "a.mp4"))
     np.testing.assert_allclose([level(frame) for frame in frames], [40, 120, 200], atol=4)
     assert frames[0].size == (34, 22) and duration(tmp_path / "a.mp4") == pytest.approx(1.2)

@@ -20,7 +20,9 @@ class Touch:
 
 
 def test_pickled_objects_are_never_loaded(tmp_path):
-    torch.save({"model": {"w": torch.ones(1)}, "extra": Touch(tmp_path / "ran")}, tmp_path / "odd.pt")
+    torch.save(
+        {"model": {"w": torch.ones(1)}, "extra": Touch(tmp_path / "ran")}, tmp_path / "odd.pt"
+    )
     with pytest.raises(UserError, match="pickled objects"):
         read_tensors(tmp_path / "odd.pt", "model")
     assert not (tmp_path / "ran").exists()
@@ -34,8 +36,12 @@ def test_a_file_cut_short_is_named(tmp_path):
 
 
 def test_a_partial_fit_names_each_kind_of_difference():
-    with pytest.raises(UserError, match=r"missing \(bias\).*unexpected \(other\).*weight is \[2\], not \[1, 1\]"):
-        load_strictly(torch.nn.Linear(1, 1), {"weight": torch.ones(2), "other": torch.ones(1)}, "file")
+    with pytest.raises(
+        UserError, match=r"missing \(bias\).*unexpected \(other\).*weight is \[2\], not \[1, 1\]"
+    ):
+        load_strictly(
+            torch.nn.Linear(1, 1), {"weight": torch.ones(2), "other": torch.ones(1)}, "file"
+        )
 
 
 def test_an_address_is_downloaded_once(tmp_path, monkeypatch):
@@ -56,7 +62,9 @@ def test_an_address_is_downloaded_once(tmp_path, monkeypatch):
 def test_an_export_opens_from_a_folder_or_a_hub_id(tmp_path, monkeypatch):
     model = Toy(ToyConfig(dropout=0.3))
     model.save_pretrained(tmp_path / "toy")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, name: tmp_path / "toy" / name)
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda repository, name: tmp_path / "toy" / name
+    )
     for source in (tmp_path / "toy", "someone/toy"):
         opened = Toy.from_pretrained(source)
         assert opened.config == model.config and not opened.training
@@ -65,7 +73,11 @@ def test_an_export_opens_from_a_folder_or_a_hub_id(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('"toy"', '"other"', "not the config"), ('version": 1', 'version": 9', "newer release"), ("dropout", "x", "'x'")],
+    [
+        ('"toy"', '"other"', "not the config"),
+        ('version": 1', 'version": 9', "newer release"),
+        ("dropout", "x", "'x'"),
+    ],
 )
 def test_a_foreign_config_is_refused(old, new, message, tmp_path):
     Toy(ToyConfig()).save_pretrained(tmp_path / "toy")

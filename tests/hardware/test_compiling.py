@@ -6,7 +6,13 @@ from torch._dynamo.utils import counters
 
 from tests.support import jobs
 from tests.support.launching import launch_jobs, two_processes
-from tests.support.outputs import assert_close_weights, assert_identical, assert_same_run, read, weights
+from tests.support.outputs import (
+    assert_close_weights,
+    assert_identical,
+    assert_same_run,
+    read,
+    weights,
+)
 from tests.support.recipes import RECIPES
 
 TOY = ("tests.support.toy", "--data", "toy")
@@ -19,7 +25,9 @@ def fresh_compiler():
 
 
 def assert_compiled():
-    assert counters["stats"]["unique_graphs"] and not any("recompile_limit" in key for key in counters["unimplemented"])
+    assert counters["stats"]["unique_graphs"] and not any(
+        "recompile_limit" in key for key in counters["unimplemented"]
+    )
 
 
 @pytest.mark.slow
@@ -27,18 +35,31 @@ def assert_compiled():
 def test_training_gives_the_same_numbers(recipe, tmp_path):
     flags = (*recipe.flags, "--max_steps", 6, *recipe.sgd_flags)
     eager = jobs.run(recipe.module, *flags, output=tmp_path / "eager", plain_sgd=True)
-    compiled = jobs.run(recipe.module, *flags, "--compile", output=tmp_path / "compiled", plain_sgd=True)
+    compiled = jobs.run(
+        recipe.module, *flags, "--compile", output=tmp_path / "compiled", plain_sgd=True
+    )
     assert_compiled()
     assert_same_run(compiled, eager)
     assert_close_weights(compiled, eager)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", {r.module: r for r in reversed(RECIPES)}.values(), ids=lambda recipe: recipe.name)
+@pytest.mark.parametrize(
+    "recipe", {r.module: r for r in reversed(RECIPES)}.values(), ids=lambda recipe: recipe.name
+)
 def test_evaluation_gives_the_same_scores(recipe, tmp_path):
     jobs.run(recipe.module, *recipe.flags, "--max_steps", 1, output=tmp_path)
     expected = read(tmp_path, "results.json")["metrics"]
-    jobs.run(recipe.module, *recipe.flags, "--mode", "eval", "--split", "val", "--compile", output=tmp_path)
+    jobs.run(
+        recipe.module,
+        *recipe.flags,
+        "--mode",
+        "eval",
+        "--split",
+        "val",
+        "--compile",
+        output=tmp_path,
+    )
     assert_compiled()
     assert read(tmp_path, "results.json")["metrics"] == pytest.approx(expected, rel=1e-4)
 
@@ -55,9 +76,24 @@ def test_a_compiled_run_resumes_to_the_same_bits(tmp_path):
 
 @pytest.mark.slow
 def test_with_activation_checkpointing_statistics_still_count_once(tmp_path):
-    flags = ("--config", "smoke", "--modalities", "depth", "--max_steps", 2, "--freeze_norm", "false")
+    flags = (
+        "--config",
+        "smoke",
+        "--modalities",
+        "depth",
+        "--max_steps",
+        2,
+        "--freeze_norm",
+        "false",
+    )
     plain, both = (
-        jobs.run("recipes.action_recognition", *flags, *more, output=tmp_path / str(len(more)), plain_sgd=True)
+        jobs.run(
+            "recipes.action_recognition",
+            *flags,
+            *more,
+            output=tmp_path / str(len(more)),
+            plain_sgd=True,
+        )
         for more in ((), ("--compile", "--activation_checkpointing"))
     )
     assert_compiled()

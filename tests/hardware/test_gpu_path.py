@@ -29,11 +29,19 @@ BARE = {"mixed_precision": None, "config_file": None, "cpu": False}
         ("fp16", BARE | {"config_file": "mine.yaml"}, True, "fp16"),
     ],
 )
-def test_bf16_is_the_default_unless_the_launch_chooses(variable, arguments, has_bf16, expected, monkeypatch, tmp_path):
-    monkeypatch.setattr(launch.os, "environ", {"ACCELERATE_MIXED_PRECISION": variable} if variable else {})
+def test_bf16_is_the_default_unless_the_launch_chooses(
+    variable, arguments, has_bf16, expected, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(
+        launch.os, "environ", {"ACCELERATE_MIXED_PRECISION": variable} if variable else {}
+    )
     monkeypatch.setattr(launch, "default_config_file", tmp_path / "absent")
-    monkeypatch.setattr(launch, "launcher_arguments", lambda: arguments and argparse.Namespace(**arguments))
-    with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: has_bf16):
+    monkeypatch.setattr(
+        launch, "launcher_arguments", lambda: arguments and argparse.Namespace(**arguments)
+    )
+    with mock.patch.multiple(
+        torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: has_bf16
+    ):
         assert launch.requested_precision() == expected
 
 
@@ -48,7 +56,19 @@ def test_tf32_is_switched_for_products_and_convolutions():
 class Reads(TorchFunctionMode):
     """Counts the calls that would wait for a GPU."""
 
-    NAMES = frozenset({"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__"})
+    NAMES = frozenset(
+        {
+            "item",
+            "tolist",
+            "cpu",
+            "numpy",
+            "nonzero",
+            "__bool__",
+            "__float__",
+            "__int__",
+            "__index__",
+        }
+    )
 
     def __init__(self):
         super().__init__()
@@ -101,15 +121,39 @@ def test_the_papers_models_never_read_from_the_device(name, monkeypatch):
     ],
 )
 def test_prediction_works_in_bf16(name, pattern, flags, count, tmp_path):
-    jobs.run(f"recipes.{name}", "--config", "smoke", "--max_steps", 1, output=tmp_path, precision="bf16")
+    jobs.run(
+        f"recipes.{name}", "--config", "smoke", "--max_steps", 1, output=tmp_path, precision="bf16"
+    )
     source = max(tmp_path.glob(f"demo_data*/**/{pattern}"))
-    jobs.run(f"recipes.{name}", "--mode", "predict", "--input", source, *flags, output=tmp_path, precision="bf16")
+    jobs.run(
+        f"recipes.{name}",
+        "--mode",
+        "predict",
+        "--input",
+        source,
+        *flags,
+        output=tmp_path,
+        precision="bf16",
+    )
     rows = read(tmp_path, "predictions.jsonl")
     assert len(rows) == count and all(source.stem.removesuffix("_rgb") in str(row) for row in rows)
 
 
 @pytest.mark.gpu
 def test_plain_python_takes_the_gpu_path(tmp_path):
-    flags = ("--config", "smoke", "--compile", "--activation_checkpointing", "--profile", "--output_dir", tmp_path)
-    assert "precision: bf16" in complete(*launcher(None), script_of("recipes.object_counting"), *flags, gpu=True)
-    assert any(event.get("cat") == "kernel" for event in read(tmp_path, "profile/trace_0.json")["traceEvents"])
+    flags = (
+        "--config",
+        "smoke",
+        "--compile",
+        "--activation_checkpointing",
+        "--profile",
+        "--output_dir",
+        tmp_path,
+    )
+    assert "precision: bf16" in complete(
+        *launcher(None), script_of("recipes.object_counting"), *flags, gpu=True
+    )
+    assert any(
+        event.get("cat") == "kernel"
+        for event in read(tmp_path, "profile/trace_0.json")["traceEvents"]
+    )

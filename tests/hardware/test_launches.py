@@ -39,8 +39,19 @@ def in_one_process(module, *flags, folder):
 
 
 def machines(config, command_of):
-    common = ("--num_machines", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), *TWO_CPUS)
-    return [Launch(*launcher(config, *common, "--machine_rank", rank), *command_of(rank)) for rank in (0, 1)]
+    common = (
+        "--num_machines",
+        2,
+        "--main_process_ip",
+        "127.0.0.1",
+        "--main_process_port",
+        free_port(),
+        *TWO_CPUS,
+    )
+    return [
+        Launch(*launcher(config, *common, "--machine_rank", rank), *command_of(rank))
+        for rank in (0, 1)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +59,10 @@ def machines(config, command_of):
     [
         pytest.param(RECIPES[0], "ddp_multi_node", id="ddp"),
         pytest.param(RECIPES[0], "deepspeed_zero2", id="zero2", marks=slow),
-        *(pytest.param(recipe, "ddp_multi_node", id=recipe.name, marks=slow) for recipe in RECIPES[1:]),
+        *(
+            pytest.param(recipe, "ddp_multi_node", id=recipe.name, marks=slow)
+            for recipe in RECIPES[1:]
+        ),
     ],
 )
 def test_two_machines_equal_one_process(recipe, config, tmp_path):
@@ -61,7 +75,9 @@ def test_two_machines_equal_one_process(recipe, config, tmp_path):
 
 @slow
 def test_machines_must_share_the_output_folder(tmp_path):
-    first, second = machines("ddp_multi_node", lambda rank: (*TOY, "--output_dir", tmp_path / str(rank)))
+    first, second = machines(
+        "ddp_multi_node", lambda rank: (*TOY, "--output_dir", tmp_path / str(rank))
+    )
     with first, second:
         assert first.finish() != 0 and second.finish() != 0
         assert "every machine shares" in first.output
@@ -71,10 +87,22 @@ def test_machines_must_share_the_output_folder(tmp_path):
 @pytest.mark.parametrize(
     ("config", "flags", "line"),
     [
-        ("single_gpu", (), "backend: single process | processes: 1 | device: cpu | precision: bf16"),
+        (
+            "single_gpu",
+            (),
+            "backend: single process | processes: 1 | device: cpu | precision: bf16",
+        ),
         ("ddp_multi_node", TWO_CPUS, "backend: DDP | processes: 2 | device: cpu | precision: fp32"),
-        ("deepspeed_zero2", ("--num_processes", 1), "ZeRO-2 | processes: 1 | device: cpu | precision: bf16"),
-        ("fsdp", ("--mixed_precision", "fp16"), "backend: FSDP2 | processes: 2 | device: cpu | precision: fp16"),
+        (
+            "deepspeed_zero2",
+            ("--num_processes", 1),
+            "ZeRO-2 | processes: 1 | device: cpu | precision: bf16",
+        ),
+        (
+            "fsdp",
+            ("--mixed_precision", "fp16"),
+            "backend: FSDP2 | processes: 2 | device: cpu | precision: fp16",
+        ),
         (
             "ddp",
             (*TWO_CPUS, "--gradient_accumulation_steps", 2),
@@ -140,19 +168,33 @@ def write_config(folder, answers):
 @slow
 @pytest.mark.parametrize("backend", ANSWERS)
 def test_a_file_from_accelerate_config_works(backend, tmp_path):
-    output = complete(*write_config(tmp_path, ANSWERS[backend]), *TOY, "--output_dir", tmp_path / "run")
+    output = complete(
+        *write_config(tmp_path, ANSWERS[backend]), *TOY, "--output_dir", tmp_path / "run"
+    )
     if backend == "deepspeed":
         assert "x 2 accumulation" in output and "replaces DeepSpeed's gradient_clipping" in output
-    assert_same_run(tmp_path / "run", in_one_process("tests.support.toy", "--data", "toy", folder=tmp_path))
+    assert_same_run(
+        tmp_path / "run", in_one_process("tests.support.toy", "--data", "toy", folder=tmp_path)
+    )
 
 
 @slow
 def test_three_processes_under_torchrun_resume_to_the_same_bits(tmp_path):
     # Sums of three depend on their order, which sums of two do not.
     flags = ("--data", "toy", "--batch_size", 6, "--dropout", 0.2, "--live_norm")
-    calls = {steps: jobs.call("tests.support.toy", *flags, "--max_steps", steps) for steps in (5, 12)}
-    (tmp_path / "jobs.json").write_text(json.dumps({"unbroken": [calls[12]], "resumed": [calls[5], calls[12]]}))
-    torchrun = (Path(sys.executable).with_name("torchrun"), "--nproc_per_node", 3, "--master_port", free_port())
+    calls = {
+        steps: jobs.call("tests.support.toy", *flags, "--max_steps", steps) for steps in (5, 12)
+    }
+    (tmp_path / "jobs.json").write_text(
+        json.dumps({"unbroken": [calls[12]], "resumed": [calls[5], calls[12]]})
+    )
+    torchrun = (
+        Path(sys.executable).with_name("torchrun"),
+        "--nproc_per_node",
+        3,
+        "--master_port",
+        free_port(),
+    )
     complete(*torchrun, "-m", "tests.support.jobs", tmp_path / "jobs.json")
     assert read(tmp_path / "resumed", "seen.json")["processes"] == 3
     assert_identical(tmp_path / "resumed", tmp_path / "unbroken", extra_evaluations=[5])
@@ -179,7 +221,9 @@ def test_other_requests_that_cannot_be_met_are_refused(environment, message, mon
         jobs.run("tests.support.toy", "--data", "toy", output=tmp_path)
 
 
-@pytest.mark.parametrize("config", ["ddp", *(pytest.param(c, marks=slow) for c in ("deepspeed_zero3", "fsdp"))])
+@pytest.mark.parametrize(
+    "config", ["ddp", *(pytest.param(c, marks=slow) for c in ("deepspeed_zero3", "fsdp"))]
+)
 def test_an_exception_on_one_process_ends_all(config, tmp_path):
     fault = ("--fault", "crash", "--fault_step", 4, "--fault_process", 1)
     with Launch(*two_processes(config), *TOY, *fault, "--output_dir", tmp_path) as launch:
@@ -210,7 +254,13 @@ def test_the_slurm_script_saves_requeues_and_resumes(tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-    job = {"PATH": path, "SLURM_NNODES": "1", "PROCESSES_PER_NODE": "2", "SLURM_JOB_NODELIST": "n", "SLURM_JOB_ID": "7"}
+    job = {
+        "PATH": path,
+        "SLURM_NNODES": "1",
+        "PROCESSES_PER_NODE": "2",
+        "SLURM_JOB_NODELIST": "n",
+        "SLURM_JOB_ID": "7",
+    }
     command = (ROOT / "accelerate_configs" / "slurm.sh", *TOY, "--output_dir", tmp_path / "run")
     with Launch(*command, "--max_steps", 100_000, env=job) as launch:
         launch.wait_for_step(tmp_path / "run", 2)
@@ -237,4 +287,6 @@ def test_on_gpus(recipe, config, precision, tmp_path):
     expected = rows(in_one_process(recipe.module, *recipe.flags, folder=tmp_path), "train")
     losses = [[row["loss"] for row in log] for log in (rows(tmp_path / "run", "train"), expected)]
     steps = 6 if precision != "fp16" else 1  # an overflow may skip early updates
-    assert losses[0][:steps] == pytest.approx(losses[1][:steps], rel=1e-3 if precision == "no" else 0.05)
+    assert losses[0][:steps] == pytest.approx(
+        losses[1][:steps], rel=1e-3 if precision == "no" else 0.05
+    )

@@ -7,7 +7,14 @@ import torch
 
 from tests.support.jobs import call, run_all
 from tests.support.launching import DISTRIBUTED, launch_jobs, two_processes
-from tests.support.outputs import assert_close_weights, assert_identical, assert_same_run, read, rows, weights
+from tests.support.outputs import (
+    assert_close_weights,
+    assert_identical,
+    assert_same_run,
+    read,
+    rows,
+    weights,
+)
 
 
 def toy(*flags, steps=9, **settings):
@@ -44,12 +51,17 @@ JOBS = COMPARED | {
     "rehearsed": [toy(*NOISY, "--rehearse", steps=6), toy(*NOISY, "--rehearse")],
     "resumed_frozen": [toy(*NOISY, steps=2), toy(*NOISY)],
     "signalled": [toy(*NOISY, *fault("SIGTERM", 5)), toy(*NOISY)],
-    "signalled_in_evaluation": [toy(*NOISY, *fault("SIGUSR1", 6, "--fault_in_evaluation")), toy(*NOISY)],
+    "signalled_in_evaluation": [
+        toy(*NOISY, *fault("SIGUSR1", 6, "--fault_in_evaluation")),
+        toy(*NOISY),
+    ],
     "two_optimizers_resumed": [toy(*TWO, steps=2), toy(*TWO, steps=5), toy(*TWO)],
     "fp32": [toy("--live_norm", "--sgd", "--max_grad_norm", 0.5)],
     "bf16": [toy("--live_norm", "--sgd", "--max_grad_norm", 0.5, precision="bf16")],
     "fp16": [toy("--live_norm", "--sgd", "--max_grad_norm", 0.5, precision="fp16")],
-    "overflow": [toy("--save_every", 1, "--keep_checkpoints", 0, *fault("nan_gradient", 8), precision="fp16")],
+    "overflow": [
+        toy("--save_every", 1, "--keep_checkpoints", 0, *fault("nan_gradient", 8), precision="fp16")
+    ],
     "nan": [toy("--save_every", 1, *fault("nan", 5))],
     "nan_gradient": [toy("--save_every", 1, *fault("nan_gradient", 5))],
 }
@@ -92,7 +104,9 @@ def test_equals_one_process(launched, reference, job):
 
 def test_a_group_at_rate_zero_stays_put_and_then_moves(launched):
     _, root = launched
-    first, last_frozen, free = (weights(root / "still_frozen", f"checkpoints/step_{step}") for step in (1, 4, 5))
+    first, last_frozen, free = (
+        weights(root / "still_frozen", f"checkpoints/step_{step}") for step in (1, 4, 5)
+    )
     assert torch.equal(first["stem.0.weight"], last_frozen["stem.0.weight"])
     # Adam's first step has the size of the rate, which shows that the frozen steps left no trace in its state.
     moved = free["stem.0.weight"] - last_frozen["stem.0.weight"] * (1 - 0.01 * 0.1)
@@ -106,8 +120,12 @@ def test_several_optimizers_work_or_are_refused(launched, reference):
         return
     assert_same_run(root / "two_optimizers", reference / "two_optimizers")
     assert_close_weights(root / "two_optimizers", reference / "two_optimizers")
-    assert_identical(root / "two_optimizers_resumed", root / "two_optimizers", extra_evaluations=[2, 5])
-    torch.testing.assert_close(weights(root / "two_optimizers", "best_late"), weights(root / "two_optimizers"))
+    assert_identical(
+        root / "two_optimizers_resumed", root / "two_optimizers", extra_evaluations=[2, 5]
+    )
+    torch.testing.assert_close(
+        weights(root / "two_optimizers", "best_late"), weights(root / "two_optimizers")
+    )
 
 
 def test_early_stopping_is_decided_together(launched):
@@ -125,7 +143,9 @@ def test_resuming_before_the_unfreeze_changes_no_bit(launched):
     assert_identical(root / "resumed_frozen", root / "unbroken", extra_evaluations=[2])
 
 
-@pytest.mark.parametrize(("job", "step", "status"), [("signalled", 5, 143), ("signalled_in_evaluation", 6, 138)])
+@pytest.mark.parametrize(
+    ("job", "step", "status"), [("signalled", 5, 143), ("signalled_in_evaluation", 6, 138)]
+)
 def test_a_signal_to_one_process_stops_all_and_changes_no_bit(launched, job, step, status):
     _, root = launched
     assert read(root / job, "seen.json")["status"] == status
@@ -148,12 +168,17 @@ def test_a_run_moves_between_one_process_and_two(launched, reference, tmp_path):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_trains_with_batch_norm(launched, precision):
     _, root = launched
-    assert all(tensor.dtype in (torch.float32, torch.int64) for tensor in weights(root / precision).values())
+    assert all(
+        tensor.dtype in (torch.float32, torch.int64)
+        for tensor in weights(root / precision).values()
+    )
     found, exact = rows(root / precision, "train"), rows(root / "fp32", "train")
     assert found[0]["loss"] != exact[0]["loss"]
     for name in ("loss", "grad_norm"):
         assert [row[name] for row in found] == pytest.approx([row[name] for row in exact], rel=0.03)
-    torch.testing.assert_close(weights(root / precision), weights(root / "fp32"), rtol=0.02, atol=2e-3)
+    torch.testing.assert_close(
+        weights(root / precision), weights(root / "fp32"), rtol=0.02, atol=2e-3
+    )
 
 
 def test_an_fp16_overflow_only_skips_its_step(launched):
@@ -169,7 +194,10 @@ def test_an_fp16_overflow_only_skips_its_step(launched):
 
 @pytest.mark.parametrize(
     ("job", "cause", "samples"),
-    [("nan", "the loss is not finite (terms: loss, fit)", 4), ("nan_gradient", "the gradient is not finite", 8)],
+    [
+        ("nan", "the loss is not finite (terms: loss, fit)", 4),
+        ("nan_gradient", "the gradient is not finite", 8),
+    ],
 )
 def test_a_non_finite_step_stops_before_the_update(launched, job, cause, samples):
     _, root = launched

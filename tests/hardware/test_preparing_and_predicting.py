@@ -43,16 +43,31 @@ main()
 def test_processes_wait_for_a_slow_one_and_share_the_check(config, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_PREPARATION)
     complete(*two_processes(config), tmp_path / "slow.py", tmp_path / "out")
-    first, second = (json.loads((tmp_path / "out" / f"{rank}.json").read_text()) for rank in range(2))
+    first, second = (
+        json.loads((tmp_path / "out" / f"{rank}.json").read_text()) for rank in range(2)
+    )
     assert (len(first), len(second)) == (19, 18) and sorted(first + second) == list(range(37))
 
 
 @pytest.mark.slow
 def test_two_processes_are_stopped_and_one_finishes_their_prediction(tmp_path):
     module = "recipes.image_classification"
-    model = jobs.run(module, "--config", "smoke", "--max_steps", 1, output=tmp_path / "run") / "best"
-    flags = ("--mode", "predict", "--weights", model, "--input", classes(tmp_path / "in", 1500), "--eval_batch_size", 1)
-    with Launch(*two_processes("ddp"), script_of(module), *flags, "--output_dir", tmp_path / "out") as launch:
+    model = (
+        jobs.run(module, "--config", "smoke", "--max_steps", 1, output=tmp_path / "run") / "best"
+    )
+    flags = (
+        "--mode",
+        "predict",
+        "--weights",
+        model,
+        "--input",
+        classes(tmp_path / "in", 1500),
+        "--eval_batch_size",
+        1,
+    )
+    with Launch(
+        *two_processes("ddp"), script_of(module), *flags, "--output_dir", tmp_path / "out"
+    ) as launch:
         launch.wait_until(lambda: len(list(tmp_path.glob("out/unfinished/*/*"))) == 2)
         launch.signal(launch.family(), signal.SIGTERM)
         assert launch.finish(120) != 0 and "the same command goes on from there" in launch.output
@@ -70,7 +85,9 @@ def test_a_run_outlives_its_shell_under_nohup_and_saves_otherwise(nohup, tmp_pat
     with Launch("bash", "-c", line) as launch:
         launch.wait_for_step(tmp_path, 2)
         launch.signal(launch.family(), signal.SIGHUP)  # as at a logout, which also ends the shell
-        launch.wait_until(lambda: psutil.Process(launch.process.pid).status() == psutil.STATUS_ZOMBIE)
+        launch.wait_until(
+            lambda: psutil.Process(launch.process.pid).status() == psutil.STATUS_ZOMBIE
+        )
         if nohup:
             launch.wait_for_step(tmp_path, rows(tmp_path)[-1]["step"] + 20)
         else:

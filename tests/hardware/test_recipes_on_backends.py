@@ -12,7 +12,15 @@ import torch
 from common.files import read_json
 from tests.support.jobs import call, run_all
 from tests.support.launching import DISTRIBUTED, launch_jobs, two_processes
-from tests.support.outputs import assert_close_weights, assert_identical, assert_same_run, read, rows, untimed, weights
+from tests.support.outputs import (
+    assert_close_weights,
+    assert_identical,
+    assert_same_run,
+    read,
+    rows,
+    untimed,
+    weights,
+)
 from tests.support.recipes import RECIPES
 
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp": "FSDPModule", "deepspeed": "DeepSpeedEngine"}
@@ -26,7 +34,9 @@ def jobs_of(recipe):
     return {
         "plain": [train()],
         "sgd": [train(*recipe.sgd_flags, plain_sgd=True)],
-        "accumulated": [train(*recipe.sgd_flags, "--gradient_accumulation_steps", 2, plain_sgd=True)],
+        "accumulated": [
+            train(*recipe.sgd_flags, "--gradient_accumulation_steps", 2, plain_sgd=True)
+        ],
         "unbroken": [train(*noisy, steps=12)],
         "resumed": [train(*noisy, steps=4), train(*noisy, steps=12)],
         "recomputed": [train(*noisy, "--activation_checkpointing", "--max_steps", 3)],
@@ -50,9 +60,14 @@ def on_cells(*jobs, quick):
     cells = []
     for recipe in RECIPES:
         for config in ["one_process", *DISTRIBUTED]:
-            marks = [pytest.mark.xdist_group(config), *([] if quick(recipe, config) else [pytest.mark.slow])]
+            marks = [
+                pytest.mark.xdist_group(config),
+                *([] if quick(recipe, config) else [pytest.mark.slow]),
+            ]
             if not config.startswith(recipe.refuses):
-                cells.append(pytest.param((recipe, config, jobs), id=f"{recipe.name}-{config}", marks=marks))
+                cells.append(
+                    pytest.param((recipe, config, jobs), id=f"{recipe.name}-{config}", marks=marks)
+                )
     return pytest.mark.parametrize("cell", cells, indirect=True)
 
 
@@ -65,7 +80,9 @@ def each_recipe(recipe, config):
 
 
 def each_recipe_and_engine(recipe, config):
-    return each_recipe(recipe, config) or (recipe is RECIPES[0] and config in ("deepspeed_zero3", "fsdp"))
+    return each_recipe(recipe, config) or (
+        recipe is RECIPES[0] and config in ("deepspeed_zero3", "fsdp")
+    )
 
 
 @pytest.fixture(scope="session")
@@ -143,10 +160,16 @@ def test_a_stop_inside_a_later_epoch_changes_no_bit(cell):
 @on_cells("unbroken", "recomputed", quick=first_recipe)
 def test_activation_checkpointing_changes_no_loss_or_gradient(cell):
     recipe, _, root = cell
-    for found, expected in zip(rows(root / "recomputed", "train"), rows(root / "unbroken", "train")[:3], strict=True):
-        assert untimed(found) | {"split": 0} == pytest.approx(untimed(expected) | {"split": 0}, rel=1e-5)
+    for found, expected in zip(
+        rows(root / "recomputed", "train"), rows(root / "unbroken", "train")[:3], strict=True
+    ):
+        assert untimed(found) | {"split": 0} == pytest.approx(
+            untimed(expected) | {"split": 0}, rel=1e-5
+        )
     log = (root / "recomputed" / "log.txt").read_text()
-    assert ("saves nothing here" if "narration" in recipe.module else "activation checkpointing: ") in log  # no blocks
+    assert (
+        "saves nothing here" if "narration" in recipe.module else "activation checkpointing: "
+    ) in log  # no blocks
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -164,18 +187,37 @@ def test_mixed_precision_is_in_force_and_close(cell, precision):
 def test_the_export_is_whole_and_opens_in_one_process(cell, reference, job, tmp_path):
     recipe, _, root = cell
     exported, expected = weights(root / job), weights(reference(recipe) / "plain")
-    assert {n: (t.shape, t.dtype) for n, t in exported.items()} == {n: (t.shape, t.dtype) for n, t in expected.items()}
-    assert all(tensor.dtype == torch.float32 for tensor in exported.values() if tensor.is_floating_point())
+    assert {n: (t.shape, t.dtype) for n, t in exported.items()} == {
+        n: (t.shape, t.dtype) for n, t in expected.items()
+    }
+    assert all(
+        tensor.dtype == torch.float32 for tensor in exported.values() if tensor.is_floating_point()
+    )
     if job == "plain":
-        flags = (*recipe.flags, "--mode", "eval", "--split", "val", "--weights", root / job / "final")
+        flags = (
+            *recipe.flags,
+            "--mode",
+            "eval",
+            "--split",
+            "val",
+            "--weights",
+            root / job / "final",
+        )
         run_all({"eval": [call(recipe.module, *flags)]}, tmp_path)
         scores = read_json(tmp_path / "eval" / "results.json")["metrics"]
         assert scores == pytest.approx(read(root / job, "results.json")["metrics"], rel=1e-5)
 
 
 @pytest.mark.parametrize(
-    "recipe", [pytest.param(r, id=r.name, marks=[] if r is RECIPES[0] else [pytest.mark.slow]) for r in RECIPES]
+    "recipe",
+    [
+        pytest.param(r, id=r.name, marks=[] if r is RECIPES[0] else [pytest.mark.slow])
+        for r in RECIPES
+    ],
 )
 def test_loader_workers_change_no_bit(recipe, reference, tmp_path):
-    run_all({"workers": [call(recipe.module, *recipe.flags, "--max_steps", 6, "--num_workers", 2)]}, tmp_path)
+    run_all(
+        {"workers": [call(recipe.module, *recipe.flags, "--max_steps", 6, "--num_workers", 2)]},
+        tmp_path,
+    )
     assert_identical(tmp_path / "workers", reference(recipe) / "plain")

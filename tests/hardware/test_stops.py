@@ -34,8 +34,13 @@ def unbroken(tmp_path_factory):
 
 
 def case(recipe, config, *values, quick=False):
-    marks = [pytest.mark.xdist_group(f"stops-{recipe.name}-{config}"), *([] if quick else [pytest.mark.slow])]
-    return pytest.param(recipe, config, *values, id="-".join(map(str, (recipe.name, config, *values))), marks=marks)
+    marks = [
+        pytest.mark.xdist_group(f"stops-{recipe.name}-{config}"),
+        *([] if quick else [pytest.mark.slow]),
+    ]
+    return pytest.param(
+        recipe, config, *values, id="-".join(map(str, (recipe.name, config, *values))), marks=marks
+    )
 
 
 FIRST = RECIPES[0]
@@ -71,7 +76,11 @@ def test_a_signal_saves_at_the_next_step(recipe, config, name, target, unbroken,
 
 @pytest.mark.parametrize(
     ("recipe", "config", "kills"),
-    [case(FIRST, None, 20), case(FIRST, "ddp", 2), *(case(recipe, None, 2) for recipe in RECIPES[1:])],
+    [
+        case(FIRST, None, 20),
+        case(FIRST, "ddp", 2),
+        *(case(recipe, None, 2) for recipe in RECIPES[1:]),
+    ],
 )
 def test_seeded_kills(recipe, config, kills, unbroken, tmp_path):
     flags, steps = ("--save_every", 1, "--eval_every", 2, "--keep_checkpoints", 2), 4 * kills
@@ -81,12 +90,17 @@ def test_seeded_kills(recipe, config, kills, unbroken, tmp_path):
             launch.wait_until(lambda: "training on" in launch.output)
             everyone = launch.family()
             if kill % 2:  # aim at a save or an export
-                launch.wait_until(lambda: any(folder.glob(".*.partial")) or any(folder.glob("checkpoints/.*")), pause=0)
+                launch.wait_until(
+                    lambda: any(folder.glob(".*.partial")) or any(folder.glob("checkpoints/.*")),
+                    pause=0,
+                )
             time.sleep(rng.uniform(0, 0.02 if kill % 2 else 1.0))
             launch.signal([*everyone, *launch.family()], signal.SIGKILL)
             launch.finish(60)
         if (folder / "best").exists():
-            assert load_file(folder / "best" / "model.safetensors") and read(folder / "best", "config.json")
+            assert load_file(folder / "best" / "model.safetensors") and read(
+                folder / "best", "config.json"
+            )
     steps = max(steps, 2 + max((row["step"] for row in rows(folder)), default=0))
     assert "damaged" not in complete(*command(recipe, config, folder, *flags, steps=steps))
     assert_identical(folder, unbroken(recipe, config, *flags, steps=steps))

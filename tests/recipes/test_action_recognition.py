@@ -29,7 +29,8 @@ def run(*flags, output, **settings):
 
 def predict(model, source, *flags, output):
     return read(
-        run("--mode", "predict", "--weights", model, "--input", source, *flags, output=output), "predictions.jsonl"
+        run("--mode", "predict", "--weights", model, "--input", source, *flags, output=output),
+        "predictions.jsonl",
     )
 
 
@@ -46,14 +47,23 @@ def clips(trained):
 @pytest.fixture(scope="module")
 def scored(trained, clips, tmp_path_factory):
     return run(
-        "--mode", "eval", "--weights", trained / "final", "--data", clips, output=tmp_path_factory.mktemp("eval")
+        "--mode",
+        "eval",
+        "--weights",
+        trained / "final",
+        "--data",
+        clips,
+        output=tmp_path_factory.mktemp("eval"),
     )
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_presets_parse(preset):
     options = parse_options(Options, PRESETS, ["--config", preset, "--data", "somewhere"])
-    assert (options.wiring, options.model) == ("repaired", "baseline" if "baseline" in preset else "actionmae")
+    assert (options.wiring, options.model) == (
+        "repaired",
+        "baseline" if "baseline" in preset else "actionmae",
+    )
     if preset.startswith("ntu"):
         peak = options.lr * options.batch_size / options.lr_batch_size
         assert peak == pytest.approx(2e-4 if "baseline" in preset else 2.5e-5)
@@ -62,12 +72,21 @@ def test_presets_parse(preset):
 def test_the_output_folder(trained):
     results, steps = read(trained, "results.json"), rows(trained, "train")
     assert (results["samples"], results["main"]) == (11, "top1_mean")
-    assert results["metrics"].keys() == results["baseline"].keys() >= {"top1_r", "top5_ds", "top1_rds"}
+    assert (
+        results["metrics"].keys() == results["baseline"].keys() >= {"top1_r", "top5_ds", "top1_rds"}
+    )
     assert [row["lr"] for row in steps] == pytest.approx([1e-4 / 3, 2e-4 / 3, 1e-4] + [6.4e-5] * 3)
-    assert {row["mask_loss"] == 0 for row in steps} == {True, False}  # steps with and without the decoder
+    assert {row["mask_loss"] == 0 for row in steps} == {
+        True,
+        False,
+    }  # steps with and without the decoder
     assert read(trained / "best", "config.json")["model"]["wiring"] == "repaired"
     report = (trained / "report.html").read_text()
-    assert "Confusion matrix" in report and "<td>sit down</td>" in report and "<td>depth + skeleton</td>" in report
+    assert (
+        "Confusion matrix" in report
+        and "<td>sit down</td>" in report
+        and "<td>depth + skeleton</td>" in report
+    )
 
 
 def test_eval_scores_what_it_lists(scored):
@@ -81,21 +100,46 @@ def test_eval_scores_what_it_lists(scored):
 
 
 def test_eval_on_some_modalities(trained, clips, scored, tmp_path):
-    flags = ("--mode", "eval", "--weights", trained / "final", "--data", clips, "--modalities", "skeleton,depth")
+    flags = (
+        "--mode",
+        "eval",
+        "--weights",
+        trained / "final",
+        "--data",
+        clips,
+        "--modalities",
+        "skeleton,depth",
+    )
     found, whole = read(run(*flags, output=tmp_path), "results.json"), read(scored, "results.json")
-    assert [row["modalities"] for row in found["tables"]["Subsets"]] == ["depth", "skeleton", "depth + skeleton"]
-    assert found["tables"]["Subsets"][2]["label_loss"] == pytest.approx(whole["tables"]["Subsets"][5]["label_loss"])
+    assert [row["modalities"] for row in found["tables"]["Subsets"]] == [
+        "depth",
+        "skeleton",
+        "depth + skeleton",
+    ]
+    assert found["tables"]["Subsets"][2]["label_loss"] == pytest.approx(
+        whole["tables"]["Subsets"][5]["label_loss"]
+    )
 
 
 def test_predict_takes_what_each_clip_has(trained, clips, scored, tmp_path):
     expected = read(scored, "predictions.jsonl")[:3]
-    for row, patterns in zip(expected, [["*"], [".skeleton"], ["_rgb.avi", "_ir.avi"]], strict=True):
-        for path in (path for pattern in patterns for path in clips.glob(f"*/{row['clip']}{pattern}")):
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, layouts.place(tmp_path / "in" / path.name))
+    for row, patterns in zip(
+        expected, [["*"], [".skeleton"], ["_rgb.avi", "_ir.avi"]], strict=True
+    ):
+        for path in (
+            path for pattern in patterns for path in clips.glob(f"*/{row['clip']}{pattern}")
+        ):
+            (shutil.copytree if path.is_dir() else shutil.copy)(
+                path, layouts.place(tmp_path / "in" / path.name)
+            )
     for unused in (tmp_path / "in").glob("*_ir.avi"):
         unused.write_text("this model has no infrared, so this is never decoded")
     found = predict(trained / "final", tmp_path / "in", output=tmp_path / "out")
-    assert [row["modalities"] for row in found] == [["rgb", "depth", "skeleton"], ["skeleton"], ["rgb"]]
+    assert [row["modalities"] for row in found] == [
+        ["rgb", "depth", "skeleton"],
+        ["skeleton"],
+        ["rgb"],
+    ]
     assert [row["label"] for row in found] == [
         r["by_subset"][s] for r, s in zip(expected, ["rds", "s", "r"], strict=True)
     ]
@@ -105,27 +149,52 @@ def test_predict_takes_what_each_clip_has(trained, clips, scored, tmp_path):
     probabilities = ActionMae.from_pretrained(trained / "final").predict(rgb=video)
     assert dict(list(probabilities.items())[:5]) == pytest.approx(found[2]["top5"], rel=1e-4)
     renamed = shutil.copy(video, tmp_path / "holiday.avi")
-    assert predict(trained / "final", renamed, output=tmp_path / "out")[0]["top5"] == pytest.approx(found[2]["top5"])
-    assert predict(trained / "final", renamed, "--modalities", "depth", output=tmp_path / "out")[0]["modalities"] == [
-        "depth"
-    ]
-    with pytest.raises(UserError, match=r"the clip has no rgb and no depth and no skeleton \(it has ir\)"):
-        predict(trained / "final", next((tmp_path / "in").glob("*_ir.avi")), output=tmp_path / "out")
+    assert predict(trained / "final", renamed, output=tmp_path / "out")[0]["top5"] == pytest.approx(
+        found[2]["top5"]
+    )
+    assert predict(trained / "final", renamed, "--modalities", "depth", output=tmp_path / "out")[0][
+        "modalities"
+    ] == ["depth"]
+    with pytest.raises(
+        UserError, match=r"the clip has no rgb and no depth and no skeleton \(it has ir\)"
+    ):
+        predict(
+            trained / "final", next((tmp_path / "in").glob("*_ir.avi")), output=tmp_path / "out"
+        )
 
 
 def test_own_clips_with_short_ones_and_batch_statistics(tmp_path):
     config = tmp_path / "own.yaml"
-    config.write_text("extends: smoke\nmodalities:\nfreeze_norm: false\nval_size: 1\nfusion: transformer")
-    folder = run(*TINY, "--config", config, "--data", layouts.class_folders(tmp_path / "data"), output=tmp_path / "run")
+    config.write_text(
+        "extends: smoke\nmodalities:\nfreeze_norm: false\nval_size: 1\nfusion: transformer"
+    )
+    folder = run(
+        *TINY,
+        "--config",
+        config,
+        "--data",
+        layouts.class_folders(tmp_path / "data"),
+        output=tmp_path / "run",
+    )
     model = ActionMae.from_pretrained(folder / "final")
     assert (model.config.classes, model.config.num_joints) == (("<jump>", "wave"), 7)
     assert "<jump>" not in (folder / "report.html").read_text()
 
 
 def test_without_validation_the_test_clips_pick_no_model(tmp_path):
-    flags = (*TINY, "--data", layouts.utd_mhad(tmp_path / "data"), "--modalities", "depth", "--val_size", 0)
+    flags = (
+        *TINY,
+        "--data",
+        layouts.utd_mhad(tmp_path / "data"),
+        "--modalities",
+        "depth",
+        "--val_size",
+        0,
+    )
     folder = run(*flags, "--max_steps", 3, output=run(*flags, output=tmp_path / "run"))
-    assert [row["step"] for row in rows(folder, "eval")] == [2, 3] and read(folder, "results.json")["split"] == "test"
+    assert [row["step"] for row in rows(folder, "eval")] == [2, 3] and read(folder, "results.json")[
+        "split"
+    ] == "test"
     torch.testing.assert_close(weights(folder, "best"), weights(folder), rtol=0, atol=0)
     with pytest.raises(UserError, match="need validation clips"):
         run(*flags, "--patience", 1, output=tmp_path / "patient")
@@ -145,24 +214,57 @@ def test_modulation_follows_the_global_batch(clips, tmp_path):
 
 
 def test_a_frozen_warm_start_in_a_debug_run(trained, clips, tmp_path):
-    flags = ("--warm_start", trained / "final", "--pretrained_lr_factor", 0, "--debug", "--start_epoch", 1)
+    flags = (
+        "--warm_start",
+        trained / "final",
+        "--pretrained_lr_factor",
+        0,
+        "--debug",
+        "--start_epoch",
+        1,
+    )
     folder = run(*SMOKE, "--data", clips, *flags, output=tmp_path)
-    assert [row["step"] for row in rows(folder)] == [1, 1] and rows(folder)[0]["lr"] == pytest.approx(6.4e-5)
+    assert [row["step"] for row in rows(folder)] == [1, 1] and rows(folder)[0][
+        "lr"
+    ] == pytest.approx(6.4e-5)
     donor = weights(trained)
-    assert all(torch.equal(t, donor[name]) == (".frames." in name) for name, t in weights(folder).items() if t.ndim > 1)
+    assert all(
+        torch.equal(t, donor[name]) == (".frames." in name)
+        for name, t in weights(folder).items()
+        if t.ndim > 1
+    )
 
 
 def test_early_stopping(clips, tmp_path):
-    folder = run(*SMOKE, "--data", clips, "--lr", 1e-12, "--eval_every", 1, "--patience", 0, output=tmp_path)
+    folder = run(
+        *SMOKE, "--data", clips, "--lr", 1e-12, "--eval_every", 1, "--patience", 0, output=tmp_path
+    )
     assert rows(folder)[-1]["step"] == 2
 
 
 def test_the_authors_checkpoint(tmp_path):
-    manifest = Path(seeded.__file__).parent / "cases/actionmae/weights/actionmae_tiny_rgb_skeleton_sum.json"
-    tensors = {f"module.{name}": t for name, t in seeded.state_dict(json.loads(manifest.read_text()), 1).items()}
-    torch.save({"model": tensors, "epoch": 3, "args": argparse.Namespace(lr=1)}, tmp_path / "best.ckpt")
-    flags = ("--mode", "eval", "--weights", tmp_path / "best.ckpt", "--data", layouts.ntu(tmp_path / "data"))
-    folder = run(*flags, "--image_size", 32, "--num_frames", 2, "--released_slots", output=tmp_path / "run")
+    manifest = (
+        Path(seeded.__file__).parent
+        / "cases/actionmae/weights/actionmae_tiny_rgb_skeleton_sum.json"
+    )
+    tensors = {
+        f"module.{name}": t
+        for name, t in seeded.state_dict(json.loads(manifest.read_text()), 1).items()
+    }
+    torch.save(
+        {"model": tensors, "epoch": 3, "args": argparse.Namespace(lr=1)}, tmp_path / "best.ckpt"
+    )
+    flags = (
+        "--mode",
+        "eval",
+        "--weights",
+        tmp_path / "best.ckpt",
+        "--data",
+        layouts.ntu(tmp_path / "data"),
+    )
+    folder = run(
+        *flags, "--image_size", 32, "--num_frames", 2, "--released_slots", output=tmp_path / "run"
+    )
     assert "wiring: released" in (folder / "config.yaml").read_text()
     assert read(folder, "predictions.jsonl")[0]["by_subset"].keys() == {"r", "s", "rs"}
     del tensors["module.decoder_norm.bias"]
@@ -178,8 +280,14 @@ def test_the_authors_checkpoint(tmp_path):
         (("--modulation", 1), "--modulation needs --model baseline"),
         (("--released_slots",), "needs a model in the released wiring"),
         (("--heads", 3), "width must be even and a multiple of heads"),
-        (("--weights", "WEIGHTS", "--wiring", "released"), "has wiring repaired, but the options ask for released"),
-        (("--weights", "WEIGHTS", "--data", "NTU"), "has no class `drink water`; to learn other classes, use it as"),
+        (
+            ("--weights", "WEIGHTS", "--wiring", "released"),
+            "has wiring repaired, but the options ask for released",
+        ),
+        (
+            ("--weights", "WEIGHTS", "--data", "NTU"),
+            "has no class `drink water`; to learn other classes, use it as",
+        ),
         (("--warm_start", "nowhere"), "nowhere: no such file or folder"),
     ],
 )
@@ -191,21 +299,45 @@ def test_bad_options(flags, message, trained, clips, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", ["ddp", "deepspeed_zero3"])
-def test_switches_that_the_smoke_preset_leaves_off_on_two_processes(config, trained, clips, tmp_path):
+def test_switches_that_the_smoke_preset_leaves_off_on_two_processes(
+    config, trained, clips, tmp_path
+):
     def train(*flags, plain_sgd=True):
-        return [jobs.call(MODULE, *SMOKE, "--data", clips, "--eval_every", 0, *flags, plain_sgd=plain_sgd)]
+        return [
+            jobs.call(
+                MODULE, *SMOKE, "--data", clips, "--eval_every", 0, *flags, plain_sgd=plain_sgd
+            )
+        ]
 
     work = {
-        "first": train("--debug", plain_sgd=False),  # DeepSpeed cannot be imported while SGD stands in for AdamW
-        "live_norm": train("--freeze_norm", "false", "--sync_batchnorm", "--checkpoint_stages", "--wiring", "released"),
-        "modulated": train("--model", "baseline", "--modulation", 1, "--gradient_accumulation_steps", 2),
+        "first": train(
+            "--debug", plain_sgd=False
+        ),  # DeepSpeed cannot be imported while SGD stands in for AdamW
+        "live_norm": train(
+            "--freeze_norm",
+            "false",
+            "--sync_batchnorm",
+            "--checkpoint_stages",
+            "--wiring",
+            "released",
+        ),
+        "modulated": train(
+            "--model", "baseline", "--modulation", 1, "--gradient_accumulation_steps", 2
+        ),
     }
-    work["predicted"] = [jobs.call(MODULE, "--mode", "predict", "--weights", trained / "final", "--input", clips)]
-    alone, shared = jobs.run_all(work, tmp_path / "alone"), launch_jobs(two_processes(config), work, tmp_path)
+    work["predicted"] = [
+        jobs.call(MODULE, "--mode", "predict", "--weights", trained / "final", "--input", clips)
+    ]
+    alone, shared = (
+        jobs.run_all(work, tmp_path / "alone"),
+        launch_jobs(two_processes(config), work, tmp_path),
+    )
     for name in ("live_norm", "modulated"):
         assert_same_run(shared / name, alone / name)
     found, expected = (read(root / "predicted", "predictions.jsonl") for root in (shared, alone))
-    assert [(row["clip"], row["label"]) for row in found] == [(row["clip"], row["label"]) for row in expected]
+    assert [(row["clip"], row["label"]) for row in found] == [
+        (row["clip"], row["label"]) for row in expected
+    ]
 
 
 @pytest.mark.slow

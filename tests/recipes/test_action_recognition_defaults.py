@@ -27,7 +27,20 @@ from tests.support.outputs import assert_identical, read, rows
 from .actionmae import layouts
 
 MODULE = "recipes.action_recognition"
-SIZES = ("--size", "micro", "--image_size", 16, "--num_frames", 3, "--width", 16, "--heads", 2, "--layers", 1)
+SIZES = (
+    "--size",
+    "micro",
+    "--image_size",
+    16,
+    "--num_frames",
+    3,
+    "--width",
+    16,
+    "--heads",
+    2,
+    "--layers",
+    1,
+)
 TINY = (*SIZES, "--skeleton_layers", 1, "--batch_size", 2, "--log_with", "none", "--eval_every", 0)
 
 
@@ -75,7 +88,9 @@ def own(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(own, tmp_path_factory):
-    return train(own, "--val_size", 3, "--log_every", 1, steps=4, output=tmp_path_factory.mktemp("trained"))
+    return train(
+        own, "--val_size", 3, "--log_every", 1, steps=4, output=tmp_path_factory.mktemp("trained")
+    )
 
 
 # Scores
@@ -89,7 +104,9 @@ def test_eval_follows_the_exports_protocol_and_never_scores_its_training_clips(t
     assert [clip[4:8] for clip in clips] == ["C001"] * 4
 
     for _ in ("with its list of clips", "as the Hub has it"):
-        results, clips = evaluate(run / "best", source, "--protocol", "ntu60_cross_subject", output=tmp_path / "eval")
+        results, clips = evaluate(
+            run / "best", source, "--protocol", "ntu60_cross_subject", output=tmp_path / "eval"
+        )
         assert [clip[4:12] for clip in clips] == ["C001P003"] * 2
         assert "left out 4 of 6 test samples, which the model was trained on" in results["warnings"]
         (run / "best/training_samples.npy").unlink(missing_ok=True)
@@ -101,7 +118,9 @@ def test_eval_on_the_training_folder_scores_the_held_out_clips(own, trained, tmp
 
 
 def test_a_new_folder_is_scored_whole_against_the_training_datas_baseline(trained, tmp_path):
-    results, _ = evaluate(trained / "best", swipes(tmp_path / "new", 1, 4, seed=1), output=tmp_path / "eval")
+    results, _ = evaluate(
+        trained / "best", swipes(tmp_path / "new", 1, 4, seed=1), output=tmp_path / "eval"
+    )
     assert (results["split"], results["samples"]) == ("all", 5)
     assert (results["baseline_name"], results["baseline"]["top1"]) == ("commonest class", 0.2)
 
@@ -120,17 +139,27 @@ def test_a_model_that_held_nothing_out_is_not_scored_on_its_data(tmp_path):
 
 
 def test_a_warm_start_passes_on_its_source_and_its_training_clips(own, trained, tmp_path):
-    run = train(swipes(tmp_path / "new", 2, 2, seed=1), "--warm_start", trained / "best", output=tmp_path / "run")
+    run = train(
+        swipes(tmp_path / "new", 2, 2, seed=1),
+        "--warm_start",
+        trained / "best",
+        output=tmp_path / "run",
+    )
     results, _ = evaluate(run / "best", own, output=tmp_path / "eval")
     assert results["samples"] == 3
-    assert results["model"]["rgb encoder"] == "best (see its own licence), which started from random weights"
+    assert (
+        results["model"]["rgb encoder"]
+        == "best (see its own licence), which started from random weights"
+    )
     assert "Rgb encoder: best" in (run / "best/README.md").read_text()
 
 
 # Splits
 
 
-@pytest.mark.parametrize("layout", ["videos/{split}/{label}", "{label}/{split}_set", "rgb/clips/{label}/{split}"])
+@pytest.mark.parametrize(
+    "layout", ["videos/{split}/{label}", "{label}/{split}_set", "rgb/clips/{label}/{split}"]
+)
 def test_split_folders_count_at_any_depth(layout, tmp_path):
     expected = [(label, split) for label in ("left", "right") for split in ("test", "train")]
     for label, split in expected:
@@ -158,12 +187,16 @@ def test_split_folders_outrank_a_benchmarks_names(tmp_path):
 def test_any_shared_stream_makes_two_clips_the_same_but_a_shared_frame_does_not(tmp_path):
     for seed, split in enumerate(("train", "test")):
         swipes(tmp_path / split, 1, 1, seed)
-        layouts.frame_folder(tmp_path / split / "left/0_depth", [0 * layouts.depths()[0], layouts.depths()[seed]])
+        layouts.frame_folder(
+            tmp_path / split / "left/0_depth", [0 * layouts.depths()[0], layouts.depths()[seed]]
+        )
     assert [len(clips) for clips in split_up(tmp_path, 0).values()] == [2, 2]
 
     for split in ("train", "test"):
         np.save(tmp_path / split / "right/0_skeleton.npy", layouts.joints())
-    with pytest.raises(UserError, match=r"1 of 2 train samples have the same content .* test/right/0"):
+    with pytest.raises(
+        UserError, match=r"1 of 2 train samples have the same content .* test/right/0"
+    ):
         split_up(tmp_path, 0)
 
 
@@ -185,7 +218,12 @@ def test_links_and_output_folders_add_no_clips(trained, tmp_path):
     shutil.copytree(trained, tmp_path / "runs")
     for link, target in {"latest": ".", "favourites": "left", "right/more": "../left"}.items():
         (tmp_path / link).symlink_to(target)
-    assert [clip.name for clip in find(tmp_path).clips] == ["left/0", "left/1", "right/0", "right/1"]
+    assert [clip.name for clip in find(tmp_path).clips] == [
+        "left/0",
+        "left/1",
+        "right/0",
+        "right/1",
+    ]
 
 
 # Defaults
@@ -222,14 +260,18 @@ def test_the_schedule_fits_the_run(trained):
 
 
 def test_a_presets_warm_up_does_not_outlast_a_short_run_on_own_data():
-    options = parse_options(Options, PRESETS, ["--config", "small", "--data", "mine", "--framing", "whole"])
+    options = parse_options(
+        Options, PRESETS, ["--config", "small", "--data", "mine", "--framing", "whole"]
+    )
     assert schedule_for(options, 100, 40)(4) == 1
     assert schedule_for(options, 100, 3000).warmup_epochs == 2
 
 
 def depth_input(frames, config, path):
     np.save(path, frames)
-    return data.one_clip({"depth": path}, config, torch.device("cpu"))["frames"]["depth"][0, ..., 0].numpy()
+    return data.one_clip({"depth": path}, config, torch.device("cpu"))["frames"]["depth"][
+        0, ..., 0
+    ].numpy()
 
 
 def test_own_depth_has_one_robust_range_for_each_clip(trained, tmp_path):
@@ -248,7 +290,9 @@ def test_own_depth_has_one_robust_range_for_each_clip(trained, tmp_path):
 def test_benchmarks_and_released_exports_keep_a_range_for_each_frame(trained, tmp_path):
     run = train(layouts.utd_mhad(tmp_path / "data"), "--val_size", 0, output=tmp_path / "run")
     assert ActionMae.from_pretrained(run / "best").config.depth_range == "frame"
-    assert "\nflip: 0.0" in (run / "config.yaml").read_text()  # it has swipes to the left and to the right
+    assert (
+        "\nflip: 0.0" in (run / "config.yaml").read_text()
+    )  # it has swipes to the left and to the right
 
     export = shutil.copytree(trained / "best", tmp_path / "export")
     stored = read(export, "config.json")
@@ -259,14 +303,22 @@ def test_benchmarks_and_released_exports_keep_a_range_for_each_frame(trained, tm
 
 def test_what_was_skipped_or_replaced_stands_beside_the_score(tmp_path):
     source = ntu_skeletons(tmp_path / "ntu")
-    write_skeleton(source / "S001C001P001R001A001.skeleton", [np.ones((2, 25, 3)), np.ones((0, 25, 3))])
+    write_skeleton(
+        source / "S001C001P001R001A001.skeleton", [np.ones((2, 25, 3)), np.ones((0, 25, 3))]
+    )
     (source / "S001C001P001R001A002.skeleton").write_text("damaged")
     (source / "holiday.mp4").touch()
     (source / "missing.txt").write_text("S001C002P001R001A001")
     flags = ("--val_size", 0, "--skip_bad_samples", "--missing_skeletons", source / "missing.txt")
     run = train(source, *flags, output=tmp_path / "run")
-    for text in ("\n".join(read(run, "results.json")["warnings"]), (run / "report.html").read_text()):
-        assert "1 frames with several bodies kept only the first" in text and "1 frames without a body" in text
+    for text in (
+        "\n".join(read(run, "results.json")["warnings"]),
+        (run / "report.html").read_text(),
+    ):
+        assert (
+            "1 frames with several bodies kept only the first" in text
+            and "1 frames without a body" in text
+        )
         assert "skipped 1 of 5 samples" in text and "left out 1 clip(s) that are listed" in text
         assert "belong to no clip, such as holiday.mp4" in text and "such as missing.txt" in text
 
@@ -280,7 +332,9 @@ def test_a_stopped_pass_goes_on_where_it_was(mode, tmp_path, monkeypatch):
     for number, path in enumerate(sorted(source.rglob("*.npy"))):
         if mode == "eval" or number % 2:
             np.save(str(path).replace("rgb", "skeleton"), layouts.joints() + number)
-    config = ActionMaeConfig(("left", "right"), ("rgb", "skeleton"), size="micro", width=16, heads=2, image_size=16)
+    config = ActionMaeConfig(
+        ("left", "right"), ("rgb", "skeleton"), size="micro", width=16, heads=2, image_size=16
+    )
     ActionMae(config).save_pretrained(tmp_path / "model")
     flags = ("--mode", mode, "--weights", tmp_path / "model", "--data", source, "--input", source)
     flags += ("--eval_batch_size", 2)
@@ -298,13 +352,18 @@ def test_a_stopped_pass_goes_on_where_it_was(mode, tmp_path, monkeypatch):
     with pytest.raises(SystemExit):
         jobs.run(MODULE, *flags, output=tmp_path / "parts")
     assert len(encoded) == 2
-    assert read(jobs.run(MODULE, *flags, output=tmp_path / "parts"), "predictions.jsonl") == expected
+    assert (
+        read(jobs.run(MODULE, *flags, output=tmp_path / "parts"), "predictions.jsonl") == expected
+    )
     assert len(encoded) == len(expected) == 6
 
 
 @pytest.mark.parametrize(
     "start",
-    ["--warm_start", *(pytest.param(s, marks=pytest.mark.slow) for s in ("--weights", "--backbone", "released"))],
+    [
+        "--warm_start",
+        *(pytest.param(s, marks=pytest.mark.slow) for s in ("--weights", "--backbone", "released")),
+    ],
 )
 def test_a_resume_needs_no_first_weights_and_decodes_nothing_again(start, tmp_path, monkeypatch):
     source = swipes(tmp_path / "data", 3, 3)
@@ -330,14 +389,19 @@ def test_a_resume_needs_no_first_weights_and_decodes_nothing_again(start, tmp_pa
 
     shutil.rmtree(tmp_path / "first")
     if start == "released":  # whose checkpoints do not say which encoders were started
-        monkeypatch.setattr("common.provenance.Provenance.read", lambda source: type(donor.provenance)())
+        monkeypatch.setattr(
+            "common.provenance.Provenance.read", lambda source: type(donor.provenance)()
+        )
     monkeypatch.delattr(data.Decoder, "inspect")
     monkeypatch.setattr(streams, "content_of", None)
     assert_identical(train(source, *flags, steps=2, output=run), whole, extra_evaluations=[1])
 
 
 def test_changed_validation_clips_end_a_run(own, trained, tmp_path):
-    source, run = shutil.copytree(own, tmp_path / "swipes"), shutil.copytree(trained, tmp_path / "run")
+    source, run = (
+        shutil.copytree(own, tmp_path / "swipes"),
+        shutil.copytree(trained, tmp_path / "run"),
+    )
     path = split_up(source, 3)["val"][0].streams["rgb"].path
     before = path.stat()
     np.save(path, 255 - np.load(path))
@@ -352,20 +416,28 @@ def test_changed_validation_clips_end_a_run(own, trained, tmp_path):
 @pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.parametrize(("modality", "name"), [("rgb", "clip.avi"), ("depth", "clip.npy")])
 def test_memory_is_flat_in_a_clips_length(modality, name, cached, tmp_path):
-    config = ActionMaeConfig(("a", "b"), (modality,), framing="whole", depth_range="clip", image_size=64)
+    config = ActionMaeConfig(
+        ("a", "b"), (modality,), framing="whole", depth_range="clip", image_size=64
+    )
     decoder, path = data.Decoder(config, tmp_path / "cache", cached), tmp_path / name
 
     def peak(length):
         frames = layouts.pictures(length).repeat(2, 1).repeat(2, 2)
-        write_video(path, frames) if modality == "rgb" else np.save(path, frames[..., 0].astype(np.float32))
+        write_video(path, frames) if modality == "rgb" else np.save(
+            path, frames[..., 0].astype(np.float32)
+        )
         tracemalloc.start()
-        clips = decoder.checked([Clip("a", "a", {modality: Stream(path)})], [modality], False, labelled=False)
+        clips = decoder.checked(
+            [Clip("a", "a", {modality: Stream(path)})], [modality], False, labelled=False
+        )
         sample = data.ClipDataset(clips, decoder)[0]
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
 
         indices = transforms.even_frames(length, 16)
-        direct = streams.read_canvases(clips[0].streams[modality], modality, transforms.geometry(config, modality))
+        direct = streams.read_canvases(
+            clips[0].streams[modality], modality, transforms.geometry(config, modality)
+        )
         assert np.array_equal(sample["frames"][modality], direct[indices])
         return most
 
@@ -392,14 +464,22 @@ def _sparse(path):
         ("depth", "a.mat", _huge_mat),
         ("skeleton", "a.skeleton", _sparse),
         ("skeleton", "a.skeleton", lambda path: path.write_text("999999999\n")),
-        ("skeleton", "a.skeleton", lambda path: path.write_text("9001\n1\nx\n999\n" + "1 1 1\n" * 999 + "0\n" * 9000)),
+        (
+            "skeleton",
+            "a.skeleton",
+            lambda path: path.write_text("9001\n1\nx\n999\n" + "1 1 1\n" * 999 + "0\n" * 9000),
+        ),
         ("skeleton", "a.npy", lambda path: np.save(path, np.zeros((1, 5000, 3)))),
     ],
 )
 def test_input_past_a_limit_is_refused(modality, name, write, tmp_path):
     write(tmp_path / name)
     with pytest.raises(UserError, match=f"{name}.*past the limit of"):
-        data.one_clip({modality: tmp_path / name}, ActionMaeConfig(("a", "b"), (modality,)), torch.device("cpu"))
+        data.one_clip(
+            {modality: tmp_path / name},
+            ActionMaeConfig(("a", "b"), (modality,)),
+            torch.device("cpu"),
+        )
 
 
 def test_deep_folders_and_huge_sizes_are_refused(tmp_path):
@@ -430,4 +510,6 @@ def test_odd_names_stay_text_and_pictures_stay_small(tmp_path):
     for row in found:
         size = (tmp_path / "data" / f"{row['clip']}.avi").stat().st_size
         assert (tmp_path / "out" / row["picture"]).stat().st_size <= max(size, 4096)
-    assert not (jobs.run(MODULE, *flags, "--save_pictures", "false", output=tmp_path / "bare") / "pictures").exists()
+    assert not (
+        jobs.run(MODULE, *flags, "--save_pictures", "false", output=tmp_path / "bare") / "pictures"
+    ).exists()

@@ -45,7 +45,10 @@ def predict(model, source, *flags, output):
 
 
 def evaluate(model, source, *flags, output):
-    return read(run("--mode", "eval", "--weights", model, "--data", source, *flags, output=output), "results.json")
+    return read(
+        run("--mode", "eval", "--weights", model, "--data", source, *flags, output=output),
+        "results.json",
+    )
 
 
 @pytest.fixture(scope="module")
@@ -56,15 +59,35 @@ def tio(tmp_path_factory):
 @pytest.fixture(scope="module")
 def from_video(tmp_path_factory):
     root = tmp_path_factory.mktemp("video")
-    flags = ("--data", layouts.video(root / "walk.mp4", 9), "--camera", layouts.save("fx: 60", root / "phone.yaml"))
-    return run(*TINY, *flags, "--supervision", "mono", "--frame_stride", 2, "--val_size", 3, output=root / "run")
+    flags = (
+        "--data",
+        layouts.video(root / "walk.mp4", 9),
+        "--camera",
+        layouts.save("fx: 60", root / "phone.yaml"),
+    )
+    return run(
+        *TINY,
+        *flags,
+        "--supervision",
+        "mono",
+        "--frame_stride",
+        2,
+        "--val_size",
+        3,
+        output=root / "run",
+    )
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_presets_parse(preset):
     options = parse_options(Options, PRESETS, ["--config", preset, "--data", "somewhere"])
-    assert options.method == next((name for name in methods.method_names() if name in preset), "monodepth2")
-    assert f"--config {preset}" in (PRESETS / f"{preset}.yaml").read_text().splitlines()[0] or preset == "demo"
+    assert options.method == next(
+        (name for name in methods.method_names() if name in preset), "monodepth2"
+    )
+    assert (
+        f"--config {preset}" in (PRESETS / f"{preset}.yaml").read_text().splitlines()[0]
+        or preset == "demo"
+    )
 
 
 def test_stages_start_in_turn_and_each_output_has_its_best_model(tio):
@@ -78,13 +101,23 @@ def test_stages_start_in_turn_and_each_output_has_its_best_model(tio):
     for output in ("mono", "stereo", "refine"):
         assert output in DepthModel.from_pretrained(tio / f"best_{output}").trained_outputs()
     stored = read(tio / "final", "config.json")
-    assert (stored["model"]["camera"]["baseline"], stored["preprocessing"]["unit"]) == (0.5, "metres")
+    assert (stored["model"]["camera"]["baseline"], stored["preprocessing"]["unit"]) == (
+        0.5,
+        "metres",
+    )
     assert read(tio, "results.json")["protocol"] == "plain, no scaling, refine output, png files"
     assert (tio / "pictures" / "00001_training.jpg").is_file()
 
 
 def test_the_distilled_branch_waits_for_its_stage(tmp_path):
-    flags = ("--config", "smoke_sdfa_net", "--data", layouts.pairs(tmp_path / "data"), "--batch_size", 4)
+    flags = (
+        "--config",
+        "smoke_sdfa_net",
+        "--data",
+        layouts.pairs(tmp_path / "data"),
+        "--batch_size",
+        4,
+    )
     offsets = "decoder.levels.0.distilled_offset.3.weight"
     for epochs, outputs in {1: ["raw"], 2: ["raw", "distilled"]}.items():
         folder = run(*flags, "--epochs", epochs, output=tmp_path / "run")
@@ -98,28 +131,44 @@ def test_predictions_of_a_pair_and_the_python_call_agree(tio, tmp_path):
     left, right = (layouts.pairs(tmp_path / "data") / side / "0.png" for side in ("left", "right"))
     model, output = DepthModel.from_pretrained(tio / "final"), tmp_path / "out"
     (row,) = predict(tio / "final", left, output=output)
-    assert (row["output"], row["unit"], row["camera"]) == ("refine", "relative", "unknown")  # another shape
+    assert (row["output"], row["unit"], row["camera"]) == (
+        "refine",
+        "relative",
+        "unknown",
+    )  # another shape
     np.testing.assert_allclose(np.load(output / row["depth"]), model.predict(left), rtol=1e-5)
     (row,) = predict(tio / "final", left, "--right", right, output=output)
-    np.testing.assert_allclose(np.load(output / row["depth"]), model.predict(left, right), rtol=1e-5)
+    np.testing.assert_allclose(
+        np.load(output / row["depth"]), model.predict(left, right), rtol=1e-5
+    )
 
     found = predict(tio / "final", tmp_path / "data", "--point_cloud", output=output)
-    assert [(r["output"], r["camera"], r["focal_baseline"]) for r in found] == [("stereo", "given", 12)] * 6
+    assert [(r["output"], r["camera"], r["focal_baseline"]) for r in found] == [
+        ("stereo", "given", 12)
+    ] * 6
     depth = np.load(output / found[0]["depth"])
     np.testing.assert_allclose(depth, model.predict(left, right) * 12 / (38 * 96 / 128), rtol=1e-5)
     with Image.open(output / found[0]["depth_png"]) as png:
         np.testing.assert_allclose(np.asarray(png) / found[0]["png_scale"], depth, atol=1 / 500)
     body = (output / found[0]["point_cloud"]).read_bytes().partition(b"end_header\n")[2]
     points = np.frombuffer(body, [("at", "<f4", 3), ("colour", "u1", 3)]).reshape(depth.shape)
-    np.testing.assert_allclose(points["at"][3, 70], depth[3, 70] * np.array([0.5, -0.25, 1]), rtol=1e-5)
+    np.testing.assert_allclose(
+        points["at"][3, 70], depth[3, 70] * np.array([0.5, -0.25, 1]), rtol=1e-5
+    )
 
 
 def test_a_video_gives_relative_depth(from_video, tmp_path):
     assert read(from_video, "results.json")["main"] == "colour_rmse"
-    found = predict(from_video / "best", layouts.video(tmp_path / "clip.mp4", 3), output=tmp_path / "out")
-    assert [(row["image"], row["unit"]) for row in found] == [(f"clip_00000{n}.jpg", "relative") for n in range(3)]
+    found = predict(
+        from_video / "best", layouts.video(tmp_path / "clip.mp4", 3), output=tmp_path / "out"
+    )
+    assert [(row["image"], row["unit"]) for row in found] == [
+        (f"clip_00000{n}.jpg", "relative") for n in range(3)
+    ]
     assert "not in metres" in (tmp_path / "out" / "log.txt").read_text()
-    results = evaluate(from_video / "best", layouts.kitti(tmp_path / "kitti"), output=tmp_path / "eval")
+    results = evaluate(
+        from_video / "best", layouts.kitti(tmp_path / "kitti"), output=tmp_path / "eval"
+    )
     assert results["protocol"].startswith("kitti, median scaling")
     assert results["metrics"]["abs_rel"] == pytest.approx(0, abs=1e-6)  # the scan has one point
 
@@ -127,11 +176,26 @@ def test_a_video_gives_relative_depth(from_video, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "flags", "protocol", "names"),
     [
-        (layouts.kitti2015, ("--output", "stereo"), "kitti2015, no scaling, stereo", {"abs_rel", "epe", "d1"}),
-        (layouts.nyu, ("--post_processing", "edge"), "nyu, median scaling, edge post-processing", {"log10", "scale"}),
+        (
+            layouts.kitti2015,
+            ("--output", "stereo"),
+            "kitti2015, no scaling, stereo",
+            {"abs_rel", "epe", "d1"},
+        ),
+        (
+            layouts.nyu,
+            ("--post_processing", "edge"),
+            "nyu, median scaling, edge post-processing",
+            {"log10", "scale"},
+        ),
         (layouts.make3d, (), "make3d, median scaling", {"rmse_log10"}),
         (layouts.middlebury2014, ("--cost_seconds", 0.01), "middlebury", {"epe", "stereo_d1"}),
-        (layouts.kitti, ("--protocol", "kitti_niantic", "--median_scaling"), "kitti_niantic, median", {"scale_spread"}),
+        (
+            layouts.kitti,
+            ("--protocol", "kitti_niantic", "--median_scaling"),
+            "kitti_niantic, median",
+            {"scale_spread"},
+        ),
     ],
 )
 def test_each_benchmark_is_scored_under_its_protocol(layout, flags, protocol, names, tio, tmp_path):
@@ -145,8 +209,13 @@ def test_stored_depth_is_scored_without_a_model(tmp_path):
     root = layouts.kitti(tmp_path / "kitti")
     np.save(tmp_path / "maps.npy", np.full((1, 8, 20), 8.4))
     flags = ("--mode", "eval", "--data", root, "--stored_depth", tmp_path / "maps.npy")
-    results = read(run(*flags, "--improved_truth", root / "annotated", output=tmp_path / "out"), "results.json")
-    assert results["metrics"]["abs_rel"] == pytest.approx(0.2) and "improved truth" in results["protocol"]
+    results = read(
+        run(*flags, "--improved_truth", root / "annotated", output=tmp_path / "out"), "results.json"
+    )
+    assert (
+        results["metrics"]["abs_rel"] == pytest.approx(0.2)
+        and "improved truth" in results["protocol"]
+    )
     with pytest.raises(UserError, match=r"holds 1 depth map\(s\) for 2 frame"):
         run(*flags, "--split", "train", output=tmp_path / "out")
 
@@ -154,8 +223,20 @@ def test_stored_depth_is_scored_without_a_model(tmp_path):
 def test_a_new_method_is_one_file(tmp_path, monkeypatch):
     layouts.save(NEW_METHOD, tmp_path / "methods" / "scaled.py")
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path / "methods")])
-    flags = (*TINY, "--method", "scaled", "--data", layouts.kitti(tmp_path / "kitti"), "--method_settings")
-    assert DepthModel.from_pretrained(run(*flags, "gain=2", output=tmp_path / "run") / "final").config.gain == 2
+    flags = (
+        *TINY,
+        "--method",
+        "scaled",
+        "--data",
+        layouts.kitti(tmp_path / "kitti"),
+        "--method_settings",
+    )
+    assert (
+        DepthModel.from_pretrained(
+            run(*flags, "gain=2", output=tmp_path / "run") / "final"
+        ).config.gain
+        == 2
+    )
     with pytest.raises(UserError, match="gain takes a value such as"):
         run(*flags, "gain=much", output=tmp_path / "other")
 
@@ -171,7 +252,12 @@ def test_a_new_method_is_one_file(tmp_path, monkeypatch):
 )
 def test_what_cannot_be_predicted_is_refused(flags, message, tio, tmp_path):
     with pytest.raises(UserError, match=message):
-        predict(tio / "final", layouts.save(layouts.texture(0), tmp_path / "a.png"), *flags, output=tmp_path / "out")
+        predict(
+            tio / "final",
+            layouts.save(layouts.texture(0), tmp_path / "a.png"),
+            *flags,
+            output=tmp_path / "out",
+        )
 
 
 @pytest.mark.slow
@@ -183,7 +269,8 @@ def test_deepspeed_refuses_tio_depth(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "share"), [("demo", 0.5), ("demo_video", 1), ("demo_sdfa_net", 1), ("demo_tio_depth", 1)]
+    ("preset", "share"),
+    [("demo", 0.5), ("demo_video", 1), ("demo_sdfa_net", 1), ("demo_tio_depth", 1)],
 )
 def test_the_demos_beat_constant_depth(preset, share, tmp_path):
     results = read(run("--config", preset, output=tmp_path), "results.json")
@@ -193,15 +280,34 @@ def test_the_demos_beat_constant_depth(preset, share, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "manifest"), [("toolbox_mono", "monodepth2_toolbox"), ("sdfa_net",) * 2, ("tio_depth",) * 2]
+    ("preset", "manifest"),
+    [("toolbox_mono", "monodepth2_toolbox"), ("sdfa_net",) * 2, ("tio_depth",) * 2],
 )
 def test_the_papers_presets_take_a_step_at_full_size(preset, manifest, tmp_path):
     torch.save({"model_params": authors_tensors(manifest)}, tmp_path / "model.pth")
     torch.save(Perceptual().state_dict(), tmp_path / "vgg.pth")
-    flags = ("--config", preset, "--weights", tmp_path / "model.pth", "--vgg", tmp_path / "vgg.pth", "--max_steps", 1)
-    flags += ("--data", layouts.kitti(tmp_path / "kitti"), "--kitti_camera", "calibrated", "--batch_size", 1)
+    flags = (
+        "--config",
+        preset,
+        "--weights",
+        tmp_path / "model.pth",
+        "--vgg",
+        tmp_path / "vgg.pth",
+        "--max_steps",
+        1,
+    )
+    flags += (
+        "--data",
+        layouts.kitti(tmp_path / "kitti"),
+        "--kitti_camera",
+        "calibrated",
+        "--batch_size",
+        1,
+    )
     flags += ("--first_epoch", 31, "--eval_first", "false")
     if preset != "toolbox_mono":  # scoring one output is enough
         flags += ("--output", "raw" if preset == "sdfa_net" else "mono")
     step = rows(run(*flags, output=tmp_path / "run"), "train")[0]
-    assert step["grad_norm"] > 0 and (preset == "toolbox_mono" or min(step["perceptual_3"], step["distill"]) > 0)
+    assert step["grad_norm"] > 0 and (
+        preset == "toolbox_mono" or min(step["perceptual_3"], step["distill"]) > 0
+    )

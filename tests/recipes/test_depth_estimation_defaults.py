@@ -32,7 +32,18 @@ from .smde import layouts
 from .smde.layouts import SIZE, constant, save, texture
 from .test_depth_estimation import evaluate, predict, run
 
-TINY = ("--config", "smoke", "--supervision", "stereo", "--batch_size", 2, "--log_with", "none", "--picture_every", 0)
+TINY = (
+    "--config",
+    "smoke",
+    "--supervision",
+    "stereo",
+    "--batch_size",
+    2,
+    "--log_with",
+    "none",
+    "--picture_every",
+    0,
+)
 STEP = (*TINY, "--max_steps", 1)
 TEST_DRIVE = "2011_09_26/2011_09_26_drive_0002_sync"
 BLACK = Image.new("RGB", SIZE)
@@ -107,7 +118,10 @@ def unlisted_kitti(tmp_path):
         save(texture(100 + number), path)
     for path in root.glob("*_list.txt"):
         path.unlink()
-    return root, ("--test_list", save(f"{TEST_DRIVE} 1 l\n{TEST_DRIVE} 3 l\n", tmp_path / "test.txt"))
+    return root, (
+        "--test_list",
+        save(f"{TEST_DRIVE} 1 l\n{TEST_DRIVE} 3 l\n", tmp_path / "test.txt"),
+    )
 
 
 # Scores
@@ -116,7 +130,10 @@ def unlisted_kitti(tmp_path):
 def test_eval_scores_what_training_held_out(unsplit, model, tmp_path):
     data, trained = unsplit
     results = evaluate(model, data, output=tmp_path)
-    assert (results["split"], results["samples"]) == ("val", 4)  # two recordings, without their black frames
+    assert (results["split"], results["samples"]) == (
+        "val",
+        4,
+    )  # two recordings, without their black frames
     assert results["metrics"] == pytest.approx(read(trained, "results.json")["metrics"])
     assert "left out 2 of 6 val frames" in warnings(trained)
 
@@ -126,7 +143,10 @@ def test_eval_scores_all_of_a_new_folder_against_the_training_baseline(model, tm
     save(BLACK, data / "x" / "left" / "0.png")
     results = evaluate(model, data, output=tmp_path / "out")
     assert (results["split"], results["samples"]) == ("all", 5)
-    assert (results["baseline_name"], results["baseline"]["abs_rel"]) == ("median depth", pytest.approx(0.5))
+    assert (results["baseline_name"], results["baseline"]["abs_rel"]) == (
+        "median depth",
+        pytest.approx(0.5),
+    )
 
 
 def test_a_model_is_not_validated_on_what_its_first_weights_saw(unsplit, model, tmp_path):
@@ -138,16 +158,22 @@ def test_a_model_is_not_validated_on_what_its_first_weights_saw(unsplit, model, 
 
 def test_kitti_without_lists_keeps_the_test_drives_out(unlisted_kitti):
     splits = divided(unlisted_kitti[0])
-    assert [sequences(splits[name]) for name in ("train", "val", "test")] == [[layouts.DRIVE]] * 2 + [[TEST_DRIVE]]
+    assert [sequences(splits[name]) for name in ("train", "val", "test")] == [
+        [layouts.DRIVE]
+    ] * 2 + [[TEST_DRIVE]]
     assert len(TEST_DRIVES) == 28
 
 
 @pytest.mark.slow
-def test_a_released_run_on_the_test_drives_resumes_and_is_never_scored_on_them(unlisted_kitti, tmp_path):
+def test_a_released_run_on_the_test_drives_resumes_and_is_never_scored_on_them(
+    unlisted_kitti, tmp_path
+):
     root, test_list = unlisted_kitti
     flags = (*TINY, "--data", root, "--val_size", 1)
     folder = run(*flags, "--max_steps", 1, "--train_on_test_drives", output=tmp_path / "run")
-    trained = {layouts.DRIVE, TEST_DRIVE} - set(sequences(read_splits(str(root), Reading(), tmp_path, True)["val"]))
+    trained = {layouts.DRIVE, TEST_DRIVE} - set(
+        sequences(read_splits(str(root), Reading(), tmp_path, True)["val"])
+    )
     save(f"{trained.pop()} 1 l\n", test_list[1])
     with pytest.raises(UserError, match="trained on all 1 test sample"):
         evaluate(folder / "final", root, *test_list, output=tmp_path / "eval")
@@ -162,8 +188,13 @@ def test_a_released_run_on_the_test_drives_resumes_and_is_never_scored_on_them(u
 
 
 def test_split_folders_count_at_any_depth(tmp_path):
-    splits = divided(recordings(tmp_path / "data", "rig/train/a", "rig/train/b", "rig/Test_set/c"), val_size=1)
-    assert sequences(splits["test"]) == ["rig/Test_set/c/left"] and len(splits["train"]) == len(splits["val"]) == 3
+    splits = divided(
+        recordings(tmp_path / "data", "rig/train/a", "rig/train/b", "rig/Test_set/c"), val_size=1
+    )
+    assert (
+        sequences(splits["test"]) == ["rig/Test_set/c/left"]
+        and len(splits["train"]) == len(splits["val"]) == 3
+    )
 
 
 def test_split_folders_count_below_left_and_right(tmp_path):
@@ -171,9 +202,15 @@ def test_split_folders_count_below_left_and_right(tmp_path):
         for side in recording(tmp_path / split, seed).iterdir():
             shutil.move(side, tmp_path / "data" / side.name / split)
     splits = divided(tmp_path / "data")
-    assert {name: len(frames) for name, frames in splits.items()} == {"train": 3, "val": 3, "test": 3}
+    assert {name: len(frames) for name, frames in splits.items()} == {
+        "train": 3,
+        "val": 3,
+        "test": 3,
+    }
     frame = splits["test"][0]
-    assert (frame.other, frame.truth.path) == tuple(tmp_path / f"data/{side}/test/0.png" for side in ("right", "depth"))
+    assert (frame.other, frame.truth.path) == tuple(
+        tmp_path / f"data/{side}/test/0.png" for side in ("right", "depth")
+    )
 
 
 def test_videos_named_as_splits(tmp_path):
@@ -190,7 +227,9 @@ def test_an_unknown_folder_beside_train_is_refused(tmp_path):
 def test_a_recording_in_two_splits_is_refused(tmp_path):
     data = recordings(tmp_path / "data", "train/a", "val/b")
     shutil.copytree(data / "train/a", data / "test/renamed")
-    with pytest.raises(UserError, match="test/renamed/left in test has the same content as train/a/left in train"):
+    with pytest.raises(
+        UserError, match="test/renamed/left in test has the same content as train/a/left in train"
+    ):
         divided(data)
 
     for name in ("train/walk.mp4", "val/stroll.mp4"):
@@ -240,7 +279,10 @@ def test_an_export_names_its_backbone(tmp_path):
     with mock.patch("recipes.smde.checkpoint.fetch_file", return_value=tmp_path / "resnet.pth"):
         model = depth_estimation.build_model(depth_estimation.Options(supervision="stereo"))
     model.save_pretrained(tmp_path / "export")
-    assert r"Backbone: timm/resnet18.tv_in1k (BSD-3-Clause)" in (tmp_path / "export" / "README.md").read_text()
+    assert (
+        r"Backbone: timm/resnet18.tv_in1k (BSD-3-Clause)"
+        in (tmp_path / "export" / "README.md").read_text()
+    )
 
 
 # Metres
@@ -251,7 +293,9 @@ def test_only_the_training_cameras_shape_gives_metres(model, tmp_path):
         save(texture(0, size), tmp_path / "photos" / f"{name}.png")
     found = predict(model, tmp_path / "photos", "--point_cloud", output=tmp_path / "out")
     unknown = ("relative", "unknown", False, False)
-    facts = [(row["unit"], row["camera"], "point_cloud" in row, "focal_baseline" in row) for row in found]
+    facts = [
+        (row["unit"], row["camera"], "point_cloud" in row, "focal_baseline" in row) for row in found
+    ]
     assert facts == [unknown, ("metres", "assumed", True, True), unknown]
     assert "relative for 2 picture(s)" in warnings(tmp_path / "out")
 
@@ -269,14 +313,18 @@ def test_eval_scales_depth_that_is_not_in_metres(model, tmp_path):
     save(texture(50, (96, 20)), tmp_path / "data" / "0.png")
     save(constant(512, (96, 20)), tmp_path / "data" / "depth" / "0.png")
     results = evaluate(model, tmp_path / "data", output=tmp_path / "out")
-    assert "median scaling" in results["protocol"] and "training camera's shape" in warnings(tmp_path / "out")
+    assert "median scaling" in results["protocol"] and "training camera's shape" in warnings(
+        tmp_path / "out"
+    )
 
 
 # Prediction
 
 
 def test_prediction_leaves_its_inputs_and_never_reads_its_output(model, tmp_path):
-    inputs = [save(texture(number), tmp_path / "input_frames" / f"{number}.png") for number in range(2)]
+    inputs = [
+        save(texture(number), tmp_path / "input_frames" / f"{number}.png") for number in range(2)
+    ]
     for source in (tmp_path / "input_frames", tmp_path, tmp_path):
         assert len(predict(model, source, output=tmp_path)) == 2
     assert all(path.is_file() for path in inputs)
@@ -284,7 +332,9 @@ def test_prediction_leaves_its_inputs_and_never_reads_its_output(model, tmp_path
 
 def test_two_videos_of_one_name_are_two_results(model, tmp_path):
     output = tmp_path / "out"
-    predict(model, film(tmp_path / "monday" / "clip.mp4", 0), "--cost_seconds", 0.001, output=output)
+    predict(
+        model, film(tmp_path / "monday" / "clip.mp4", 0), "--cost_seconds", 0.001, output=output
+    )
     predict(model, film(tmp_path / "tuesday" / "clip.mp4", 1, frames=2), output=output)
     earlier = output / "earlier" / "0001_result"
     assert [len(list(folder.glob("depth/*.npy"))) for folder in (earlier, output)] == [5, 2]
@@ -292,7 +342,13 @@ def test_two_videos_of_one_name_are_two_results(model, tmp_path):
 
 
 def test_a_stopped_prediction_of_a_video_goes_on_and_unpacks_nothing(model, tmp_path):
-    flags = (model, film(tmp_path / "clip.mp4", 0, frames=6), "--eval_batch_size", 2, "--point_cloud")
+    flags = (
+        model,
+        film(tmp_path / "clip.mp4", 0, frames=6),
+        "--eval_batch_size",
+        2,
+        "--point_cloud",
+    )
     whole = predict(*flags, output=tmp_path / "whole")
 
     def estimate_and_stop(*arguments, estimate=depth_estimation.estimate):
@@ -300,10 +356,15 @@ def test_a_stopped_prediction_of_a_video_goes_on_and_unpacks_nothing(model, tmp_
         signal.raise_signal(signal.SIGTERM)
         return estimate(*arguments)
 
-    with mock.patch.object(depth_estimation, "estimate", estimate_and_stop), pytest.raises(SystemExit):
+    with (
+        mock.patch.object(depth_estimation, "estimate", estimate_and_stop),
+        pytest.raises(SystemExit),
+    ):
         predict(*flags, output=tmp_path / "out")
     with (
-        mock.patch.object(depth_estimation, "estimate", wraps=depth_estimation.estimate) as estimate,
+        mock.patch.object(
+            depth_estimation, "estimate", wraps=depth_estimation.estimate
+        ) as estimate,
         mock.patch.object(videos, "read_frames", wraps=videos.read_frames) as decoders,
     ):
         assert predict(*flags, output=tmp_path / "out") == whole
@@ -318,11 +379,15 @@ def test_damaged_files_and_odd_names_cost_nothing_else(model, tmp_path):
         save(texture(seed), tmp_path / "photos" / name)
     spoil_middle(tmp_path / "photos" / "damaged.png")
     save("no video", tmp_path / "photos" / "damaged.mp4")
-    film(tmp_path / "clip.mp4", 0, frames=1).rename(tmp_path / "photos" / os.fsdecode(b"th\xe9.mp4"))
+    film(tmp_path / "clip.mp4", 0, frames=1).rename(
+        tmp_path / "photos" / os.fsdecode(b"th\xe9.mp4")
+    )
 
     found = predict(model, tmp_path / "photos", "--skip_bad_samples", output=tmp_path / "out")
     assert len(found) == 3 and all((tmp_path / "out" / row["depth"]).is_file() for row in found)
-    assert "damaged.png" in warnings(tmp_path / "out") and "damaged.mp4" in warnings(tmp_path / "out")
+    assert "damaged.png" in warnings(tmp_path / "out") and "damaged.mp4" in warnings(
+        tmp_path / "out"
+    )
 
 
 def test_pictures_fit_their_inputs_and_the_maps_can_be_turned_off(model, tmp_path):
@@ -330,9 +395,16 @@ def test_pictures_fit_their_inputs_and_the_maps_can_be_turned_off(model, tmp_pat
     film(tmp_path / "inputs" / "clip.mp4", 0, frames=24)
     flags = ("--save_depth", "false", "--save_depth_png", "false")
     found = predict(model, tmp_path / "inputs", *flags, output=tmp_path / "out")
-    given, drawn = (sum(path.stat().st_size for path in tmp_path.glob(f)) for f in ("inputs/*", "out/pictures/*"))
+    given, drawn = (
+        sum(path.stat().st_size for path in tmp_path.glob(f))
+        for f in ("inputs/*", "out/pictures/*")
+    )
     assert len(found) == 25 and 0 < drawn <= given
-    assert not (tmp_path / "out" / "depth").exists() and "depth" not in found[0] and found[0]["median_depth"] > 0
+    assert (
+        not (tmp_path / "out" / "depth").exists()
+        and "depth" not in found[0]
+        and found[0]["median_depth"] > 0
+    )
 
 
 def test_strips_write_what_one_piece_does(tmp_path, monkeypatch):
@@ -341,9 +413,13 @@ def test_strips_write_what_one_piece_does(tmp_path, monkeypatch):
         monkeypatch.setattr(outputs, "_STRIP", pixels)
         outputs.write_depth(tmp_path, stem, depth, "metres")
         outputs.write_point_cloud(tmp_path, stem, depth, texture(0), camera)
-    assert (tmp_path / "depth/whole.png").read_bytes() == (tmp_path / "depth/strips.png").read_bytes()
+    assert (tmp_path / "depth/whole.png").read_bytes() == (
+        tmp_path / "depth/strips.png"
+    ).read_bytes()
     whole, strips = (
-        np.frombuffer(path.read_bytes().partition(b"end_header\n")[2], [("at", "<f4", 3), ("colour", "u1", 3)])
+        np.frombuffer(
+            path.read_bytes().partition(b"end_header\n")[2], [("at", "<f4", 3), ("colour", "u1", 3)]
+        )
         for path in (tmp_path / "depth/whole.ply", tmp_path / "depth/strips.ply")
     )
     np.testing.assert_allclose(strips["at"], whole["at"], atol=1e-6)
@@ -357,7 +433,9 @@ def test_a_corrupt_frame_strands_no_run_and_a_resume_decodes_nothing(tmp_path):
     data = recordings(tmp_path / "data", "train", "val", frames=4)
     spoil_middle(data / "train/left/3.png")
     flags = (*TINY, "--data", data, "--skip_bad_samples", "--max_steps", 1)
-    assert "3.png: the image is damaged" in warnings(run(*flags, output=data))  # the output folder is the data's
+    assert "3.png: the image is damaged" in warnings(
+        run(*flags, output=data)
+    )  # the output folder is the data's
 
     (data / "train/left/3.png").unlink()
     with mock.patch.object(images, "_decoded", wraps=images._decoded) as decoded:
@@ -372,14 +450,18 @@ def test_a_damaged_video_costs_training_only_that_file(tmp_path):
     save("no video", tmp_path / "data" / "2.mp4")
     with pytest.raises(UserError, match=r"2.mp4: not a readable video.*--skip_bad_samples"):
         divided(tmp_path / "data")
-    assert [len(frames) for frames in divided(tmp_path / "data", skip_bad_samples=True).values()] == [5, 5]
+    assert [
+        len(frames) for frames in divided(tmp_path / "data", skip_bad_samples=True).values()
+    ] == [5, 5]
     assert len(list((tmp_path / "scratch").iterdir())) == 2
 
 
 def test_a_resume_notices_changed_truth_and_the_middle_of_a_frame(tmp_path):
     data = recordings(tmp_path / "data", "train", "val")
     for path in list(data.glob("*/[lr]*/*.png")):
-        Image.open(path).save(path.with_suffix(".bmp"))  # whose length and end an edit can leave alone
+        Image.open(path).save(
+            path.with_suffix(".bmp")
+        )  # whose length and end an edit can leave alone
         path.unlink()
     run(*STEP, "--data", data, output=tmp_path / "run")
 
@@ -398,13 +480,23 @@ def test_a_resume_needs_neither_the_first_weights_nor_vgg(tmp_path):
     flags = ("--config", "smoke_sdfa_net", "--data", data, "--batch_size", 2, "--log_with", "none")
     start = run(*flags, "--max_steps", 1, output=tmp_path / "start")
     torch.save(Perceptual().state_dict(), start / "vgg.pth")
-    flags += ("--weights", start / "final", "--vgg", start / "vgg.pth", "--loss_weights", "perceptual=0.01")
+    flags += (
+        "--weights",
+        start / "final",
+        "--vgg",
+        start / "vgg.pth",
+        "--loss_weights",
+        "perceptual=0.01",
+    )
     whole = run(*flags, "--max_steps", 2, output=tmp_path / "whole")
     run(*flags, "--max_steps", 1, output=tmp_path / "run")
 
     shutil.rmtree(start)
     assert_identical(run(*flags, "--max_steps", 2, output=tmp_path / "run"), whole)
-    assert read(tmp_path / "run", "results.json")["model"]["perceptual loss"] == "vgg.pth (see its own licence)"
+    assert (
+        read(tmp_path / "run", "results.json")["model"]["perceptual loss"]
+        == "vgg.pth (see its own licence)"
+    )
 
 
 # Limits
@@ -416,10 +508,14 @@ def test_a_huge_map_is_refused_unread(side, tmp_path):
     content[16:24] = struct.pack(">II", side, side)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     (tmp_path / "map.png").write_bytes(content)
-    np.lib.format.open_memmap(tmp_path / "map.npy", "w+", np.uint8, (1, side, side))  # a sparse file
+    np.lib.format.open_memmap(
+        tmp_path / "map.npy", "w+", np.uint8, (1, side, side)
+    )  # a sparse file
 
     for name in ("map.png", "map.npy"):
-        with pytest.raises(UserError, match=f"{name}: the depth map is past the limit of 25 megapixels"):
+        with pytest.raises(
+            UserError, match=f"{name}: the depth map is past the limit of 25 megapixels"
+        ):
             Truth(tmp_path / name, read_depth_file).read()
     with pytest.raises(UserError, match="past the limit"):
         read_stored(tmp_path / "map.npy", [Frame("a", "", tmp_path)])
@@ -427,7 +523,11 @@ def test_a_huge_map_is_refused_unread(side, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("[" * 600, "nested too deeply"), ("#" * 2_000_000, "past the limit"), ("? [fx]\n: 1", "expected lines")],
+    [
+        ("[" * 600, "nested too deeply"),
+        ("#" * 2_000_000, "past the limit"),
+        ("? [fx]\n: 1", "expected lines"),
+    ],
     ids=["deep", "long", "complex key"],
 )
 def test_a_wild_camera_file_is_refused(text, message, tmp_path):

@@ -14,7 +14,9 @@ every_recipe = pytest.mark.parametrize("name", command.SCRIPTS)
 
 
 def python(*arguments, cwd):
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 
@@ -25,16 +27,26 @@ def test_help_is_grouped_and_names_the_presets(name, capsys):
         jobs.run(f"recipes.{name}", "--help")
     text = capsys.readouterr().out
     assert (
-        text.index("\nWhat to run:") < text.index("  --mode") < text.index("\nTraining:") < text.index("  --batch_size")
+        text.index("\nWhat to run:")
+        < text.index("  --mode")
+        < text.index("\nTraining:")
+        < text.index("  --batch_size")
     )
-    assert f"presets: {', '.join(command.presets_of(command.SCRIPTS[name]))}" in text and "smoke" in text
+    assert (
+        f"presets: {', '.join(command.presets_of(command.SCRIPTS[name]))}" in text
+        and "smoke" in text
+    )
 
 
 @every_recipe
 def test_check_passes_good_data_without_training(name, tmp_path):
     jobs.run(f"recipes.{name}", "--config", "smoke", "--mode", "check", output=tmp_path)
     log = (tmp_path / "log.txt").read_text()
-    assert "train: " in log and "val: 11 usable sample(s), 0 problem(s)" in log and "no problems" in log
+    assert (
+        "train: " in log
+        and "val: 11 usable sample(s), 0 problem(s)" in log
+        and "no problems" in log
+    )
     assert not (tmp_path / "checkpoints").exists()
     with Image.open(tmp_path / "contact_sheet.png") as sheet:
         assert len(sheet.getcolors(1 << 24)) > 100
@@ -42,7 +54,10 @@ def test_check_passes_good_data_without_training(name, tmp_path):
 
 def test_the_list_has_recipes_presets_and_hardware(tmp_path):
     text = python("-m", "recipes", "list", cwd=tmp_path)
-    assert all(word in text for word in [*command.SCRIPTS, "fsc147_zero_shot", "deepspeed_zero3.yaml", "slurm.sh"])
+    assert all(
+        word in text
+        for word in [*command.SCRIPTS, "fsc147_zero_shot", "deepspeed_zero3.yaml", "slurm.sh"]
+    )
 
 
 def test_an_edit_to_a_copy_takes_effect_and_its_export_loads(tmp_path):
@@ -50,9 +65,20 @@ def test_an_edit_to_a_copy_takes_effect_and_its_export_loads(tmp_path):
     project = tmp_path / "mine"
     model = project / "loca" / "model.py"
     model.write_text(model.read_text().replace("8 * width", "3 * width"))
-    output = python("object_counting.py", "--config", "smoke", "--max_steps", 1, "--output_dir", "run", cwd=project)
+    output = python(
+        "object_counting.py",
+        "--config",
+        "smoke",
+        "--max_steps",
+        1,
+        "--output_dir",
+        "run",
+        cwd=project,
+    )
     assert weights(project / "run")["encoder.0.feed_forward.0.bias"].shape == (96,)
-    assert "26 train" in output + (project / "run" / "log.txt").read_text()  # said by the copied folder
+    assert (
+        "26 train" in output + (project / "run" / "log.txt").read_text()
+    )  # said by the copied folder
     python("-c", "from loca.model import Loca; Loca.from_pretrained('run/final')", cwd=project)
     assert (project / "accelerate_configs" / "fsdp.yaml").is_file()
     with pytest.raises(SystemExit, match="exists already; nothing was copied"):

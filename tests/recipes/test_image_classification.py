@@ -33,20 +33,43 @@ def test_the_export_is_a_transformers_model(trained, tmp_path):
     picture = pictures / "down" / "1.png"
     run("--mode", "predict", "--weights", output / "final", "--input", picture, output=tmp_path)
     (row,) = read(tmp_path, "predictions.jsonl")
-    best = transformers.pipeline("image-classification", str(output / "final"), device="cpu")(str(picture))[0]
-    assert (best["label"], best["score"]) == (row["label"], pytest.approx(row["probability"], rel=1e-5))
+    best = transformers.pipeline("image-classification", str(output / "final"), device="cpu")(
+        str(picture)
+    )[0]
+    assert (best["label"], best["score"]) == (
+        row["label"],
+        pytest.approx(row["probability"], rel=1e-5),
+    )
 
 
 def test_folders_and_tables_give_the_same_scores(trained, tmp_path):
     output, pictures = trained
     paths = sorted(pictures.glob("*/*.png"))
     lines = "".join(f"{path};{path.parent.name}\r\n" for path in paths)
-    (tmp_path / "t.csv").write_text(f"My pictures\r\n\r\nFile;Kind\r\n{lines}", encoding="utf-16", newline="")
-    stored = datasets.Dataset.from_dict({"image": list(map(str, paths)), "label": [p.parent.name for p in paths]})
-    stored.cast_column("image", datasets.Image()).class_encode_column("label").save_to_disk(tmp_path / "saved")
+    (tmp_path / "t.csv").write_text(
+        f"My pictures\r\n\r\nFile;Kind\r\n{lines}", encoding="utf-16", newline=""
+    )
+    stored = datasets.Dataset.from_dict(
+        {"image": list(map(str, paths)), "label": [p.parent.name for p in paths]}
+    )
+    stored.cast_column("image", datasets.Image()).class_encode_column("label").save_to_disk(
+        tmp_path / "saved"
+    )
     found = []
-    for data in [(pictures,), (tmp_path / "t.csv", "--columns", "image=file", "label=kind"), (tmp_path / "saved",)]:
-        run("--mode", "eval", "--weights", output / "final", "--data", *data, output=tmp_path / "eval")
+    for data in [
+        (pictures,),
+        (tmp_path / "t.csv", "--columns", "image=file", "label=kind"),
+        (tmp_path / "saved",),
+    ]:
+        run(
+            "--mode",
+            "eval",
+            "--weights",
+            output / "final",
+            "--data",
+            *data,
+            output=tmp_path / "eval",
+        )
         probabilities = [row["probability"] for row in read(tmp_path / "eval", "predictions.jsonl")]
         found.append((read(tmp_path / "eval", "results.json")["metrics"], probabilities))
     assert found[0] == found[1] == found[2] and len(found[0][1]) == 11
@@ -55,7 +78,14 @@ def test_folders_and_tables_give_the_same_scores(trained, tmp_path):
 def test_check_lists_every_problem_and_draws_the_rest(trained, tmp_path):
     shutil.copytree(trained[1] / "down", tmp_path / "down")
     (tmp_path / "down" / "4.png").write_bytes(b"\x89PNG")
-    rows = ["down/1.png,<script>,", "down/4.png,a,", "gone.png,a,", ",a,", "down/7.png,,", "down/10.png,a,later"]
+    rows = [
+        "down/1.png,<script>,",
+        "down/4.png,a,",
+        "gone.png,a,",
+        ",a,",
+        "down/7.png,,",
+        "down/10.png,a,later",
+    ]
     (tmp_path / "t.csv").write_text("\n".join(["image,label,split", *rows, "down/13.png,b,val"]))
     with pytest.raises(UserError, match=r"5 problem\(s\), all listed in"):
         run("--mode", "check", "--data", tmp_path / "t.csv", output=tmp_path / "out")
@@ -77,13 +107,27 @@ def test_a_timm_model_gets_a_new_head_and_nothing_else_new(trained, tmp_path):
     flags = "--config", "smoke", "--data", trained[1], "--model", folder, "--max_steps", 1
     output = run(*flags, output=tmp_path / "run")
     assert load_file(output / "final" / "model.safetensors")["fc.bias"].shape == (3,)
-    run(*flags, "--mode", "eval", "--split", "val", "--weights", output / "final", output=tmp_path / "eval")
-    assert read(tmp_path / "eval", "results.json")["metrics"] == read(output, "results.json")["metrics"]
+    run(
+        *flags,
+        "--mode",
+        "eval",
+        "--split",
+        "val",
+        "--weights",
+        output / "final",
+        output=tmp_path / "eval",
+    )
+    assert (
+        read(tmp_path / "eval", "results.json")["metrics"]
+        == read(output, "results.json")["metrics"]
+    )
     run(*flags, "--max_steps", 2, output=tmp_path / "unbroken")
     with mock.patch.object(image_classification, "open_whole", None):
         run(*flags, "--max_steps", 2, output=output)
     assert_identical(output, tmp_path / "unbroken", extra_evaluations=[1])
-    save_file({name: t for name, t in tensors.items() if name != "bn1.bias"}, folder / "model.safetensors")
+    save_file(
+        {name: t for name, t in tensors.items() if name != "bn1.bias"}, folder / "model.safetensors"
+    )
     with pytest.raises(UserError, match=r"does not fit its model: 1 tensor.*bn1.bias"):
         run(*flags, output=tmp_path / "other")
 
@@ -99,7 +143,9 @@ def test_the_best_model_goes_to_the_hub(trained, tmp_path):
         run(*flags, output=tmp_path)
     api().create_repo.assert_called_with("pets", private=True, exist_ok=True)
     api().upload_folder.assert_called_once_with(
-        repo_id="me/pets", folder_path=Path(tmp_path, "best"), ignore_patterns=["training_samples.npy"]
+        repo_id="me/pets",
+        folder_path=Path(tmp_path, "best"),
+        ignore_patterns=["training_samples.npy"],
     )
 
 

@@ -21,7 +21,18 @@ from tests.support.outputs import read, rows, snapshot, weights
 from .loca import layouts
 
 MODULE = "recipes.object_counting"
-TINY = ("--config", "smoke", "--batch_size", 2, "--max_steps", 2, "--val_size", 1, "--log_with", "none")
+TINY = (
+    "--config",
+    "smoke",
+    "--batch_size",
+    2,
+    "--max_steps",
+    2,
+    "--val_size",
+    1,
+    "--log_with",
+    "none",
+)
 TINY += ("--category", "commonest")
 
 
@@ -31,7 +42,8 @@ def run(*flags, output):
 
 def predict(model, source, *flags, output):
     return read(
-        run("--mode", "predict", "--weights", model, "--input", source, *flags, output=output), "predictions.jsonl"
+        run("--mode", "predict", "--weights", model, "--input", source, *flags, output=output),
+        "predictions.jsonl",
     )
 
 
@@ -41,8 +53,14 @@ def trained(tmp_path_factory):
 
 
 def authors_file(path, manifest, prefix="", drop=()):
-    layout = json.loads((Path(seeded.__file__).parent / "cases/loca/weights" / f"{manifest}.json").read_text())
-    tensors = {prefix + name: t for name, t in seeded.state_dict(layout, 1).items() if not name.startswith(drop)}
+    layout = json.loads(
+        (Path(seeded.__file__).parent / "cases/loca/weights" / f"{manifest}.json").read_text()
+    )
+    tensors = {
+        prefix + name: t
+        for name, t in seeded.state_dict(layout, 1).items()
+        if not name.startswith(drop)
+    }
     torch.save({"epoch": 3, "model": tensors, "best_val_ae": torch.tensor(1.0)}, path)
     return path
 
@@ -57,9 +75,9 @@ def test_the_output_folder(trained):
     results = read(trained, "results.json")
     assert (results["samples"], results["main"]) == (11, "mae")
     assert results["metrics"].keys() == results["baseline"].keys() == {"mae", "rmse"}
-    assert {"loss", "main_loss", "aux_loss", "mae", "lr"} <= rows(trained, "train")[0].keys() & rows(trained, "eval")[
+    assert {"loss", "main_loss", "aux_loss", "mae", "lr"} <= rows(trained, "train")[
         0
-    ].keys()
+    ].keys() & rows(trained, "eval")[0].keys()
     assert [row["lr"] for row in rows(trained, "train")] == pytest.approx([3e-4] * 3 + [2.4e-4] * 3)
     for name in ("best", "final"):
         assert Loca.from_pretrained(trained / name).config.image_size == 48
@@ -70,21 +88,35 @@ def test_the_output_folder(trained):
 
 def test_eval_and_predict_agree(trained, tmp_path):
     (demo,) = trained.glob("demo_data*")
-    scored = run("--mode", "eval", "--weights", trained / "final", "--data", demo, output=tmp_path / "eval")
+    scored = run(
+        "--mode", "eval", "--weights", trained / "final", "--data", demo, output=tmp_path / "eval"
+    )
     images, results = read(scored, "predictions.jsonl"), read(scored, "results.json")
     assert results["split"] == "test" and len(images) == 11
-    assert results["metrics"]["mae"] == pytest.approx(sum(abs(row["count"] - row["true_count"]) for row in images) / 11)
+    assert results["metrics"]["mae"] == pytest.approx(
+        sum(abs(row["count"] - row["true_count"]) for row in images) / 11
+    )
     labels = read(demo, "annotation_FSC147_384.json")
     mean = sum(len(labels[f"train_{index}.jpg"]["points"]) for index in range(26)) / 26
-    assert results["baseline"]["mae"] == pytest.approx(sum(abs(mean - row["true_count"]) for row in images) / 11)
+    assert results["baseline"]["mae"] == pytest.approx(
+        sum(abs(mean - row["true_count"]) for row in images) / 11
+    )
     assert (scored / images[0]["picture"]).is_file()
 
     picture = demo / "images_384_VarV2" / "test_0.jpg"
-    boxes = [",".join(map(str, box[0] + box[2])) for box in labels["test_0.jpg"]["box_examples_coordinates"]]
+    boxes = [
+        ",".join(map(str, box[0] + box[2]))
+        for box in labels["test_0.jpg"]["box_examples_coordinates"]
+    ]
     for flags in [(), ("--exemplar_image", picture)]:
-        (row,) = predict(trained / "final", picture, "--boxes", *boxes, *flags, output=tmp_path / "predict")
+        (row,) = predict(
+            trained / "final", picture, "--boxes", *boxes, *flags, output=tmp_path / "predict"
+        )
         assert row["count"] == pytest.approx(images[0]["count"], rel=1e-4)
-    with Image.open(tmp_path / "predict" / row["picture"]) as drawn, Image.open(picture) as original:
+    with (
+        Image.open(tmp_path / "predict" / row["picture"]) as drawn,
+        Image.open(picture) as original,
+    ):
         assert drawn.size == original.size
 
     model = Loca.from_pretrained(trained / "final")
@@ -96,7 +128,13 @@ def test_eval_and_predict_agree(trained, tmp_path):
 
 def test_predicting_on_a_folder_and_a_table(trained, tmp_path):
     table = layouts.row_per_object(tmp_path / "data")
-    found = predict(trained / "best", table.parent / "images", "--boxes", "4,4,15,15", output=tmp_path / "folder")
+    found = predict(
+        trained / "best",
+        table.parent / "images",
+        "--boxes",
+        "4,4,15,15",
+        output=tmp_path / "folder",
+    )
     assert [row["image"] for row in found] == ["a.PNG", "b é.PNG", "d.PNG", "empty.PNG"]
     assert len({row["count"] for row in found}) == len({row["picture"] for row in found}) == 4
     with pytest.raises(UserError, match="line 5: this model counts from examples"):
@@ -109,8 +147,13 @@ def test_predicting_on_a_folder_and_a_table(trained, tmp_path):
 
 def test_evaluating_in_a_runs_folder_keeps_the_run(trained, tmp_path):
     folder = Path(shutil.copytree(trained, tmp_path / "run"))
-    before = {name: (folder / name).read_text() for name in ("config.yaml", "metrics.jsonl", "run.json")}
-    assert len(read(run("--config", "smoke", "--mode", "eval", output=folder), "predictions.jsonl")) == 11
+    before = {
+        name: (folder / name).read_text() for name in ("config.yaml", "metrics.jsonl", "run.json")
+    }
+    assert (
+        len(read(run("--config", "smoke", "--mode", "eval", output=folder), "predictions.jsonl"))
+        == 11
+    )
     assert before == {name: (folder / name).read_text() for name in before}
 
 
@@ -124,7 +167,15 @@ def test_evaluating_in_a_runs_folder_keeps_the_run(trained, tmp_path):
     ids=["one-shot", "zero-shot", "shared exemplars"],
 )
 def test_training_with_an_empty_image(layout, flags, tmp_path):
-    folder = run(*TINY, "--batch_size", 3, "--data", layout(tmp_path / "data"), *flags, output=tmp_path / "run")
+    folder = run(
+        *TINY,
+        "--batch_size",
+        3,
+        "--data",
+        layout(tmp_path / "data"),
+        *flags,
+        output=tmp_path / "run",
+    )
     assert read(folder, "results.json")["samples"] == 1
     assert 0 < rows(folder)[0]["loss"] < 100
 
@@ -140,20 +191,30 @@ def test_data_may_move_but_not_change(tmp_path):
     with pytest.raises(UserError, match=r"the content of --data .* has changed"):
         run(*TINY, "--data", moved, "--max_steps", 4, output=folder)
     changed = dict(snapshot(folder).items() ^ before.items())
-    assert {path.parent.name for path in changed} == {".inspected"}  # only the note that the new images decode
+    assert {path.parent.name for path in changed} == {
+        ".inspected"
+    }  # only the note that the new images decode
 
 
 @pytest.mark.parametrize(
-    ("manifest", "prefix", "flags"), [("few_shot", "module.", ("--boxes", "4,4,15,15")), ("zero_shot", "", ())]
+    ("manifest", "prefix", "flags"),
+    [("few_shot", "module.", ("--boxes", "4,4,15,15")), ("zero_shot", "", ())],
 )
-def test_the_authors_checkpoints_load_without_a_download(manifest, prefix, flags, tmp_path, monkeypatch):
+def test_the_authors_checkpoints_load_without_a_download(
+    manifest, prefix, flags, tmp_path, monkeypatch
+):
     monkeypatch.setattr("recipes.loca.checkpoint.fetch_file", None)
     layouts.pictures(tmp_path / "in")
     path = authors_file(tmp_path / "loca.pt", manifest, prefix)
     assert (
-        predict(path, tmp_path / "in" / "a.PNG", "--image_size", 64, *flags, output=tmp_path / "out")[0]["count"] != 0
+        predict(
+            path, tmp_path / "in" / "a.PNG", "--image_size", 64, *flags, output=tmp_path / "out"
+        )[0]["count"]
+        != 0
     )
-    assert yaml.safe_load((tmp_path / "out" / "config.yaml").read_text())["zero_shot"] == (manifest == "zero_shot")
+    assert yaml.safe_load((tmp_path / "out" / "config.yaml").read_text())["zero_shot"] == (
+        manifest == "zero_shot"
+    )
 
 
 def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
@@ -168,9 +229,17 @@ def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
 def test_a_backbone_in_swavs_layout_loads_and_trains_only_its_later_stages(rate, tmp_path, capsys):
     start = torchvision.models.resnet18().state_dict()
     torch.save(
-        {f"module.{n}": t for n, t in (start | {"prototypes.weight": torch.ones(1)}).items()}, tmp_path / "swav.pth.tar"
+        {f"module.{n}": t for n, t in (start | {"prototypes.weight": torch.ones(1)}).items()},
+        tmp_path / "swav.pth.tar",
     )
-    flags = ("--backbone", tmp_path / "swav.pth.tar", "--backbone_lr", rate, "--data", layouts.voc(tmp_path / "data"))
+    flags = (
+        "--backbone",
+        tmp_path / "swav.pth.tar",
+        "--backbone_lr",
+        rate,
+        "--data",
+        layouts.voc(tmp_path / "data"),
+    )
     final = weights(run(*TINY, *flags, "--max_steps", 1, output=tmp_path / "run"))
     unchanged = [
         torch.equal(final[f"backbone.{n}.weight"], start[f"{n}.weight"])
@@ -189,15 +258,30 @@ def test_an_error_is_one_line_and_a_failing_status(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_halves_the_baselines_error(tmp_path):
-    complete(Path(sys.executable).with_name("accelerate"), "launch", script_of(MODULE), "--output_dir", tmp_path)
+    complete(
+        Path(sys.executable).with_name("accelerate"),
+        "launch",
+        script_of(MODULE),
+        "--output_dir",
+        tmp_path,
+    )
     results = read(tmp_path, "results.json")
     assert results["metrics"]["mae"] <= results["baseline"]["mae"] / 2
 
 
 @pytest.mark.slow
 def test_the_papers_preset_takes_a_step_at_full_size(tmp_path):
-    flags = ("--config", "fsc147", "--weights", authors_file(tmp_path / "loca.pt", "few_shot"), "--max_steps", 1)
+    flags = (
+        "--config",
+        "fsc147",
+        "--weights",
+        authors_file(tmp_path / "loca.pt", "few_shot"),
+        "--max_steps",
+        1,
+    )
     flags += ("--category", "cell")
-    folder = run(*flags, "--data", layouts.voc(tmp_path / "data"), "--batch_size", 1, output=tmp_path / "run")
+    folder = run(
+        *flags, "--data", layouts.voc(tmp_path / "data"), "--batch_size", 1, output=tmp_path / "run"
+    )
     assert Loca.from_pretrained(folder / "final").config == Loca.config_class()
     assert rows(folder)[0]["grad_norm"] > 0

@@ -46,11 +46,21 @@ def at_step(folder, step):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    return run(*SMOKE, "--save_every", 1, "--keep_checkpoints", 0, output=tmp_path_factory.mktemp("trained"))
+    return run(
+        *SMOKE,
+        "--save_every",
+        1,
+        "--keep_checkpoints",
+        0,
+        output=tmp_path_factory.mktemp("trained"),
+    )
 
 
 def test_the_presets_cover_the_twelve_published_settings():
-    found = [parse_options(Options, PRESETS, ["--config", str(path), "--data", "x"]) for path in PRESETS.glob("*.yaml")]
+    found = [
+        parse_options(Options, PRESETS, ["--config", str(path), "--data", "x"])
+        for path in PRESETS.glob("*.yaml")
+    ]
     assert sorted((options.dataset, options.backbone) for options in found if options.dataset) == [
         (dataset, backbone)
         for dataset in ("flickr", "gref", "gref_umd", "referit", "unc", "unc+")
@@ -85,14 +95,20 @@ def test_one_parameter_can_wait_and_the_last_stage_can_count_alone(tmp_path):
     flags = ("--freeze", "verification.sigma", "--aux_loss", "false", "--max_steps", 2)
     final = weights(run(*SMOKE, *flags, output=tmp_path))
     assert final["verification.sigma"] == 0.5 and final["verification.scale"] != 1
-    assert all(row["loss"] == pytest.approx(5 * row["l1"] + 2 * row["giou"]) for row in rows(tmp_path))
+    assert all(
+        row["loss"] == pytest.approx(5 * row["l1"] + 2 * row["giou"]) for row in rows(tmp_path)
+    )
 
 
 def test_eval_predict_and_python_agree_and_encode_each_picture_once(trained, tmp_path):
     table, model = layouts.table(tmp_path / "data"), Vltvg.from_pretrained(trained / "final")
-    scored = run("--mode", "eval", "--weights", trained / "final", "--data", table, output=tmp_path / "eval")
+    scored = run(
+        "--mode", "eval", "--weights", trained / "final", "--data", table, output=tmp_path / "eval"
+    )
     scores, results = read(scored, "predictions.jsonl"), read(scored, "results.json")
-    assert [(row["image"], row["phrase"], tuple(row["true_box"])) for row in scores] == layouts.EXPECTED
+    assert [
+        (row["image"], row["phrase"], tuple(row["true_box"])) for row in scores
+    ] == layouts.EXPECTED
     assert results["metrics"]["mean_iou"] == pytest.approx(sum(row["iou"] for row in scores) / 4)
     assert results["timings"]["phrases_per_second"] > 0
 
@@ -112,7 +128,9 @@ def test_any_phrase_on_any_picture(size, trained, tmp_path, capsys):
     Image.new("LA", size).save(tmp_path / "a.png")
     phrases = ["左の猫 🐈", "a ||| b\nc", "<script>alert(1)</script>", "caf\udce9", "red " * 99]
     flags = ("--phrase", *phrases, "--image_size", 80)
-    found = predict(trained / "checkpoints" / "step_6", tmp_path / "a.png", *flags, output=tmp_path / "out")
+    found = predict(
+        trained / "checkpoints" / "step_6", tmp_path / "a.png", *flags, output=tmp_path / "out"
+    )
     assert [row["phrase"] for row in found] == phrases
     for x1, y1, x2, y2 in (row["box"] for row in found):
         assert 0 <= x1 <= x2 <= size[0] and 0 <= y1 <= y2 <= size[1]
@@ -123,7 +141,18 @@ def test_any_phrase_on_any_picture(size, trained, tmp_path, capsys):
 
 def test_training_goes_on_from_an_export_with_your_own_table(trained, tmp_path):
     table = layouts.table(tmp_path / "data").rename(tmp_path / "data" / "mine.csv")
-    flags = ("--weights", trained / "final", "--data", table, "--batch_size", 1, "--max_steps", 1, "--val_size", 1)
+    flags = (
+        "--weights",
+        trained / "final",
+        "--data",
+        table,
+        "--batch_size",
+        1,
+        "--max_steps",
+        1,
+        "--val_size",
+        1,
+    )
     found = moved(weights(trained), weights(run(*flags, output=tmp_path / "run")))
     assert "decoder" in found and found.isdisjoint(PRETRAINED)
     with pytest.raises(UserError, match="has heads 2, but the options ask for 4"):
@@ -132,10 +161,18 @@ def test_training_goes_on_from_an_export_with_your_own_table(trained, tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_finds_what_the_phrase_names(tmp_path):
-    complete(Path(sys.executable).with_name("accelerate"), "launch", script_of(MODULE), "--output_dir", tmp_path)
+    complete(
+        Path(sys.executable).with_name("accelerate"),
+        "launch",
+        script_of(MODULE),
+        "--output_dir",
+        tmp_path,
+    )
 
     def accuracy(*flags):
-        folder = run("--config", "demo", "--mode", "eval", "--split", "test", *flags, output=tmp_path)
+        folder = run(
+            "--config", "demo", "--mode", "eval", "--split", "test", *flags, output=tmp_path
+        )
         return read(folder, "results.json")["metrics"]["accuracy_0.5"]
 
     assert accuracy() >= 0.7
@@ -146,7 +183,10 @@ def test_the_demo_finds_what_the_phrase_names(tmp_path):
 @pytest.mark.parametrize("config", ["ddp", "deepspeed_zero2", "fsdp"])
 def test_two_processes_unfreeze_like_one_also_after_a_stop_while_frozen(config, trained, tmp_path):
     whole = jobs.call(MODULE, *SMOKE, "--save_every", 1, "--keep_checkpoints", 0)
-    plan = {"whole": [whole], "resumed": [jobs.call(MODULE, *SMOKE, "--max_steps", 2), jobs.call(MODULE, *SMOKE)]}
+    plan = {
+        "whole": [whole],
+        "resumed": [jobs.call(MODULE, *SMOKE, "--max_steps", 2), jobs.call(MODULE, *SMOKE)],
+    }
     launch_jobs(two_processes(config), plan, tmp_path)
     assert_same_run(tmp_path / "whole", trained)
     assert_identical(tmp_path / "resumed", tmp_path / "whole", extra_evaluations=[2])
@@ -154,7 +194,9 @@ def test_two_processes_unfreeze_like_one_also_after_a_stop_while_frozen(config, 
     start, expected, found = at_step(trained, 3), weights(trained), weights(tmp_path / "whole")
     for module in PRETRAINED:
         names = [name for name in start if name.startswith(module)]
-        distance, error = (torch.cat([(w[n] - expected[n]).ravel() for n in names]).norm() for w in (start, found))
+        distance, error = (
+            torch.cat([(w[n] - expected[n]).ravel() for n in names]).norm() for w in (start, found)
+        )
         assert error < 0.01 * distance
 
 
@@ -162,16 +204,41 @@ def test_two_processes_unfreeze_like_one_also_after_a_stop_while_frozen(config, 
 def test_the_authors_files_load_and_the_papers_preset_takes_a_step_at_full_size(tmp_path):
     layout = json.loads((Path(seeded.__file__).parent / "cases/vltvg/weights/r50.json").read_text())
     tensors = seeded.state_dict(layout, 1)
-    torch.save({"model": tensors, "epoch": 89, "args": argparse.Namespace(lr=1e-4)}, tmp_path / "VLTVG_R50_unc.pth")
+    torch.save(
+        {"model": tensors, "epoch": 89, "args": argparse.Namespace(lr=1e-4)},
+        tmp_path / "VLTVG_R50_unc.pth",
+    )
     transformers.BertConfig().save_pretrained(tmp_path / "bert")
     text.tiny_bert(["left cup"])[1].save_pretrained(tmp_path / "bert")
-    flags = ("--config", "refcoco", "--data", layouts.index(tmp_path / "data", splits=("train",)), "--batch_size", 1)
-    flags += ("--max_steps", 1, "--freeze_epochs", 0, "--text_encoder", tmp_path / "bert", "--val_size", 1)
-    final = weights(run(*flags, "--weights", tmp_path / "VLTVG_R50_unc.pth", output=tmp_path / "run"))
-    stored, start = read(tmp_path / "run" / "final", "config.json")["model"], checkpoint.convert(tensors)
+    flags = (
+        "--config",
+        "refcoco",
+        "--data",
+        layouts.index(tmp_path / "data", splits=("train",)),
+        "--batch_size",
+        1,
+    )
+    flags += (
+        "--max_steps",
+        1,
+        "--freeze_epochs",
+        0,
+        "--text_encoder",
+        tmp_path / "bert",
+        "--val_size",
+        1,
+    )
+    final = weights(
+        run(*flags, "--weights", tmp_path / "VLTVG_R50_unc.pth", output=tmp_path / "run")
+    )
+    stored, start = (
+        read(tmp_path / "run" / "final", "config.json")["model"],
+        checkpoint.convert(tensors),
+    )
     assert VltvgConfig(**stored) == VltvgConfig(bert=stored["bert"])
     still = [
-        torch.equal(final[f"backbone.{n}.weight"], start[f"backbone.{n}.weight"]) for n in ("conv1", "layer1.0.conv1")
+        torch.equal(final[f"backbone.{n}.weight"], start[f"backbone.{n}.weight"])
+        for n in ("conv1", "layer1.0.conv1")
     ]
     assert all(still) and moved(start, final) >= set(PRETRAINED)
 
@@ -180,8 +247,15 @@ def test_the_authors_files_load_and_the_papers_preset_takes_a_step_at_full_size(
         for name, tensor in tensors.items()
         if name.startswith(("backbone", "input_proj", "trans_encoder"))
     }
-    torch.save({"model": visual | {"query_embed.weight": torch.ones(100, 256)}}, tmp_path / "detr.pth")
-    from_detr = checkpoint.build_model(Options(), str(tmp_path / "detr.pth"), "tiny", ["cup"]).state_dict()
-    assert not moved({name: t for name, t in start.items() if name.startswith(("backbone", "encoder"))}, from_detr)
+    torch.save(
+        {"model": visual | {"query_embed.weight": torch.ones(100, 256)}}, tmp_path / "detr.pth"
+    )
+    from_detr = checkpoint.build_model(
+        Options(), str(tmp_path / "detr.pth"), "tiny", ["cup"]
+    ).state_dict()
+    assert not moved(
+        {name: t for name, t in start.items() if name.startswith(("backbone", "encoder"))},
+        from_detr,
+    )
     with pytest.raises(UserError, match="a DETR file goes to --detr"):
         run(*flags, "--weights", tmp_path / "detr.pth", output=tmp_path / "other")

@@ -17,7 +17,11 @@ from common.errors import UserError, script
 
 def run(module, *flags, output=None, precision=None, plain_sgd=False):
     """Call a recipe's `main`, and return the output folder. Errors propagate."""
-    argv = [module.rpartition(".")[2] + ".py", *map(str, flags), *(["--output_dir", str(output)] if output else [])]
+    argv = [
+        module.rpartition(".")[2] + ".py",
+        *map(str, flags),
+        *(["--output_dir", str(output)] if output else []),
+    ]
     environment = {"ACCELERATE_MIXED_PRECISION": precision} if precision else {}
     if "LOCAL_RANK" not in os.environ:
         environment["ACCELERATE_USE_CPU"] = "true"
@@ -58,7 +62,9 @@ def run_all(jobs, root):
         prepare(backend, *args)
         seen.update(
             wrappers=[kind.__name__ for kind in type(backend.model).__mro__],
-            processes=torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1,
+            processes=torch.distributed.get_world_size()
+            if torch.distributed.is_initialized()
+            else 1,
             stage=getattr(backend.model, "zero_optimization_stage", lambda: None)(),
             device=backend.accelerator.device.type,
         )

@@ -15,7 +15,14 @@ import psutil
 from .outputs import rows
 
 ROOT = Path(__file__).parents[2]
-DISTRIBUTED = ["ddp", "deepspeed_zero1", "deepspeed_zero2", "deepspeed_zero3", "deepspeed_zero3_offload", "fsdp"]
+DISTRIBUTED = [
+    "ddp",
+    "deepspeed_zero1",
+    "deepspeed_zero2",
+    "deepspeed_zero3",
+    "deepspeed_zero3_offload",
+    "fsdp",
+]
 TWO_CPUS = ("--num_processes", "2", "--mixed_precision", "no")
 
 
@@ -28,7 +35,13 @@ def launcher(config, *flags):
     if config is None:
         return [sys.executable]
     path = config if isinstance(config, Path) else ROOT / "accelerate_configs" / f"{config}.yaml"
-    return [str(Path(sys.executable).with_name("accelerate")), "launch", "--config_file", str(path), *flags]
+    return [
+        str(Path(sys.executable).with_name("accelerate")),
+        "launch",
+        "--config_file",
+        str(path),
+        *flags,
+    ]
 
 
 def free_port():
@@ -41,7 +54,10 @@ class Launch(contextlib.AbstractContextManager):
     def __init__(self, *command, gpu=False, env=None):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         environment = (
-            os.environ | {"PYTHONPATH": str(ROOT)} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
+            os.environ
+            | {"PYTHONPATH": str(ROOT)}
+            | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+            | (env or {})
         )
         self.process = subprocess.Popen(
             list(map(str, command)),
@@ -88,7 +104,9 @@ class Launch(contextlib.AbstractContextManager):
             if time.monotonic() > scanned + 1:
                 self.family()
                 scanned = time.monotonic()
-            assert any(map(_alive, self._known)) or condition(), f"the launch ended early:\n{self.output[-6000:]}"
+            assert any(map(_alive, self._known)) or condition(), (
+                f"the launch ended early:\n{self.output[-6000:]}"
+            )
             assert time.monotonic() < deadline, f"the launch hangs:\n{self.output[-6000:]}"
             time.sleep(pause)
 
@@ -115,10 +133,19 @@ def complete(*command, status=0, seconds=1800, **settings):
 def launch_jobs(start, jobs, root, **settings):
     """Run `jobs.run_all` under the launcher command `start`."""
     (root / "jobs.json").write_text(json.dumps(jobs))
-    complete(*start, "-m", "tests.support.jobs", root / "jobs.json", seconds=1800 + 30 * len(jobs), **settings)
+    complete(
+        *start,
+        "-m",
+        "tests.support.jobs",
+        root / "jobs.json",
+        seconds=1800 + 30 * len(jobs),
+        **settings,
+    )
     return root
 
 
 def two_processes(config):
     """Test models are small, so FSDP is told to wrap small modules too."""
-    return launcher(config, *TWO_CPUS, *(["--fsdp_min_num_params", "100"] if config == "fsdp" else []))
+    return launcher(
+        config, *TWO_CPUS, *(["--fsdp_min_num_params", "100"] if config == "fsdp" else [])
+    )

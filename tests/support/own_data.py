@@ -14,7 +14,9 @@ def noise(path, seed, size=(32, 32)):
 def classes(root, count, first_seed=0, labels=("cat", "dog")):
     """A folder for each class."""
     for number in range(count):
-        noise(root / labels[number % len(labels)] / f"{first_seed + number}.png", first_seed + number)
+        noise(
+            root / labels[number % len(labels)] / f"{first_seed + number}.png", first_seed + number
+        )
     return root
 
 
@@ -29,7 +31,9 @@ def boxed(root, count, first_seed=0, inner="", objects=(("cell", 2),)):
     (root / "annotations" / inner).mkdir(parents=True, exist_ok=True)
     for seed in range(first_seed, first_seed + count):
         noise(root / "images" / inner / f"{seed}.png", seed)
-        (root / "annotations" / inner / f"{seed}.xml").write_text(f"<annotation>{''.join(entries)}</annotation>")
+        (root / "annotations" / inner / f"{seed}.xml").write_text(
+            f"<annotation>{''.join(entries)}</annotation>"
+        )
     return root
 
 
@@ -44,4 +48,6 @@ def phrases(root, seeds, phrase="a square", box="4,4,20,20", column="split", mar
 
 
 def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }

@@ -9,7 +9,9 @@ class Recipe:
     noise: tuple[str, ...]  # flags that turn dropout on
     flags: tuple[str, ...] = ("--config", "smoke")
     label: str = ""  # tells apart several entries of one script
-    refuses: tuple[str, ...] = ()  # prefixes of the hardware configs that it must refuse at the start
+    refuses: tuple[
+        str, ...
+    ] = ()  # prefixes of the hardware configs that it must refuse at the start
 
     @property
     def name(self):
@@ -32,11 +34,22 @@ RECIPES = [
     Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
     # These models have no dropout; batch statistics are their noise.
     Recipe("recipes.narration_grounding", noise=("--freeze_norm", "false"), label="comma"),
-    Recipe("recipes.narration_grounding", ("--freeze_norm", "false"), ("--config", "smoke_mil_nce"), label="mil_nce"),
+    Recipe(
+        "recipes.narration_grounding",
+        ("--freeze_norm", "false"),
+        ("--config", "smoke_mil_nce"),
+        label="mil_nce",
+    ),
     Recipe("recipes.image_classification", noise=("--drop_path", "0.3")),
     Recipe("recipes.visual_grounding", noise=("--dropout", "0.1")),
     Recipe(_DEPTH, noise=("--tie_noise", "0.01"), label="monodepth2"),
     Recipe(_DEPTH, ("--drop_path", "0.3"), ("--config", "smoke_sdfa_net"), "sdfa_net"),
-    Recipe(_DEPTH, ("--drop_path", "0.3"), ("--config", "smoke_tio_depth"), "tio_depth", refuses=("deepspeed",)),
+    Recipe(
+        _DEPTH,
+        ("--drop_path", "0.3"),
+        ("--config", "smoke_tio_depth"),
+        "tio_depth",
+        refuses=("deepspeed",),
+    ),
     Recipe("recipes.action_recognition", noise=("--dropout", "0.1", "--drop_path", "0.1")),
 ]

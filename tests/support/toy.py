@@ -44,7 +44,12 @@ class Options(RunOptions):
     log_every: int = option(1, "")
     log_with: list[str] = option(["none"], "")
 
-    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"fault", "fault_step", "fault_process", "fault_in_evaluation"}
+    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {
+        "fault",
+        "fault_step",
+        "fault_process",
+        "fault_in_evaluation",
+    }
 
 
 SCHEDULERS = {
@@ -52,7 +57,9 @@ SCHEDULERS = {
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 9),
     "one_cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=9),
     "sequential": lambda optimizer: lr_scheduler.SequentialLR(
-        optimizer, [lr_scheduler.LinearLR(optimizer, 0.1, 1, 3), lr_scheduler.MultiStepLR(optimizer, [2, 4])], [3]
+        optimizer,
+        [lr_scheduler.LinearLR(optimizer, 0.1, 1, 3), lr_scheduler.MultiStepLR(optimizer, [2, 4])],
+        [3],
     ),
     "plateau": lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, patience=0),
 }
@@ -81,7 +88,9 @@ class Toy(Pretrained):
     def __init__(self, config):
         super().__init__()
         self.config = config
-        self.stem = nn.Sequential(nn.Conv2d(1, 6, 3, bias=False), nn.BatchNorm2d(6), nn.Tanh(), nn.Flatten())
+        self.stem = nn.Sequential(
+            nn.Conv2d(1, 6, 3, bias=False), nn.BatchNorm2d(6), nn.Tanh(), nn.Flatten()
+        )
         self.never_trained = nn.Linear(24, 24).requires_grad_(False)
         self.sometimes = nn.Linear(24, 24)
         self.head = nn.Linear(24, 3)
@@ -107,7 +116,11 @@ class Noise:
         return len(self.x)
 
     def __getitem__(self, index):
-        return {"x": self.x[index] + 0.1 * torch.randn(1, 4, 4), "y": self.x[index, 0, 0, :3], "index": index}
+        return {
+            "x": self.x[index] + 0.1 * torch.randn(1, 4, 4),
+            "y": self.x[index, 0, 0, :3],
+            "index": index,
+        }
 
 
 def go_wrong(run, options, step, in_evaluation, loss=None):
@@ -145,15 +158,21 @@ def main():
         model = Toy(ToyConfig(options.live_norm, options.dropout))
 
         def optimizer_of(*names):
-            groups = [{"name": name, "params": model.get_submodule(name).parameters()} for name in names]
-            return (torch.optim.SGD if options.sgd else torch.optim.AdamW)(groups, options.lr, weight_decay=0.1)
+            groups = [
+                {"name": name, "params": model.get_submodule(name).parameters()} for name in names
+            ]
+            return (torch.optim.SGD if options.sgd else torch.optim.AdamW)(
+                groups, options.lr, weight_decay=0.1
+            )
 
         def schedule(step):
             return {"stem": float(step >= options.unfreeze), "sometimes": 1.0, "head": 0.9**step}
 
         optimizers = [optimizer_of("head", "never_trained", "stem", "sometimes")]
         optimizers += [optimizer_of("stem", "head")] if options.second_optimizer else []
-        average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.7)).eval()
+        average = swa_utils.AveragedModel(
+            model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.7)
+        ).eval()
         scheduler = SCHEDULERS[options.scheduler](optimizers[0]) if options.scheduler else None
         if scheduler and not options.by_hand:
             model, *optimizers, schedule = run.prepare(model, *optimizers, scheduler)
@@ -163,20 +182,34 @@ def main():
         if options.registered:
             run.accelerator.register_for_checkpointing(tally)
             with run.accelerator.autocast():
-                (run.output_dir / "autocast.txt").write_text(str((torch.eye(2) @ torch.eye(2)).dtype))
+                (run.output_dir / "autocast.txt").write_text(
+                    str((torch.eye(2) @ torch.eye(2)).dtype)
+                )
 
         for batch in run.rehearsal(Noise(26, seed=0)) if options.rehearse else []:
             run.backward(model(batch["x"], detour=True).square().mean())
         for step in run.steps(Noise(26, seed=0)):
             tally.count += options.registered * bool(step.batches)
-            for group in optimizers[0].param_groups if step.number == options.halve_at and step.batches else []:
+            for group in (
+                optimizers[0].param_groups
+                if step.number == options.halve_at and step.batches
+                else []
+            ):
                 group["lr"] /= 2
             detour = step.shared_rng().random() < 0.5
-            for optimizer in optimizers if step.number >= options.second_optimizer else optimizers[:1]:
+            for optimizer in (
+                optimizers if step.number >= options.second_optimizer else optimizers[:1]
+            ):
                 for batch in step:
-                    output = model(batch["x"], frozen=step.number <= options.unfreeze, detour=detour)
+                    output = model(
+                        batch["x"], frozen=step.number <= options.unfreeze, detour=detour
+                    )
                     fit = go_wrong(run, options, step, False, F.mse_loss(output, batch["y"]))
-                    spread = (output @ step.concat(output).T).logsumexp(1).mean() if options.contrastive else 0
+                    spread = (
+                        (output @ step.concat(output).T).logsumexp(1).mean()
+                        if options.contrastive
+                        else 0
+                    )
                     run.backward(
                         {
                             "loss": fit * (1 + float(tally.count[0])) + spread,

@@ -6,7 +6,9 @@ import av
 import numpy as np
 
 
-def numbered(path, count, rate=10, size=(48, 32), codec="libx264", times=None, rotation=0, **options):
+def numbered(
+    path, count, rate=10, size=(48, 32), codec="libx264", times=None, rotation=0, **options
+):
     """Frame n has the grey level 20 + 2n, with a red top left corner. `times` in ms make the rate variable."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:

@@ -65,7 +65,9 @@ class Backend:
             if blocks := recompute_blocks(model):
                 log.info(f"activation checkpointing: {blocks} block(s)")
             else:
-                log.warning("--activation_checkpointing saves nothing here: no block of this model is being trained")
+                log.warning(
+                    "--activation_checkpointing saves nothing here: no block of this model is being trained"
+                )
         if self.precision != "no" and not self.accelerator.native_amp:
             model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
         self.model, *self.optimizers = self._wrap(model, optimizers)
@@ -84,7 +86,9 @@ class Backend:
 
     def clip(self, optimizer: Any, scale: float) -> Tensor:
         """Undo the loss scale, clip, and return the gradient's norm before clipping, still on the device."""
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        parameters = [
+            p for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+        ]
         if scale != 1:
             for parameter in parameters:
                 parameter.grad.div_(scale)
@@ -97,13 +101,17 @@ class Backend:
     def step(self, optimizer: Any, norm: float) -> float:
         """Update unless the gradient is not finite, clear all gradients, and return the gradient's norm."""
         if math.isfinite(norm):
-            getattr(optimizer, "optimizer", optimizer).step()  # Accelerate's wrapper searches the disk at each step
+            getattr(
+                optimizer, "optimizer", optimizer
+            ).step()  # Accelerate's wrapper searches the disk at each step
         self.module.zero_grad()
         return norm
 
     def weights(self) -> dict[str, Tensor]:
         """Return the whole state dict on the CPU. Every process must call this."""
-        return {name: self._whole(tensor).cpu() for name, tensor in self.module.state_dict().items()}
+        return {
+            name: self._whole(tensor).cpu() for name, tensor in self.module.state_dict().items()
+        }
 
     def shards(self) -> dict[str, Tensor]:
         """Return the part of each tensor of the state dict that this process holds."""
@@ -112,7 +120,10 @@ class Backend:
     def joined(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return whole copies on the CPU of tensors like `shards()`. Every process must call this."""
         if self.accelerator.num_processes > 1:
-            for name, _ in self.module.named_buffers():  # the first process's batch-norm statistics count
+            for (
+                name,
+                _,
+            ) in self.module.named_buffers():  # the first process's batch-norm statistics count
                 if name in shards:
                     torch.distributed.broadcast(shards[name], 0)
         return {name: self._whole(shard).to("cpu", copy=True) for name, shard in shards.items()}
@@ -128,7 +139,9 @@ class Backend:
         It is the model itself, or a copy with `weights()` if that is sharded or averaged.
         """
         if self.optimizers and self.accelerator.num_processes > 1:
-            for buffer in self.module.buffers():  # exports hold the first process's batch-norm statistics
+            for (
+                buffer
+            ) in self.module.buffers():  # exports hold the first process's batch-norm statistics
                 torch.distributed.broadcast(buffer, 0)
         model = self.module
         if self._replica is not None:
@@ -156,7 +169,9 @@ class Backend:
     def _compile(self) -> None:
         if self.options.compile:
             parts = compile_parts(self.module, self.accelerator.device)
-            log.info(f"compiling {parts} part(s) of the model as they first run, which can take minutes")
+            log.info(
+                f"compiling {parts} part(s) of the model as they first run, which can take minutes"
+            )
 
     def _wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Any]:
         return list(Accelerator.prepare(self.accelerator, model, *optimizers))
@@ -169,4 +184,7 @@ class Backend:
 
     def _save_weights(self, folder: Path, weights: dict[str, Tensor]) -> None:
         if self.accelerator.is_main_process:
-            save_file({name: t.contiguous().clone() for name, t in weights.items()}, folder / "model.safetensors")
+            save_file(
+                {name: t.contiguous().clone() for name, t in weights.items()},
+                folder / "model.safetensors",
+            )

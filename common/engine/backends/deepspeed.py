@@ -34,8 +34,14 @@ class DeepSpeed(Backend):
         self.config = accelerator.deepspeed_plugin.deepspeed_config
         zero = self.config.setdefault("zero_optimization", {"stage": 0})
         self.stage = zero["stage"]
-        offloaded = [part for part in ("optimizer", "param") if zero.get(f"offload_{part}", {}).get("device") == "cpu"]
-        self.name = f"DeepSpeed ZeRO-{self.stage}" + (f" (offloading {' and '.join(offloaded)})" if offloaded else "")
+        offloaded = [
+            part
+            for part in ("optimizer", "param")
+            if zero.get(f"offload_{part}", {}).get("device") == "cpu"
+        ]
+        self.name = f"DeepSpeed ZeRO-{self.stage}" + (
+            f" (offloading {' and '.join(offloaded)})" if offloaded else ""
+        )
         self.layout = f"DeepSpeed ZeRO-{self.stage} shards of {accelerator.num_processes} processes"
         if options.gradient_accumulation_steps is None and isinstance(
             self.config.get("gradient_accumulation_steps"), int
@@ -57,9 +63,13 @@ class DeepSpeed(Backend):
                 "the recipe's options and the launcher's mixed_precision set them"
             )
         if self.stage == 3 and self.options.compile:
-            raise UserError("--compile cannot see past ZeRO-3's hooks on every layer: use ZeRO-1, ZeRO-2 or FSDP")
+            raise UserError(
+                "--compile cannot see past ZeRO-3's hooks on every layer: use ZeRO-1, ZeRO-2 or FSDP"
+            )
         if self.stage == 0 and self.precision == "fp16":
-            raise UserError("fp16 needs ZeRO stage 1, 2 or 3; stage 0 is what accelerate_configs/ddp.yaml does")
+            raise UserError(
+                "fp16 needs ZeRO stage 1, 2 or 3; stage 0 is what accelerate_configs/ddp.yaml does"
+            )
         clipping = self.config.get("gradient_clipping")
         if isinstance(clipping, int | float) and clipping not in (0, self.options.max_grad_norm):
             log.warning(
@@ -77,12 +87,19 @@ class DeepSpeed(Backend):
             fp16={"enabled": False},
         )
         # The default buckets take 2 GB each, whatever the model's size.
-        bucket = min(sum(parameter.numel() for parameter in model.parameters()) + 1, 25_000_000) // 2 * 2
+        bucket = (
+            min(sum(parameter.numel() for parameter in model.parameters()) + 1, 25_000_000) // 2 * 2
+        )
         zero = self.config["zero_optimization"]
-        for key, size in {"reduce_bucket_size": bucket, "stage3_prefetch_bucket_size": bucket}.items():
+        for key, size in {
+            "reduce_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket,
+        }.items():
             zero[key] = size if zero.get(key, "auto") == "auto" else zero[key]
         if self.accelerator.device.type == "cuda":
-            zero.setdefault("overlap_comm", True)  # DDP and FSDP reduce during the backward pass by themselves
+            zero.setdefault(
+                "overlap_comm", True
+            )  # DDP and FSDP reduce during the backward pass by themselves
         if zero.get("stage3_param_persistence_threshold") == "auto":
             del zero["stage3_param_persistence_threshold"]
         super().prepare(model, optimizers)
@@ -101,16 +118,25 @@ class DeepSpeed(Backend):
 
     def step(self, optimizer: Any, norm: float) -> float:
         self.model.step()
-        return float(self.model.get_global_grad_norm() or 0) if self.model.was_step_applied() else math.inf
+        return (
+            float(self.model.get_global_grad_norm() or 0)
+            if self.model.was_step_applied()
+            else math.inf
+        )
 
     def weights(self) -> dict[str, Tensor]:
         from deepspeed import zero
 
         with zero.GatheredParameters(list(self.module.parameters()), enabled=self.stage == 3):
-            return {name: tensor.to("cpu", copy=True) for name, tensor in self.module.state_dict().items()}
+            return {
+                name: tensor.to("cpu", copy=True)
+                for name, tensor in self.module.state_dict().items()
+            }
 
     def shards(self) -> dict[str, Tensor]:
-        return super().shards() | {name: parameter.ds_tensor for name, parameter in self._partitioned().items()}
+        return super().shards() | {
+            name: parameter.ds_tensor for name, parameter in self._partitioned().items()
+        }
 
     def joined(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
         weights = super().joined(shards)
@@ -136,7 +162,9 @@ class DeepSpeed(Backend):
         from deepspeed.runtime.zero.config import ZeroStageEnum
         from deepspeed.utils.tensor_fragment import fragment_address
 
-        with torch.serialization.safe_globals([LossScaler, ZeroStageEnum, fragment_address, set]):  # all that it stores
+        with torch.serialization.safe_globals(
+            [LossScaler, ZeroStageEnum, fragment_address, set]
+        ):  # all that it stores
             Accelerator.load_state(self.accelerator, str(folder))
 
     def _partitioned(self) -> dict[str, Any]:

@@ -31,7 +31,9 @@ class Fsdp(Backend):
         super().__init__(accelerator, options)
         self.name = "FSDP2"
         self.plugin = accelerator.state.fsdp_plugin
-        self.plugin.cpu_ram_efficient_loading = False  # every process has built the whole model already
+        self.plugin.cpu_ram_efficient_loading = (
+            False  # every process has built the whole model already
+        )
         if self.plugin.activation_checkpointing:
             raise UserError(
                 "turn fsdp_activation_checkpointing off, as it recomputes with other dropout masks; "
@@ -47,8 +49,13 @@ class Fsdp(Backend):
             # Accelerate's version of this policy fails on containers, such as ModuleList, that have no forward.
             self.plugin.auto_wrap_policy = None
             for module in reversed(list(model.modules())[1:]):
-                unsharded = sum(p.numel() for p in module.parameters() if not hasattr(p, "full_tensor"))
-                if unsharded > (self.plugin.min_num_params or math.inf) and type(module).forward != nn.Module.forward:
+                unsharded = sum(
+                    p.numel() for p in module.parameters() if not hasattr(p, "full_tensor")
+                )
+                if (
+                    unsharded > (self.plugin.min_num_params or math.inf)
+                    and type(module).forward != nn.Module.forward
+                ):
                     reshard, offload = self.plugin.reshard_after_forward, self.plugin.cpu_offload
                     fully_shard(module, reshard_after_forward=reshard, offload_policy=offload)
         if hasattr(model, "get_input_embeddings"):
@@ -59,7 +66,9 @@ class Fsdp(Backend):
         wrapped = Accelerator.prepare(self.accelerator, model)
         # Accelerate can point one optimizer at the shards, but not several that share parameters.
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            group["params"] = [model.get_parameter(names[parameter]) for parameter in group["params"]]
+            group["params"] = [
+                model.get_parameter(names[parameter]) for parameter in group["params"]
+            ]
         return [wrapped, *map(self.accelerator.prepare_optimizer, optimizers)]
 
     def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
@@ -69,7 +78,10 @@ class Fsdp(Backend):
         for number, optimizer in enumerate(self.optimizers):
             saved = optimizer.state_dict()
             saved["state"] = {
-                index: {key: self._whole(v).cpu() if isinstance(v, Tensor) else v for key, v in entry.items()}
+                index: {
+                    key: self._whole(v).cpu() if isinstance(v, Tensor) else v
+                    for key, v in entry.items()
+                }
                 for index, entry in sorted(saved["state"].items())
             }
             if self.accelerator.is_main_process:
@@ -78,11 +90,17 @@ class Fsdp(Backend):
     def load(self, folder: Path) -> None:
         self.module.load_state_dict(self.split(load_file(folder / "model.safetensors")))
         for number, registered in enumerate(self.accelerator._custom_objects):
-            if (folder / f"custom_checkpoint_{number}.pkl").is_file():  # format 1 has none under FSDP
+            if (
+                folder / f"custom_checkpoint_{number}.pkl"
+            ).is_file():  # format 1 has none under FSDP
                 load_custom_state(registered, str(folder), number)
         for number, optimizer in enumerate(self.optimizers):
-            saved = torch.load(self._optimizer_file(folder, number), map_location="cpu", weights_only=True)
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            saved = torch.load(
+                self._optimizer_file(folder, number), map_location="cpu", weights_only=True
+            )
+            parameters = [
+                parameter for group in optimizer.param_groups for parameter in group["params"]
+            ]
             for index, entry in saved["state"].items():
                 for key, value in entry.items():
                     if isinstance(value, Tensor) and key != "step":
@@ -94,7 +112,11 @@ class Fsdp(Backend):
         return folder / (f"optimizer_{number}.bin" if number else "optimizer.bin")
 
     def _whole(self, tensor: Any) -> Tensor:
-        return tensor.to(self.accelerator.device).full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        return (
+            tensor.to(self.accelerator.device).full_tensor()
+            if hasattr(tensor, "full_tensor")
+            else tensor
+        )
 
     def _like(self, shard: Any, whole: Tensor) -> Tensor:
         from torch.distributed.tensor import DTensor, distribute_tensor

@@ -39,13 +39,20 @@ class Matching(nn.Module):
         super().__init__()
         self.query, self.key = Conv(width, width // 4, 1), Conv(width, width // 4, 1)
         self.mix = Conv3x3(width + levels, width)
-        self.squeeze, self.excite = nn.Linear(width, width // 16, bias=False), nn.Linear(width // 16, width, bias=False)
+        self.squeeze, self.excite = (
+            nn.Linear(width, width // 16, bias=False),
+            nn.Linear(width // 16, width, bias=False),
+        )
 
     def forward(self, own: Tensor, other: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
         """Two of [B, C, h, w] and signed shifts [N] -> [B, C, h, w], and the distribution over them [B, N, h, w]."""
         query = self.query(own)
-        matches = row_correlation(query * query.shape[1] ** -0.5, self.key(other), shifts).softmax(1)
-        mixed = self.mix(torch.cat([own, matches.to(own.dtype, memory_format=torch.channels_last)], 1))
+        matches = row_correlation(query * query.shape[1] ** -0.5, self.key(other), shifts).softmax(
+            1
+        )
+        mixed = self.mix(
+            torch.cat([own, matches.to(own.dtype, memory_format=torch.channels_last)], 1)
+        )
         gate = self.excite(self.squeeze(mixed.mean((2, 3))).relu()).sigmoid()
         return F.elu_(mixed * gate[..., None, None]), matches
 
@@ -69,7 +76,9 @@ class TioDepth(VolumeModel):
     authors_mark = "1._convs.18.q_conv.0.weight"
 
     def __init__(self, config: VolumeConfig) -> None:
-        super().__init__(config, mean=(0.45, 0.45, 0.45), widths=(256, 256, 128, 64), style="tio_depth")
+        super().__init__(
+            config, mean=(0.45, 0.45, 0.45), widths=(256, 256, 128, 64), style="tio_depth"
+        )
         self.matching = nn.ModuleList(Matching(width, config.levels) for width in self.widths[:3])
 
     @property
@@ -84,7 +93,9 @@ class TioDepth(VolumeModel):
         if output == "stereo":
             assert other is not None
             return self.match(self.encode(image), self.encode(other), image.shape[-2:])[0][0]
-        logits: Tensor = self.decoder([self.encode(image)], image.shape[-2:], output == "refine")[0][0]
+        logits: Tensor = self.decoder([self.encode(image)], image.shape[-2:], output == "refine")[
+            0
+        ][0]
         return logits
 
     def match(
@@ -108,20 +119,32 @@ class TioDepth(VolumeModel):
         size = image.shape[-2:]
         if stage == "refine":
             return {"logits": self.decoder([stored["features"]], size, True)[0][0]}
-        with torch.set_grad_enabled(torch.is_grad_enabled() and stage == "mono"):  # otherwise this is the teacher
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() and stage == "mono"
+        ):  # otherwise this is the teacher
             features = self.encode(image)
             (mono,), offsets = self.decoder([features], size)
-        outputs = {"mono": mono, "features": [level.detach() for level in features], "offsets": offsets}
+        outputs = {
+            "mono": mono,
+            "features": [level.detach() for level in features],
+            "offsets": offsets,
+        }
         if stage == "stereo":
-            (outputs["stereo"],), outputs["matches"] = self.match(features, stored["features"], size)
+            (outputs["stereo"],), outputs["matches"] = self.match(
+                features, stored["features"], size
+            )
         return outputs
 
     def stages(self, plan: Plan) -> list[Stage]:
         if plan.distill_epoch < plan.stereo_epoch:
-            raise UserError("--distill_epoch must not come before --stereo_epoch: the stereo output is the teacher")
+            raise UserError(
+                "--distill_epoch must not come before --stereo_epoch: the stereo output is the teacher"
+            )
         shared, distilled = self.decoder.parameter_sets()
 
-        def later(name: str, own: list[nn.Parameter], start: int, drops: Sequence[int]) -> list[Group]:
+        def later(
+            name: str, own: list[nn.Parameter], start: int, drops: Sequence[int]
+        ) -> list[Group]:
             drops = plan.drops_from(start, drops)
             return [
                 Group(name, own, drops, start),
@@ -139,12 +162,21 @@ class TioDepth(VolumeModel):
 
     def mono_loss(self, plan: Plan, model: Any, batch: Batch, epoch: int) -> Terms:
         outputs = model(batch["other_aug"], stage="mono")
-        batch["right_features"] = outputs["features"]  # the stereo stage takes them as they were before this update
-        rho, disparity = batch["focal_baseline"] / self.focal_baseline, self.disparity_of(outputs["mono"])
-        terms = self.synthesis_terms(batch["other_aug"], batch["image_aug"], outputs["mono"], -rho, batch, plan)
+        batch["right_features"] = outputs[
+            "features"
+        ]  # the stereo stage takes them as they were before this update
+        rho, disparity = (
+            batch["focal_baseline"] / self.focal_baseline,
+            self.disparity_of(outputs["mono"]),
+        )
+        terms = self.synthesis_terms(
+            batch["other_aug"], batch["image_aug"], outputs["mono"], -rho, batch, plan
+        )
         self.show_disparity(batch, "mono", disparity, batch["other"])
         show(batch, "vectors", offsets=outputs["offsets"])
-        return weighted(terms | {"smooth": disparity_smoothness(disparity, batch["other"])}, plan.weights)
+        return weighted(
+            terms | {"smooth": disparity_smoothness(disparity, batch["other"])}, plan.weights
+        )
 
     def stereo_loss(self, plan: Plan, model: Any, batch: Batch, epoch: int) -> Terms:
         outputs = model(batch["image_aug"], stage="stereo", features=batch.pop("right_features"))
@@ -153,13 +185,23 @@ class TioDepth(VolumeModel):
             batch["other"],
             batch["focal_baseline"].view(-1, 1, 1, 1) / self.focal_baseline,
         )
-        taught, found = outputs["mono"].detach().float().softmax(1), outputs["stereo"].float().softmax(1)
+        taught, found = (
+            outputs["mono"].detach().float().softmax(1),
+            outputs["stereo"].float().softmax(1),
+        )
         mono, stereo = self.expectation(taught), self.expectation(found)
-        batch["teachers"] = [level.detach() for level in outputs["features"]], taught, found.detach(), stereo.detach()
+        batch["teachers"] = (
+            [level.detach() for level in outputs["features"]],
+            taught,
+            found.detach(),
+            stereo.detach(),
+        )
 
         inside = in_view(-rho * mono)
         mask = inside & (_visibility(mono) > 0.8)
-        target = torch.where(mask, left, shift_rows(right, -rho * mono))  # hidden pixels follow the teacher
+        target = torch.where(
+            mask, left, shift_rows(right, -rho * mono)
+        )  # hidden pixels follow the teacher
         terms = {
             "photometric": ColourError(target)(shift_rows(right, -rho * stereo)).mean(),
             "smooth_stereo": disparity_smoothness(stereo, left),
@@ -167,7 +209,9 @@ class TioDepth(VolumeModel):
         for name, matches in reversed(list(zip(MATCH_TERMS, outputs["matches"], strict=True))):
             taught = F.interpolate(taught, matches.shape[-2:], mode="bilinear", align_corners=True)
             terms[name] = _matching_loss(matches, taught)
-        steps = [(stereo.diff(dim=axis).abs() - mono.diff(dim=axis).abs()).abs().sum() for axis in (2, 3)]
+        steps = [
+            (stereo.diff(dim=axis).abs() - mono.diff(dim=axis).abs()).abs().sum() for axis in (2, 3)
+        ]
         terms["gradient_guide"] = (steps[0] + steps[1]) / stereo.numel()
         terms["border_guide"] = (~inside * (stereo - mono).abs()).mean()
         self.show_disparity(batch, "stereo", stereo, left)
@@ -176,12 +220,18 @@ class TioDepth(VolumeModel):
 
     def refine_loss(self, plan: Plan, model: Any, batch: Batch, epoch: int) -> Terms:
         features, mono, stereo, disparity = batch.pop("teachers")
-        refined = model(batch["image_aug"], stage="refine", features=features)["logits"].float().softmax(1)
+        refined = (
+            model(batch["image_aug"], stage="refine", features=features)["logits"]
+            .float()
+            .softmax(1)
+        )
         depth = disparity.reciprocal()
         depth = depth / depth.mean((2, 3), keepdim=True)
         # The Laplacian pads with zeros, as the original's does, so the picture's border counts as an edge.
         edges = F.max_pool2d((9 * (depth - F.avg_pool2d(depth, 3, 1, 1))).abs(), 3, 1, 1)
-        trust = torch.where(_visibility(disparity.flip(-1)).flip(-1) < 0.8, 1, 1 - edges.clamp(max=0.13) / 0.13)
+        trust = torch.where(
+            _visibility(disparity.flip(-1)).flip(-1) < 0.8, 1, 1 - edges.clamp(max=0.13) / 0.13
+        )
         teacher = mono.lerp(stereo, trust)  # stereo on flat regions, mono at depth edges
         divergence = (teacher * ((teacher + 1e-5).log() - (refined + 1e-5).log())).sum(1)
         self.show_disparity(batch, "refine", self.expectation(refined[:1].detach()), batch["image"])
@@ -190,7 +240,9 @@ class TioDepth(VolumeModel):
 
 
 def _visibility(disparity: Tensor) -> Tensor:
-    return F.interpolate(visibility(F.avg_pool2d(disparity, 2) / 2, 3, 61, slack=0), scale_factor=2, mode="bilinear")
+    return F.interpolate(
+        visibility(F.avg_pool2d(disparity, 2) / 2, 3, 61, slack=0), scale_factor=2, mode="bilinear"
+    )
 
 
 def _matching_loss(matches: Tensor, taught: Tensor) -> Tensor:

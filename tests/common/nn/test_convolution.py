@@ -25,20 +25,33 @@ from common.nn.convolution import Conv, plainly
         ((2, 128, 24, 32), 128, {"kernel_size": 3, "bias": False}, 3),
     ],
 )
-def test_every_route_is_the_plain_convolution(shape, outputs, settings, winograd_calls, monkeypatch):
+def test_every_route_is_the_plain_convolution(
+    shape, outputs, settings, winograd_calls, monkeypatch
+):
     torch.manual_seed(0)
-    monkeypatch.setattr(winograd, "_TILES", 30)  # several images to a part, and several parts to an image
+    monkeypatch.setattr(
+        winograd, "_TILES", 30
+    )  # several images to a part, and several parts to an image
     monkeypatch.setattr(convolution, "_PATCH_ELEMENTS", 1)
     spy = mock.Mock(wraps=winograd, parts=winograd.parts)
     monkeypatch.setattr(convolution, "winograd", spy)
-    layer = Conv(shape[1], outputs, padding=settings["kernel_size"] // 2 * settings.get("dilation", 1), **settings)
+    layer = Conv(
+        shape[1],
+        outputs,
+        padding=settings["kernel_size"] // 2 * settings.get("dilation", 1),
+        **settings,
+    )
     maps = torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
     found, expected = layer(maps).mul_(2), nn.Conv2d.forward(layer, maps).mul_(2)
     assert found.is_contiguous(memory_format=torch.channels_last)
     gradient, leaves = torch.randn_like(found), [maps, *layer.parameters()]
-    results = ([output, *torch.autograd.grad(output, leaves, gradient)] for output in (found, expected))
+    results = (
+        [output, *torch.autograd.grad(output, leaves, gradient)] for output in (found, expected)
+    )
     for ours, plain in zip(*results, strict=True):
-        torch.testing.assert_close(ours, plain, rtol=0, atol=2e-5 * float(plain.detach().abs().max()))
+        torch.testing.assert_close(
+            ours, plain, rtol=0, atol=2e-5 * float(plain.detach().abs().max())
+        )
     assert len(spy.method_calls) == winograd_calls
 
 

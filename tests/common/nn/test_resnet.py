@@ -25,7 +25,10 @@ def ours(theirs, architecture, dilated=False):
 @pytest.mark.parametrize("architecture", ["resnet18", "resnet34", "resnet50", "resnet101"])
 @torch.no_grad()
 def test_equals_torchvision(architecture):
-    theirs, images = with_statistics(torchvision.models.get_model(architecture)), torch.randn(1, 3, 40, 56)
+    theirs, images = (
+        with_statistics(torchvision.models.get_model(architecture)),
+        torch.randn(1, 3, 40, 56),
+    )
     expected = torch.nn.Sequential(*list(theirs.children())[:-2])(images)
     found = ours(theirs, architecture)(images)[-1]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * expected.max())
@@ -33,7 +36,9 @@ def test_equals_torchvision(architecture):
 
 @torch.no_grad()
 def test_a_dilated_last_stage_equals_torchvisions():
-    theirs = with_statistics(torchvision.models.resnet50(replace_stride_with_dilation=[False, False, True]))
+    theirs = with_statistics(
+        torchvision.models.resnet50(replace_stride_with_dilation=[False, False, True])
+    )
     images = torch.randn(1, 3, 64, 80)
     expected = torch.nn.Sequential(*list(theirs.children())[:-2])(images)
     found = ours(theirs, "resnet50", dilated=True)(images)[-1]
@@ -54,4 +59,6 @@ def test_equals_transformers():
     theirs = with_statistics(transformers.ResNetForImageClassification(transformers.ResNetConfig()))
     images = torch.randn(1, 3, 40, 56)
     expected = theirs.resnet(images).last_hidden_state
-    torch.testing.assert_close(ours(theirs, "resnet50")(images)[-1], expected, rtol=1e-4, atol=1e-5 * expected.max())
+    torch.testing.assert_close(
+        ours(theirs, "resnet50")(images)[-1], expected, rtol=1e-4, atol=1e-5 * expected.max()
+    )

@@ -10,14 +10,21 @@ LENGTH, SIDE = 5, 32
 
 
 def pictures(length=LENGTH, seed=0):
-    frames = np.random.default_rng(seed).integers(0, 60, (length, 1, 1, 3), np.uint8).repeat(SIDE, 1).repeat(SIDE, 2)
+    frames = (
+        np.random.default_rng(seed)
+        .integers(0, 60, (length, 1, 1, 3), np.uint8)
+        .repeat(SIDE, 1)
+        .repeat(SIDE, 2)
+    )
     for index, frame in enumerate(frames):
         frame[4 * index % SIDE :][:4] = 250
     return frames
 
 
 def depths(length=LENGTH):
-    return np.where(pictures(length)[..., 0] == 250, 4000, 1000).astype(np.uint16) * (np.arange(SIDE) > 1)
+    return np.where(pictures(length)[..., 0] == 250, 4000, 1000).astype(np.uint16) * (
+        np.arange(SIDE) > 1
+    )
 
 
 def joints(length=LENGTH, count=25):
@@ -50,7 +57,11 @@ def authors_ntu(root):
     for name in ("S001C001P001R001A001", "S001C002P003R001A002"):
         frame_folder(root / f"nturgb+d_rgb_s001/frames/{name}_rgb", pictures(), "output{:04d}.png")
         frame_folder(root / f"nturgb+d_ir_s001/frames/{name}_ir", pictures(), "output{:04d}.png")
-        frame_folder(root / f"nturgb+d_depth_masked_s001/nturgb+d_depth_masked/{name}", pictures(), "MDepth-{:08d}.png")
+        frame_folder(
+            root / f"nturgb+d_depth_masked_s001/nturgb+d_depth_masked/{name}",
+            pictures(),
+            "MDepth-{:08d}.png",
+        )
         place(root / f"raw_txt120/{name}.skeleton.npy").write_bytes(b"pickled")
     return root
 
@@ -77,7 +88,10 @@ def uwa3d(root):
 def utd_mhad(root):
     for name in ("a1_s1_t1", "a24_s1_t1", "a1_s2_t1", "a24_s2_t2"):
         savemat(place(root / f"Depth/{name}_depth.mat"), {"d_depth": np.moveaxis(depths(), 0, 2)})
-        savemat(place(root / f"Skeleton/{name}_skeleton.mat"), {"d_skel": np.moveaxis(joints(count=20), 0, 2)})
+        savemat(
+            place(root / f"Skeleton/{name}_skeleton.mat"),
+            {"d_skel": np.moveaxis(joints(count=20), 0, 2)},
+        )
         savemat(place(root / f"Inertial/{name}_inertial.mat"), {"d_iner": np.zeros((9, 6))})
     return root
 

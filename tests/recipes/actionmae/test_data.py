@@ -27,7 +27,9 @@ def find(source, protocol="ntu60_cross_subject", labelled=True):
 
 def decoder_for(found, *cache, **settings):
     settings = {"framing": found.framing, "image_size": 16, "num_frames": 4} | settings
-    return data.Decoder(ActionMaeConfig(found.classes, data.modalities_of(found.clips), **settings), *cache)
+    return data.Decoder(
+        ActionMaeConfig(found.classes, data.modalities_of(found.clips), **settings), *cache
+    )
 
 
 def check(found, decoder=None, skip_bad=False):
@@ -40,12 +42,20 @@ def check(found, decoder=None, skip_bad=False):
     [
         (layouts.ntu, "rdis", [("drink water", "train"), ("eat meal", "test")]),
         (layouts.authors_ntu, "rdi", [("drink water", "train"), ("eat meal", "test")]),
-        (layouts.nw_ucla, "rds", [(catalog.NW_UCLA[1], "train"), ("carry", "train"), (catalog.NW_UCLA[1], "test")]),
+        (
+            layouts.nw_ucla,
+            "rds",
+            [(catalog.NW_UCLA[1], "train"), ("carry", "train"), (catalog.NW_UCLA[1], "test")],
+        ),
         (layouts.uwa3d, "rd", [("one hand waving", "test"), ("coughing", "train")]),
         (
             layouts.utd_mhad,
             "ds",
-            [(name, split) for name in ("swipe left", "sit to stand") for split in ("train", "test")],
+            [
+                (name, split)
+                for name in ("swipe left", "sit to stand")
+                for split in ("train", "test")
+            ],
         ),
         (layouts.class_folders, "rs", [("<jump>", None), ("wave", None), ("wave", None)]),
         (layouts.table, "rs", [("wave", None), ("wave", None), ("<jump>", None)]),
@@ -62,7 +72,9 @@ def test_each_layout_becomes_batches(layout, modalities, expected, tmp_path):
         assert tensor.shape[:2] == (len(expected), 4) and tensor.isfinite().all()
         stream = next(clip for clip in dataset.clips if clip.label != "<jump>").streams[modality]
         if modality == "skeleton":
-            assert streams.read_skeleton(stream)[0] == pytest.approx(layouts.joints(count=stream.joints))
+            assert streams.read_skeleton(stream)[0] == pytest.approx(
+                layouts.joints(count=stream.joints)
+            )
         else:
             assert tensor.shape[2:] == (3, 16, 16)
             bright_rows = streams.read_canvases(stream, modality, WHOLE)[:, :, 16, 0].argmax(1) // 4
@@ -77,10 +89,21 @@ def test_ntu_protocols(tmp_path):
         "ntu120_cross_subject": ["train", "test", "train"],
         "ntu120_cross_setup": ["test", "test", "train"],
     }
-    assert {name: [clip.split for clip in find(tmp_path, name).clips] for name in expected} == expected
-    assert find(tmp_path).notes == ["left out 1 clip(s) that are not part of --protocol ntu60_cross_subject"]
-    assert (len(set(catalog.NTU)), len(set(catalog.UWA3D)), len(set(catalog.UTD_MHAD))) == (120, 30, 27)
-    assert (len(catalog.NTU_TRAINING_PERFORMERS), sum(p <= 40 for p in catalog.NTU_TRAINING_PERFORMERS)) == (53, 20)
+    assert {
+        name: [clip.split for clip in find(tmp_path, name).clips] for name in expected
+    } == expected
+    assert find(tmp_path).notes == [
+        "left out 1 clip(s) that are not part of --protocol ntu60_cross_subject"
+    ]
+    assert (len(set(catalog.NTU)), len(set(catalog.UWA3D)), len(set(catalog.UTD_MHAD))) == (
+        120,
+        30,
+        27,
+    )
+    assert (
+        len(catalog.NTU_TRAINING_PERFORMERS),
+        sum(p <= 40 for p in catalog.NTU_TRAINING_PERFORMERS),
+    ) == (53, 20)
 
 
 def test_masked_depth_is_never_mixed_with_full_depth(tmp_path):
@@ -92,7 +115,9 @@ def test_masked_depth_is_never_mixed_with_full_depth(tmp_path):
 
 def test_listed_clips_are_left_out_only_with_skeletons(tmp_path):
     found, listing = find(layouts.ntu(tmp_path)), tmp_path / "missing.txt"
-    listing.write_text("302 of the samples have missing skeletons.\nThe list:\n\nS001C002P003R001A002\n")
+    listing.write_text(
+        "302 of the samples have missing skeletons.\nThe list:\n\nS001C002P003R001A002\n"
+    )
     excluded = readers.read_excluded(str(listing))
     assert list(data.split_up(found, ["rgb", "skeleton"], 0, excluded)) == ["train"]
     assert list(data.split_up(found, ["rgb"], 0, excluded)) == ["train", "test"]
@@ -100,7 +125,10 @@ def test_listed_clips_are_left_out_only_with_skeletons(tmp_path):
 
 def test_whole_subjects_are_held_out(tmp_path):
     splits = data.split_up(find(layouts.table(tmp_path)), ["rgb"], 1, set())
-    assert sorted([clip.subject for clip in clips] for clips in splits.values()) == [["1"], ["2", "2"]]
+    assert sorted([clip.subject for clip in clips] for clips in splits.values()) == [
+        ["1"],
+        ["2", "2"],
+    ]
 
 
 def _cut(path, share=0.5):
@@ -117,13 +145,21 @@ def _cut_between_frames(path):
 @pytest.mark.parametrize(
     ("pattern", "spoil", "message"),
     [
-        ("*A002", shutil.rmtree, r"S001C002P003R001A002: the clip has no depth \(it has rgb, ir, skeleton\)"),
+        (
+            "*A002",
+            shutil.rmtree,
+            r"S001C002P003R001A002: the clip has no depth \(it has rgb, ir, skeleton\)",
+        ),
         ("*A002_rgb.avi", _cut, r"A002_rgb.avi: not a readable video"),
         ("*A002_rgb.avi", _cut_between_frames, r"A002_rgb.avi: cut short, after 6 of 12 frames"),
         ("*A002/MDepth-00000009.png", _cut, r"MDepth-00000009.png: the image is damaged"),
         ("*A002.skeleton", _cut, r"A002.skeleton: the file ends before the joints of frame 3"),
         ("*A002.skeleton", lambda path: path.write_text("0\n"), r"A002.skeleton: holds no frames"),
-        ("*A002.skeleton", lambda path: write_skeleton(path, layouts.joints(2, 9)[:, None]), r"has 9 joints, but"),
+        (
+            "*A002.skeleton",
+            lambda path: write_skeleton(path, layouts.joints(2, 9)[:, None]),
+            r"has 9 joints, but",
+        ),
     ],
 )
 def test_a_bad_clip_is_named_or_skipped_and_counted(pattern, spoil, message, tmp_path, caplog):
@@ -143,9 +179,15 @@ def test_skeletons_with_gaps_nans_and_crowds(tmp_path, caplog):
     write_skeleton(path, [np.zeros((0, 25, 3)), np.stack([second, first, first]), holed[None]])
     path.write_text(path.read_text().replace("nan", "-nan(ind)", 1).replace("\n", " \r\n"))
     joints, faults = skeletons.read_ntu(path)
-    assert joints == pytest.approx(np.stack([0 * first, second, np.nan_to_num(holed)])) and faults == (1, 1, 1)
+    assert joints == pytest.approx(
+        np.stack([0 * first, second, np.nan_to_num(holed)])
+    ) and faults == (1, 1, 1)
     moved = skeletons.centred(joints)
-    assert not moved[0].any() and not moved[2, 3].any() and moved[1].mean(0) == pytest.approx(0, abs=1e-6)
+    assert (
+        not moved[0].any()
+        and not moved[2, 3].any()
+        and moved[1].mean(0) == pytest.approx(0, abs=1e-6)
+    )
     with caplog.at_level(logging.WARNING, "recipes"):
         check(find(tmp_path))
     assert "1 frames with several bodies kept only the first, in 1 of 2 clips" in caplog.text
@@ -158,12 +200,20 @@ def test_depth_keeps_its_16_bits_in_every_container(tmp_path):
     depth = layouts.depths()
     np.save(tmp_path / "depth.npy", depth / 1000)
     with av.open(str(tmp_path / "depth.mkv"), "w") as container:
-        stream = container.add_stream("ffv1", 30, width=layouts.SIDE, height=layouts.SIDE, pix_fmt="gray16le")
+        stream = container.add_stream(
+            "ffv1", 30, width=layouts.SIDE, height=layouts.SIDE, pix_fmt="gray16le"
+        )
         for frame in [*(av.VideoFrame.from_ndarray(frame, "gray16le") for frame in depth), None]:
             container.mux(stream.encode(frame))
-    for path in (tmp_path / "depth.npy", tmp_path / "depth.mkv", layouts.frame_folder(tmp_path / "frames", depth)):
+    for path in (
+        tmp_path / "depth.npy",
+        tmp_path / "depth.mkv",
+        layouts.frame_folder(tmp_path / "frames", depth),
+    ):
         canvases = streams.read_canvases(Stream(path), "depth", WHOLE)
-        assert np.array_equal(canvases[..., 0], np.select([depth == 4000, depth == 1000], [255, 64]))
+        assert np.array_equal(
+            canvases[..., 0], np.select([depth == 4000, depth == 1000], [255, 64])
+        )
     image = transforms.to_images(torch.from_numpy(canvases[None]), "depth", layouts.SIDE)[0, 0]
     assert (255 * image[:, 0, [0, 9]]).T.round().tolist() == [[0, 0, 127], [127, 0, 0]]
     assert not transforms.to_canvas(np.full((32, 32), 700), "depth", WHOLE).any()
@@ -182,7 +232,9 @@ def test_large_rgb_is_shrunk_before_it_is_cropped(tmp_path):
 
 def test_the_cache_changes_no_sample_and_follows_its_source(tmp_path, monkeypatch):
     found = find(layouts.ntu(tmp_path / "data"))
-    plain, cached = (decoder_for(found, *cache, crop_size=20) for cache in [(), (tmp_path / "cache", True)])
+    plain, cached = (
+        decoder_for(found, *cache, crop_size=20) for cache in [(), (tmp_path / "cache", True)]
+    )
 
     def batch(decoder):
         np.random.seed(0)
@@ -205,7 +257,11 @@ def test_frames_are_drawn_at_the_same_moments():
     np.random.seed(0)
     drawn = transforms.Augmentation().frames({"rgb": 40, "depth": 40, "ir": 20, "skeleton": 3}, 8)
     assert (np.diff(drawn["rgb"]) > 0).all() and np.array_equal(drawn["rgb"], drawn["depth"])
-    assert np.array_equal(drawn["ir"], drawn["rgb"] // 2) and drawn["skeleton"].tolist() == [0, 1, 2]
+    assert np.array_equal(drawn["ir"], drawn["rgb"] // 2) and drawn["skeleton"].tolist() == [
+        0,
+        1,
+        2,
+    ]
 
 
 def test_draws_are_per_frame_or_per_clip():
@@ -221,7 +277,9 @@ def test_batched_jitter_is_torchvisions():
     frames = torch.from_numpy(np.random.randint(0, 256, (1, 8, 6, 6, 3), np.uint8))
     colours = transforms.Augmentation().colours(8).float()
     jittered = transforms.to_images(frames, "rgb", 6, colours[None])[0]
-    for frame, found, (before, hue, after) in zip(frames[0], jittered, colours.tolist(), strict=True):
+    for frame, found, (before, hue, after) in zip(
+        frames[0], jittered, colours.tolist(), strict=True
+    ):
         expected = TF.adjust_brightness(
             TF.adjust_hue(TF.adjust_brightness(frame.permute(2, 0, 1) / 255, before), hue), after
         )
@@ -231,7 +289,9 @@ def test_batched_jitter_is_torchvisions():
 def test_strays_among_frames(tmp_path):
     folder = layouts.frame_folder(tmp_path, layouts.pictures())
     Image.new("RGB", (8, 8)).save(folder / "cover.jpg")
-    assert [path.stem for path in streams.files_of(Stream(folder))] == [f"frame{n}" for n in range(8, 13)]
+    assert [path.stem for path in streams.files_of(Stream(folder))] == [
+        f"frame{n}" for n in range(8, 13)
+    ]
     with pytest.raises(UserError, match="two series of frames"):
         streams.files_of(Stream(layouts.frame_folder(folder, layouts.pictures(), "mask{}.png")))
 

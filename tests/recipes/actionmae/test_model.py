@@ -13,7 +13,14 @@ from recipes.actionmae.loss import action_loss
 from recipes.actionmae.model import ActionMae, position_codes
 
 SMALL = ActionMaeConfig(
-    tuple("abc"), ("rgb", "depth", "skeleton"), size="micro", width=16, heads=2, layers=1, dropout=0, drop_path=0
+    tuple("abc"),
+    ("rgb", "depth", "skeleton"),
+    size="micro",
+    width=16,
+    heads=2,
+    layers=1,
+    dropout=0,
+    drop_path=0,
 )
 
 
@@ -25,7 +32,9 @@ def build(**changes):
 def clips(model, count=2, frames=4, joints=25):
     generator = torch.Generator().manual_seed(1)
     shapes = {m: (joints, 3) if m == "skeleton" else (3, 16, 16) for m in model.config.modalities}
-    return {m: torch.randn(count, frames, *shape, generator=generator) for m, shape in shapes.items()}
+    return {
+        m: torch.randn(count, frames, *shape, generator=generator) for m, shape in shapes.items()
+    }
 
 
 def gradients(model, inputs, **arguments):
@@ -52,17 +61,25 @@ def test_the_authors_parameter_counts_less_their_unused_classifiers(settings, co
 @pytest.mark.parametrize(("size", "name"), [("large", "resnet101"), ("huge", "resnet152")])
 def test_the_largest_sizes_are_the_standard_resnets(size, name):
     with torch.device("meta"):
-        ours, theirs = build(size=size, modalities=("ir",)).encoders["ir"].frames, torchvision.models.get_model(name)
+        ours, theirs = (
+            build(size=size, modalities=("ir",)).encoders["ir"].frames,
+            torchvision.models.get_model(name),
+        )
     assert [p.shape for p in ours.parameters()] == [p.shape for p in theirs.parameters()][:-2]
 
 
 def test_a_pretrained_resnet50_computes_what_torchvision_does(tmp_path):
-    model, theirs = build(size="base", modalities=("ir",)).eval(), torchvision.models.resnet50().eval()
+    model, theirs = (
+        build(size="base", modalities=("ir",)).eval(),
+        torchvision.models.resnet50().eval(),
+    )
     torch.save(theirs.state_dict(), tmp_path / "resnet.pth")
     assert start_encoders(model, [], str(tmp_path / "resnet.pth"), True) == ["ir"]
     theirs.fc, images = torch.nn.Identity(), torch.randn(2, 3, 40, 40)
     with torch.no_grad():
-        torch.testing.assert_close(model.encoders["ir"].frames(images), theirs(images), rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(
+            model.encoders["ir"].frames(images), theirs(images), rtol=1e-4, atol=1e-3
+        )
         assert model({"ir": images[None]}).logits.shape == (1, 3)
     with pytest.raises(UserError, match=r"resnet\.pth does not fit"):
         start_encoders(build(), [], str(tmp_path / "resnet.pth"), True)
@@ -74,7 +91,9 @@ def test_only_the_repaired_wiring_sees_order_and_ignores_padding(wiring):
     inputs = clips(model)
     logits, masks = model(inputs).logits, dict.fromkeys(inputs, torch.arange(6).expand(2, -1) < 4)
     backwards = model({m: clip.flip(1) for m, clip in inputs.items()}).logits
-    padded = model({m: torch.cat([clip, 0 * clip[:, :2]], 1) for m, clip in inputs.items()}, masks).logits
+    padded = model(
+        {m: torch.cat([clip, 0 * clip[:, :2]], 1) for m, clip in inputs.items()}, masks
+    ).logits
     assert torch.allclose(logits, backwards, atol=1e-5) == (wiring == "released")
     assert torch.allclose(logits, padded, atol=1e-5) == (wiring == "repaired")
     predicted = model.autoencoder(model.encode(inputs), torch.tensor([[0], [0]]))
@@ -83,7 +102,9 @@ def test_only_the_repaired_wiring_sees_order_and_ignores_padding(wiring):
 
 def test_position_codes():
     angles = torch.tensor([[1, 0.01], [2, 0.02]])
-    torch.testing.assert_close(position_codes(torch.zeros(1, 2, 4)), torch.cat([angles.sin(), angles.cos()], 1))
+    torch.testing.assert_close(
+        position_codes(torch.zeros(1, 2, 4)), torch.cat([angles.sin(), angles.cos()], 1)
+    )
 
 
 def test_the_repaired_wiring_fuses_kept_tokens_unchanged_and_in_order():
@@ -97,7 +118,9 @@ def test_the_repaired_wiring_fuses_kept_tokens_unchanged_and_in_order():
 
 
 @pytest.mark.parametrize("fusion", ["sum", "concat", "transformer"])
-@pytest.mark.parametrize("settings", [{}, {"wiring": "released"}, {"model": "baseline"}, {"memory_tokens": 0}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"wiring": "released"}, {"model": "baseline"}, {"memory_tokens": 0}]
+)
 def test_a_subset_scores_as_if_the_other_modalities_were_absent(fusion, settings):
     model = build(fusion=fusion, **settings).eval()
     inputs = clips(model)
@@ -105,7 +128,9 @@ def test_a_subset_scores_as_if_the_other_modalities_were_absent(fusion, settings
     assert list(subsets) == ["r", "d", "s", "rd", "rs", "ds", "rds"]
     model.encoders["rgb"].forward = None
     for name, modalities in {"s": ["skeleton"], "ds": ["skeleton", "depth"]}.items():
-        torch.testing.assert_close(model({m: inputs[m] for m in modalities}).logits, subsets[name].logits)
+        torch.testing.assert_close(
+            model({m: inputs[m] for m in modalities}).logits, subsets[name].logits
+        )
 
 
 @pytest.mark.parametrize("joints", [1, 2, 17, 20, 21, 33])
@@ -127,20 +152,40 @@ def test_recomputing_stages_changes_neither_gradients_nor_statistics():
 
 @pytest.mark.parametrize("fusion", ["sum", "concat"])
 def test_modulation_scales_the_gradients_that_each_modality_owns(fusion):
-    model, factors = build(model="baseline", fusion=fusion, freeze_norm=True), torch.tensor([0.5, 1.5, 0.25])
-    plain, found = gradients(model, clips(model)), gradients(model, clips(model), modulate=lambda own: factors)
-    owned = {"fusion.weight": factors.repeat_interleave(16), "fusion.bias": factors[:, None]} if fusion == "sum" else {}
+    model, factors = (
+        build(model="baseline", fusion=fusion, freeze_norm=True),
+        torch.tensor([0.5, 1.5, 0.25]),
+    )
+    plain, found = (
+        gradients(model, clips(model)),
+        gradients(model, clips(model), modulate=lambda own: factors),
+    )
+    owned = (
+        {"fusion.weight": factors.repeat_interleave(16), "fusion.bias": factors[:, None]}
+        if fusion == "sum"
+        else {}
+    )
     for name, gradient in plain.items():
-        own = factors[SMALL.modalities.index(name.split(".")[1])] if name.startswith("encoders") else owned.get(name, 1)
+        own = (
+            factors[SMALL.modalities.index(name.split(".")[1])]
+            if name.startswith("encoders")
+            else owned.get(name, 1)
+        )
         torch.testing.assert_close(found[name], gradient * own, atol=1e-5, rtol=1e-4)
 
 
 def test_a_warm_start_takes_frame_encoders_only(tmp_path):
-    donors = {modality: build(modalities=(modality,), classes=("x", "y")) for modality in ("depth", "skeleton", "ir")}
+    donors = {
+        modality: build(modalities=(modality,), classes=("x", "y"))
+        for modality in ("depth", "skeleton", "ir")
+    }
     for modality, donor in donors.items():
         donor.save_pretrained(tmp_path / modality)
     model = build()
-    assert start_encoders(model, [str(tmp_path / "depth"), str(tmp_path / "skeleton")], None, True) == list(donors)[:2]
+    assert (
+        start_encoders(model, [str(tmp_path / "depth"), str(tmp_path / "skeleton")], None, True)
+        == list(donors)[:2]
+    )
     for modality in ("depth", "skeleton"):
         ours, theirs = model.encoders[modality], donors[modality].encoders[modality]
         torch.testing.assert_close(ours.frames.state_dict(), theirs.frames.state_dict())
@@ -152,7 +197,15 @@ def test_a_warm_start_takes_frame_encoders_only(tmp_path):
 def test_scores_by_subset_and_class():
     ranked = np.array([[[0, 1], [0, 1]], [[2, 0], [1, 0]], [[2, 1], [0, 2]]])
     scores = metrics.accuracy(ranked, [0, 1, 1], ["r", "rd"])
-    thirds = {"top1": 2, "top5": 2, "top1_mean": 1.5, "top1_r": 1, "top1_rd": 2, "top5_r": 2, "top5_rd": 2}
+    thirds = {
+        "top1": 2,
+        "top5": 2,
+        "top1_mean": 1.5,
+        "top1_r": 1,
+        "top1_rd": 2,
+        "top5_r": 2,
+        "top5_rd": 2,
+    }
     assert scores == pytest.approx({name: value / 3 for name, value in thirds.items()})
     rows = metrics.per_class(ranked, [0, 1, 1], "abc", {"r": ["rgb"], "rd": ["rgb", "depth"]})
     assert rows[1] == {

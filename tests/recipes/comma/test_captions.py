@@ -50,7 +50,9 @@ def read(folder, name, text, encoding="utf-8", newline="\n"):
     return read_captions(folder / name)
 
 
-@pytest.mark.parametrize("text", [ROLLING, ROLLING.replace("\n \n", "\n\n")], ids=["as served", "trimmed"])
+@pytest.mark.parametrize(
+    "text", [ROLLING, ROLLING.replace("\n \n", "\n\n")], ids=["as served", "trimmed"]
+)
 def test_rolling_captions_give_each_line_once(tmp_path, text):
     found = read(tmp_path, "a.vtt", text)
     assert [caption.text for caption in found] == ["peel the onion", "stir well", "stir well", "42"]
@@ -58,16 +60,25 @@ def test_rolling_captions_give_each_line_once(tmp_path, text):
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")]
+)
 def test_formats_agree(tmp_path, name, encoding, newline):
-    assert read(tmp_path, name, FILES[name], encoding, newline) == [(1.5, 3, "Crème & salt < 2 g"), (64, 65.25, "NA")]
+    assert read(tmp_path, name, FILES[name], encoding, newline) == [
+        (1.5, 3, "Crème & salt < 2 g"),
+        (64, 65.25, "NA"),
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.srt", "1\n00:00:01,000 --> soon\nhello\n", "a.srt, line 2: expected a timing"),
-        ("a.srt", "1\n00:00:05,000 --> 00:00:01,000\nhello\n", "line 2: it ends at 1 s, before its start"),
+        (
+            "a.srt",
+            "1\n00:00:05,000 --> 00:00:01,000\nhello\n",
+            "line 2: it ends at 1 s, before its start",
+        ),
         ("a.vtt", "WEBVTT\n", "a.vtt: no captions found"),
         ("a.csv", "start,end,text\n1,2,a\nx,3,b\n", "line 3, start: expected a number"),
         ("a.csv", "start,end,text\n1,nan,a\n", "line 2, end: nan is not a time"),

@@ -35,22 +35,38 @@ def test_howto_is_visited_by_caption_or_by_video_without_holding_captions(tmp_pa
     root = layouts.howto(tmp_path)
     by_caption, by_video = training_set(root), training_set(root, "videos")
     assert (len(by_caption), len(by_video)) == (12, 4)
-    assert by_caption.names[5] == "001 (caption 3)" and not any(video.listed for video in by_caption.library)
+    assert by_caption.names[5] == "001 (caption 3)" and not any(
+        video.listed for video in by_caption.library
+    )
     sample = by_caption[5]
-    assert sample["tokens"].tolist() == [[2, 0, 0], [3, 0, 0]] and sample["video"].shape == (4, 24, 24, 3)
+    assert sample["tokens"].tolist() == [[2, 0, 0], [3, 0, 0]] and sample["video"].shape == (
+        4,
+        24,
+        24,
+        3,
+    )
     random.seed(0)
     assert {by_video[0]["tokens"][0, 0].item() for _ in range(20)} == {1, 2}
-    assert by_caption.starts(Path(), by_caption.library[0].captions()[1]) == range(4)  # 0.75 to 5.75 s, less a window
+    assert by_caption.starts(Path(), by_caption.library[0].captions()[1]) == range(
+        4
+    )  # 0.75 to 5.75 s, less a window
 
 
 def test_a_list_of_clips_and_packed_frames(tmp_path):
     root = layouts.howto(tmp_path, 2)
-    layouts.write(root / "training_clips.pkl", pickle.dumps([(5.0, 30.0, "001"), (0.5, 2.0, "001")]))
+    layouts.write(
+        root / "training_clips.pkl", pickle.dumps([(5.0, 30.0, "001"), (0.5, 2.0, "001")])
+    )
     packed = layouts.packed(root / "videos" / "001.bcf", range(10, 20))
     samples = training_set(root)
     assert [samples[index]["tokens"][0, 0] for index in range(len(samples))] == [2, 1]
     assert samples.library[0].path == str(packed)
-    assert [level(frame) for frame in clips.read(packed, 4, 2, 4, 24, "native").frames] == [18, 19, 0, 0]
+    assert [level(frame) for frame in clips.read(packed, 4, 2, 4, 24, "native").frames] == [
+        18,
+        19,
+        0,
+        0,
+    ]
     packed.write_bytes(packed.read_bytes()[:200])
     with pytest.raises(UserError, match="cut short"):
         clips.read(packed, 0, 2, 4, 24, "native")
@@ -65,8 +81,14 @@ def test_bad_videos_are_replaced_by_the_samples_seed_and_stop_the_run_past_a_sha
         random.seed(3)
         drawn.append(data.collate([samples[index] for index in (0, 3, 6)]))
     torch.testing.assert_close(drawn[0]["inputs"], drawn[1]["inputs"], rtol=0, atol=0)
-    assert [Path(problem.partition(":")[0]).name for problem in drawn[0]["problems"]] == ["000.mp4", "001.mp4"]
-    with pytest.raises(UserError, match=r"000.mp4: not a readable video.*2 of 4 videos tried.*--max_bad_share is 0.2"):
+    assert [Path(problem.partition(":")[0]).name for problem in drawn[0]["problems"]] == [
+        "000.mp4",
+        "001.mp4",
+    ]
+    with pytest.raises(
+        UserError,
+        match=r"000.mp4: not a readable video.*2 of 4 videos tried.*--max_bad_share is 0.2",
+    ):
         training_set(root, limit=0.2)
     tally = data.Replacements(0.5)
     with pytest.raises(UserError, match="134 of 201 training samples cannot be read"):
@@ -80,25 +102,46 @@ def test_crops_and_the_end_of_a_video(tmp_path):
     def red_pixels(crop, size, place=(0, 0)):
         return int((clips.read(path, 0, 10, 1, size, crop, place).frames[0, ..., 0] > 140).sum())
 
-    assert [red_pixels("native", 16), red_pixels("native", 16, (1, 0)), red_pixels("square", 16)] == [64, 0, 16]
-    assert red_pixels("native", 64) == pytest.approx(256, abs=2) and red_pixels("squash", 96) == pytest.approx(
-        384, abs=4
-    )
+    assert [
+        red_pixels("native", 16),
+        red_pixels("native", 16, (1, 0)),
+        red_pixels("square", 16),
+    ] == [64, 0, 16]
+    assert red_pixels("native", 64) == pytest.approx(256, abs=2) and red_pixels(
+        "squash", 96
+    ) == pytest.approx(384, abs=4)
     levels = [level(frame) for frame in read_frames(path)]
-    assert [level(frame) for frame in clips.read(path, 0.8, 10, 4, 32, "square").frames] == [*levels[8:], 0, 0]
-    assert [level(frame) for frame in clips.read(path, 500, 10, 4, 32, "square").frames] == levels[6:]
+    assert [level(frame) for frame in clips.read(path, 0.8, 10, 4, 32, "square").frames] == [
+        *levels[8:],
+        0,
+        0,
+    ]
+    assert [level(frame) for frame in clips.read(path, 500, 10, 4, 32, "square").frames] == levels[
+        6:
+    ]
 
 
 def test_the_pointing_protocols_feed_the_right_frames(tmp_path, caplog):
     splits = read(layouts.youcook(tmp_path))
-    assert "has no segment at 8 s" in caplog.text and splits["train"].videos[0].path.endswith("a.webm")
+    assert "has no segment at 8 s" in caplog.text and splits["train"].videos[0].path.endswith(
+        "a.webm"
+    )
     first, second = segments = splits["val"].segments
-    assert (first.times, second.times, second.rival, second.path.name) == ([0], [2, 4, 6], "step 0", "b.mp4")
+    assert (first.times, second.times, second.rival, second.path.name) == (
+        [0],
+        [2, 4, 6],
+        "step 0",
+        "b.mp4",
+    )
     levels = [level(frame) for frame in read_frames(second.path)]
     released, complete = (Segments(segments, CONFIG, flag)[1] for flag in (True, False))
     assert [level(frame) for frame in released["windows"].flatten(0, 1)] == levels[2:6]
     assert [level(frame) for frame in complete["windows"].flatten(0, 1)] == [*levels[2:7], 0, 0, 0]
-    assert (released["positions"], complete["positions"], complete["size"]) == ([0, 2, 3], [0, 2, 4], (640, 32))
+    assert (released["positions"], complete["positions"], complete["size"]) == (
+        [0, 2, 3],
+        [0, 2, 4],
+        (640, 32),
+    )
     assert Segments(segments, CONFIG, True)[0]["positions"] == [0]
 
 
@@ -111,22 +154,32 @@ def test_a_pickle_that_names_code_is_refused(tmp_path):
 
 def test_retrieval_lists(tmp_path):
     root = layouts.youcook(tmp_path / "youcook")
-    layouts.write(root / "validation_youcook.csv", "end,start,task,text,video_id\n9,1,101,fry,b\n9,1,101,toss,b\n")
+    layouts.write(
+        root / "validation_youcook.csv",
+        "end,start,task,text,video_id\n9,1,101,fry,b\n9,1,101,toss,b\n",
+    )
     queries = Queries(read(root)["val"].videos, None)
     assert (queries.sentences, queries.targets) == (["fry", "toss"], [0, 0])
     levels = [level(frame) for frame in read_frames(queries.stretches[0].path)]
     windows = Windows(queries.stretches, CONFIG, 3)[0]["windows"]  # at 1, 3.8 and 6.6 s
     assert [level(window[0]) for window in windows] == [levels[1], levels[4], levels[6]]
 
-    listing = layouts.write(tmp_path / "msr" / "msrvtt_test.csv", "key,vid_key,video_id,sentence\nr0,m7,video7,a man\n")
+    listing = layouts.write(
+        tmp_path / "msr" / "msrvtt_test.csv", "key,vid_key,video_id,sentence\nr0,m7,video7,a man\n"
+    )
     numbered(listing.parent / "all" / "video7.mp4", 50)
     for source in (listing, listing.parent):
         queries = Queries(read(source)["test"].videos, None)
-        assert queries.sentences == ["a man"] and len(Windows(queries.stretches, CONFIG, 5)[0]["windows"]) == 5
+        assert (
+            queries.sentences == ["a man"]
+            and len(Windows(queries.stretches, CONFIG, 5)[0]["windows"]) == 5
+        )
 
 
 def test_activitynet(tmp_path):
-    record = {"v_a": {"duration": 3, "timestamps": [[0, 1], [2.5, 1]], "sentences": ["One.", " Two."]}}
+    record = {
+        "v_a": {"duration": 3, "timestamps": [[0, 1], [2.5, 1]], "sentences": ["One.", " Two."]}
+    }
     for name in ("train", "val_1", "val_2"):
         layouts.write(tmp_path / f"{name}.json", json.dumps(record))
     path = numbered(tmp_path / "videos" / "a.mkv", 3)
@@ -142,13 +195,24 @@ def test_activitynet(tmp_path):
 def test_a_folder_of_videos_with_captions(tmp_path):
     root = layouts.own_folder(tmp_path)
     splits = read(root)
-    assert [(video.name, video.clips) for video in splits["train"].videos] == [("Café 1.MP4", 2), ("more/v1.2.mkv", 2)]
-    assert splits["train"].videos[1].captions()[0].text == "stir <script>" and len(splits["val"].videos) == 1
+    assert [(video.name, video.clips) for video in splits["train"].videos] == [
+        ("Café 1.MP4", 2),
+        ("more/v1.2.mkv", 2),
+    ]
+    assert (
+        splits["train"].videos[1].captions()[0].text == "stir <script>"
+        and len(splits["val"].videos) == 1
+    )
     samples = training_set(root)
     found = [samples[index] for index in range(4)]
-    assert all(not sample["problem"] and sample["video"][0].any() and sample["mask"][:, 0].all() for sample in found)
+    assert all(
+        not sample["problem"] and sample["video"][0].any() and sample["mask"][:, 0].all()
+        for sample in found
+    )
     numbered(root / "silent.mp4", 2)
-    with pytest.raises(UserError, match=r"silent.mp4: there is no .srt, .vtt, .csv file.*--skip_bad_samples"):
+    with pytest.raises(
+        UserError, match=r"silent.mp4: there is no .srt, .vtt, .csv file.*--skip_bad_samples"
+    ):
         read(root)
     assert len(read(root, skip_bad=True)["train"].videos) == 2
 
@@ -160,6 +224,9 @@ def test_a_table_with_boxes(tmp_path):
     (split,) = read(layouts.write(tmp_path / "t.csv", header + rows)).values()
     assert [caption.text for caption in split.videos[0].captions()] == ["all of it", "NA"]
     assert Segments(split.segments, CONFIG, False)[0]["positions"] == [1, 3]
-    for row, message in {"a.mp4;1;3;": "line 2: no sentence", "a.mp4;1;3;x;9;0;0;8;8": "line 2: a box needs"}.items():
+    for row, message in {
+        "a.mp4;1;3;": "line 2: no sentence",
+        "a.mp4;1;3;x;9;0;0;8;8": "line 2: a box needs",
+    }.items():
         with pytest.raises(UserError, match=message):
             read(layouts.write(tmp_path / "t.csv", header + row))

@@ -6,7 +6,12 @@ import numpy as np
 from PIL import Image
 
 SIZE = (60, 40)
-BOXES = {"a": [[4, 4, 15, 15], [30, 10, 41, 21]], "b é": [[20, 20, 31, 31]], "empty": [], "d": [[40, 2, 51, 13]]}
+BOXES = {
+    "a": [[4, 4, 15, 15], [30, 10, 41, 21]],
+    "b é": [[20, 20, 31, 31]],
+    "empty": [],
+    "d": [[40, 2, 51, 13]],
+}
 
 
 def centres(boxes):
@@ -32,12 +37,17 @@ def fsc147(root):
     records = {
         f"{name}.PNG": {
             "points": centres(boxes),
-            "box_examples_coordinates": [[[x1, y1], [x1, y2], [x2, y2], [x2, y1]] for x1, y1, x2, y2 in boxes],
+            "box_examples_coordinates": [
+                [[x1, y1], [x1, y2], [x2, y2], [x2, y1]] for x1, y1, x2, y2 in boxes
+            ],
         }
         for name, boxes in BOXES.items()
     }
     write(root / "annotation_FSC147_384.json", json.dumps(records))
-    write(root / "Train_Test_Val_FSC_147.json", json.dumps({"train": list(records), "val": [], "test_coco": []}))
+    write(
+        root / "Train_Test_Val_FSC_147.json",
+        json.dumps({"train": list(records), "val": [], "test_coco": []}),
+    )
     return root
 
 
@@ -47,19 +57,20 @@ def carpk(root):
     write(data / "ImageSets" / "train.txt", "\r\n".join(BOXES) + "\r\n\r\n")
     write(data / "ImageSets" / "test.txt", "a\n")
     for name, boxes in BOXES.items():
-        write(data / "Annotations" / f"{name}.txt", "".join("{} {} {} {} 1\n".format(*box) for box in boxes))
+        write(
+            data / "Annotations" / f"{name}.txt",
+            "".join("{} {} {} {} 1\n".format(*box) for box in boxes),
+        )
     return root
 
 
 def voc(root):
     pictures(root / "JPEGImages")
-    entry = (
-        "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox></object>"
-    )
+    entry = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox></object>"
     for name, boxes in BOXES.items():
-        objects = "".join(entry.format("cell", *box) for box in boxes) + entry.format("dust", 1, 1, 3, 3) * (
-            name == "d"
-        )
+        objects = "".join(entry.format("cell", *box) for box in boxes) + entry.format(
+            "dust", 1, 1, 3, 3
+        ) * (name == "d")
         size = "<size><width>{}</width><height>{}</height></size>".format(*SIZE)
         write(root / "Annotations" / f"{name}.xml", f"<annotation>{size}{objects}</annotation>")
     return root
@@ -68,7 +79,10 @@ def voc(root):
 def coco(root):
     pictures(root / "train2017")
     content = {
-        "images": [{"id": n, "file_name": f"{name}.PNG", "width": 60, "height": 40} for n, name in enumerate(BOXES)],
+        "images": [
+            {"id": n, "file_name": f"{name}.PNG", "width": 60, "height": 40}
+            for n, name in enumerate(BOXES)
+        ],
         "annotations": [
             {"image_id": number, "category_id": 7, "bbox": [x1, y1, x2 - x1, y2 - y1]}
             for number, boxes in enumerate(BOXES.values())
@@ -98,14 +112,21 @@ def painted_dots(root):
 
 def row_per_object(root):
     pictures(root / "images")
-    lines = [f"images/{name}.PNG,{','.join(map(str, box))}" for name, boxes in BOXES.items() for box in boxes or [[]]]
+    lines = [
+        f"images/{name}.PNG,{','.join(map(str, box))}"
+        for name, boxes in BOXES.items()
+        for box in boxes or [[]]
+    ]
     write(root / "labels.csv", "\n".join(["image,x1,y1,x2,y2", *lines]))
     return root / "labels.csv"
 
 
 def row_per_picture(root):
     pictures(root / "images")
-    rows = [{"image": f"images/{name}.PNG", "points": centres(boxes), "boxes": boxes} for name, boxes in BOXES.items()]
+    rows = [
+        {"image": f"images/{name}.PNG", "points": centres(boxes), "boxes": boxes}
+        for name, boxes in BOXES.items()
+    ]
     write(root / "labels.jsonl", "\n".join(map(json.dumps, rows)))
     return root / "labels.jsonl"
 

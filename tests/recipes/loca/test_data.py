@@ -19,7 +19,9 @@ def scenes_of(source, category="commonest", object_size=11, skip_bad=False):
 @pytest.mark.parametrize("layout", layouts.ALL, ids=lambda layout: layout.__name__)
 def test_every_layout_gives_the_same_scenes(layout, tmp_path):
     scenes = scenes_of(layout(tmp_path))
-    assert {Path(scene.name).stem: sorted(scene.boxes.tolist()) for scene in scenes} == layouts.BOXES
+    assert {
+        Path(scene.name).stem: sorted(scene.boxes.tolist()) for scene in scenes
+    } == layouts.BOXES
     dataset = data.CountingDataset(scenes, LocaConfig(image_size=32), 3)
     for index, scene in enumerate(scenes):
         assert scene.points.tolist() == layouts.centres(layouts.BOXES[Path(scene.name).stem])
@@ -28,7 +30,8 @@ def test_every_layout_gives_the_same_scenes(layout, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("category", "counts"), [("dust", [0, 0, 1, 0]), ("all", [2, 1, 2, 0]), ("each", [2, 1, 1, 1, 0])]
+    ("category", "counts"),
+    [("dust", [0, 0, 1, 0]), ("all", [2, 1, 2, 0]), ("each", [2, 1, 1, 1, 0])],
 )
 def test_categories(category, counts, tmp_path):
     assert [len(scene.points) for scene in scenes_of(layouts.voc(tmp_path), category)] == counts
@@ -50,33 +53,77 @@ def delete(name):
 @pytest.mark.parametrize(
     ("layout", "damage", "message"),
     [
-        (layouts.fsc147, delete("annotation_*"), r"annotation_FSC147_384.json: no such file.*LearningToCount"),
-        (layouts.fsc147, delete("d.PNG"), r"d.PNG: no such file; named by .*entry d.PNG \(1 of 4 samples"),
-        (layouts.fsc147, lambda root: os.truncate(next(root.rglob("a.PNG")), 900), "a.PNG: .*cut short"),
+        (
+            layouts.fsc147,
+            delete("annotation_*"),
+            r"annotation_FSC147_384.json: no such file.*LearningToCount",
+        ),
+        (
+            layouts.fsc147,
+            delete("d.PNG"),
+            r"d.PNG: no such file; named by .*entry d.PNG \(1 of 4 samples",
+        ),
+        (
+            layouts.fsc147,
+            lambda root: os.truncate(next(root.rglob("a.PNG")), 900),
+            "a.PNG: .*cut short",
+        ),
         (layouts.fsc147, replace("annotation_*", '"d.PNG"', '"e.PNG"'), "entry d.PNG: is missing"),
         (layouts.fsc147, replace("annotation_*", "9.5", "NaN"), "entry a.PNG: `points` must be"),
-        (layouts.fsc147, replace("annotation_*", "35.5", "355"), r"point 2 \(355, 15.5\) lies outside its 60x40"),
+        (
+            layouts.fsc147,
+            replace("annotation_*", "35.5", "355"),
+            r"point 2 \(355, 15.5\) lies outside its 60x40",
+        ),
         (layouts.fsc147, replace("annotation_*", "]]", "]"), "line 1, column .*not valid JSON"),
         (
             layouts.voc,
             replace("a.xml", "<xmax>41", "<xmax>30"),
             r"a.xml, class cell: box 2 \(30, 10, 30, 21\) has no area",
         ),
-        (layouts.voc, replace("a.xml", "<xmax>41", "<xmax>75"), "box 2 .* lies outside its 60x40 image"),
-        (layouts.voc, replace("a.xml", "<xmax>41", "<xmax>wide"), "a.xml, object 2, xmax: expected a number"),
+        (
+            layouts.voc,
+            replace("a.xml", "<xmax>41", "<xmax>75"),
+            "box 2 .* lies outside its 60x40 image",
+        ),
+        (
+            layouts.voc,
+            replace("a.xml", "<xmax>41", "<xmax>wide"),
+            "a.xml, object 2, xmax: expected a number",
+        ),
         (layouts.voc, replace("a.xml", "</object>", ""), "a.xml: not valid XML .*line 1"),
         (layouts.voc, delete("a.xml"), "a.PNG: its annotation is missing"),
         (layouts.voc, delete("a.PNG"), "a.xml: its image is missing"),
-        (layouts.voc, lambda root: Image.new("L", (40, 60)).save(root / "JPEGImages/a.PNG"), "EXIF"),
-        (layouts.carpk, replace("a.txt", "30 10 41 21 1", "30 10"), "a.txt, line 2: expected x1 y1 x2 y2"),
-        (layouts.carpk, replace("train.txt", "empty", "gone"), "train.txt, line 3: its image is missing"),
-        (layouts.coco, replace("instances*", '"image_id": 1', '"image_id": 9'), r"annotations\[2\]: .*9 is missing"),
+        (
+            layouts.voc,
+            lambda root: Image.new("L", (40, 60)).save(root / "JPEGImages/a.PNG"),
+            "EXIF",
+        ),
+        (
+            layouts.carpk,
+            replace("a.txt", "30 10 41 21 1", "30 10"),
+            "a.txt, line 2: expected x1 y1 x2 y2",
+        ),
+        (
+            layouts.carpk,
+            replace("train.txt", "empty", "gone"),
+            "train.txt, line 3: its image is missing",
+        ),
+        (
+            layouts.coco,
+            replace("instances*", '"image_id": 1', '"image_id": 9'),
+            r"annotations\[2\]: .*9 is missing",
+        ),
         (
             layouts.dots,
             lambda root: Image.new("L", (60, 40), 255).save(root / "annotations/a.png"),
             "bright dots on black",
         ),
-        (layouts.row_per_object, replace("*.csv", "20,20", "20,"), "line 4, column y1: expected a number"),
+        (
+            layouts.row_per_object,
+            replace("*.csv", "20,20", "20,"),
+            "line 4, column y1: expected a number",
+        ),
     ],
 )
 def test_bad_input_is_named(layout, damage, message, tmp_path):
@@ -108,7 +155,11 @@ def test_validation_is_held_out_of_training_by_image(tmp_path):
 
 def test_boxes_as_people_type_them(tmp_path):
     (tmp_path / "boxes.txt").write_text("1 2 3 4\r\n5 6 7 8.5\r\n")
-    for words in (["1,2,3,4", "5,6,7,8.5"], ["[[1, 2, 3, 4], [5, 6, 7, 8.5]]"], [str(tmp_path / "boxes.txt")]):
+    for words in (
+        ["1,2,3,4", "5,6,7,8.5"],
+        ["[[1, 2, 3, 4], [5, 6, 7, 8.5]]"],
+        [str(tmp_path / "boxes.txt")],
+    ):
         assert parse_boxes(words).tolist() == [[1, 2, 3, 4], [5, 6, 7, 8.5]]
     with pytest.raises(UserError, match="found 3 number"):
         parse_boxes(["1,2,3"])

@@ -24,7 +24,10 @@ def network(**changes):
 def test_the_papers_parameter_count(zero_shot, count):
     with torch.device("meta"):
         model = Loca(LocaConfig(zero_shot=zero_shot))
-    assert sum(p.numel() for name, p in model.named_parameters() if not name.startswith("backbone.")) == count
+    assert (
+        sum(p.numel() for name, p in model.named_parameters() if not name.startswith("backbone."))
+        == count
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,12 +53,22 @@ def test_every_variant_trains_all_its_parameters(changes):
 
 def test_a_batch_may_mix_exemplar_counts_and_sources():
     model, (a, b, empty, other) = network(), torch.randn(4, 3, 32, 32)
-    samples = [{"image": a, "boxes": BOXES}, {"image": empty, "boxes": BOXES[:2], "reference": other}]
+    samples = [
+        {"image": a, "boxes": BOXES},
+        {"image": empty, "boxes": BOXES[:2], "reference": other},
+    ]
     samples.append({"image": b, "boxes": BOXES[1:2]})
     together = model(**collate([sample | {"index": 0} for sample in samples])["inputs"])
-    alone = [model(a[None], BOXES[None]), model(empty[None], exemplars=model.describe(other, BOXES[:2]))]
-    torch.testing.assert_close(together, torch.cat([*alone, model(b[None], BOXES[None, 1:2])]), rtol=1e-4, atol=1e-4)
-    assert not torch.allclose(together[1], model(empty[None], BOXES[None, :2])[0], rtol=1e-3, atol=1e-3)
+    alone = [
+        model(a[None], BOXES[None]),
+        model(empty[None], exemplars=model.describe(other, BOXES[:2])),
+    ]
+    torch.testing.assert_close(
+        together, torch.cat([*alone, model(b[None], BOXES[None, 1:2])]), rtol=1e-4, atol=1e-4
+    )
+    assert not torch.allclose(
+        together[1], model(empty[None], BOXES[None, :2])[0], rtol=1e-3, atol=1e-3
+    )
 
 
 def test_sums_stay_in_fp32_under_autocast():

@@ -55,17 +55,26 @@ def pairs(root, frames=6, first_seed=0):
 def kitti(root):
     """Frames 0 to 4. Each scan has a point 10 m ahead of the scanner, which is 0.5 m behind the camera."""
     day, drive = root / DRIVE.partition("/")[0], root / DRIVE
-    projections = "".join(f"P_rect_0{n}: 60 0 48 {x} 0 60 20 0 0 0 1 0\n" for n, x in ((2, 0), (3, -32.4)))
+    projections = "".join(
+        f"P_rect_0{n}: 60 0 48 {x} 0 60 20 0 0 0 1 0\n" for n, x in ((2, 0), (3, -32.4))
+    )
     rectified = "calib_time: 09-Jan-2012 13:57:47\nS_rect_02: 96 40\nR_rect_00: 1 0 0 0 1 0 0 0 1\n"
     save(rectified + projections, day / "calib_cam_to_cam.txt")
     save("R: 0 -1 0 0 0 -1 1 0 0\nT: 0 0 -0.5\n", day / "calib_velo_to_cam.txt")
     (drive / "velodyne_points/data").mkdir(parents=True)
     for number in range(5):
         name = f"{number:010d}"
-        np.float32([[10, 0, -0.95, 1], [-10, 0, 0, 1]]).tofile(drive / f"velodyne_points/data/{name}.bin")
+        np.float32([[10, 0, -0.95, 1], [-10, 0, 0, 1]]).tofile(
+            drive / f"velodyne_points/data/{name}.bin"
+        )
         for camera in (2, 3):
             save(texture(10 * number + camera), drive / f"image_0{camera}/data/{name}.png")
-            improved = root / "annotated/train" / drive.name / f"proj_depth/groundtruth/image_0{camera}/{name}.png"
+            improved = (
+                root
+                / "annotated/train"
+                / drive.name
+                / f"proj_depth/groundtruth/image_0{camera}/{name}.png"
+            )
             save(constant(256 * (5 + camera)), improved)
     for split, lines in {"train": ["1 l", "2 r"], "val": ["3 r"], "test": ["4 l"]}.items():
         save("".join(f"{DRIVE} {line}\n" for line in lines), root / f"{split}_list.txt")
@@ -73,17 +82,28 @@ def kitti(root):
 
 
 def kitti2015(root):
-    for part, content in {"image_2": texture(0), "image_3": texture(1), "disp_occ_0": constant(256 * 20)}.items():
+    for part, content in {
+        "image_2": texture(0),
+        "image_3": texture(1),
+        "disp_occ_0": constant(256 * 20),
+    }.items():
         save(content, root / "training" / part / "000000_10.png")
     return root
 
 
 def cityscapes(root):
     size = 2048, 1024
-    camera = {"intrinsic": {"fx": 2000, "fy": 2000, "u0": 1024, "v0": 512}, "extrinsic": {"baseline": 0.22}}
+    camera = {
+        "intrinsic": {"fx": 2000, "fy": 2000, "u0": 1024, "v0": 512},
+        "extrinsic": {"baseline": 0.22},
+    }
     picture = np.zeros((1024, 2048, 3), np.uint8)
     picture[768:] = 255  # the bonnet
-    parts = {"leftImg8bit": picture, "rightImg8bit": picture, "disparity": constant(256 * 44 + 1, size)}
+    parts = {
+        "leftImg8bit": picture,
+        "rightImg8bit": picture,
+        "disparity": constant(256 * 44 + 1, size),
+    }
     for split in ("train", "test"):
         for kind, content in parts.items():
             save(content, root / kind / split / "ulm" / f"ulm_000000_000019_{kind}.png")
@@ -95,7 +115,9 @@ def nyu(root):
     root.mkdir(parents=True, exist_ok=True)
     with h5py.File(root / "00001.h5", "w") as file:
         file["rgb"] = np.asarray(texture(0, (640, 480))).transpose(2, 0, 1)
-        file["depth"] = np.pad(constant(2.5, (561, 427), np.float32), ((44, 9), (40, 39)), constant_values=9)
+        file["depth"] = np.pad(
+            constant(2.5, (561, 427), np.float32), ((44, 9), (40, 39)), constant_values=9
+        )
     return root
 
 
@@ -110,7 +132,11 @@ def make3d(root):
 
 def middlebury2003(root):
     size = 450, 375
-    for name, content in {"im2": texture(0, size), "im6": texture(1, size), "disp2": constant(80, size, "u1")}.items():
+    for name, content in {
+        "im2": texture(0, size),
+        "im6": texture(1, size),
+        "disp2": constant(80, size, "u1"),
+    }.items():
         save(content, root / "cones" / f"{name}.png")
     return root
 
@@ -118,6 +144,10 @@ def middlebury2003(root):
 def middlebury2014(root):
     disparity = constant(7.5, dtype=np.float32)
     disparity[0] = np.inf
-    for name, content in {"im0.png": texture(0), "im1.png": texture(1), "disp0.pfm": disparity}.items():
+    for name, content in {
+        "im0.png": texture(0),
+        "im1.png": texture(1),
+        "disp0.pfm": disparity,
+    }.items():
         save(content, root / "Piano" / name)
     return root

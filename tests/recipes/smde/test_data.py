@@ -28,9 +28,13 @@ def read(root, training=False, **how):
 def samples(root, needs, cache=None, on_device=True, **augmentation):
     frames = data.checked(read(root)["train"], needs.sources, False)
     config = DepthConfig("tiny", SIZE[1], SIZE[0], data.usual_camera(frames))
-    dataset = data.TrainingSet(frames, config, needs, Augmentation(**augmentation), cache, on_device)
+    dataset = data.TrainingSet(
+        frames, config, needs, Augmentation(**augmentation), cache, on_device
+    )
     random.seed(0)
-    return to_floats(torch.utils.data.default_collate([dataset[index % len(dataset)] for index in range(16)]))
+    return to_floats(
+        torch.utils.data.default_collate([dataset[index % len(dataset)] for index in range(16)])
+    )
 
 
 def test_more_videos_list_their_folder_no_more_often(tmp_path):
@@ -59,11 +63,17 @@ def test_a_longer_recording_lists_its_folder_no_more_often(tmp_path):
 def test_kitti_lists_pick_camera_neighbours_and_truth(tmp_path):
     splits = read(layouts.kitti(tmp_path), kitti_camera="calibrated")
     right = splits["train"][1]
-    paths = [f"{p.parents[1].name}/{int(p.stem)}" for p in (right.image, right.other, right.previous, right.next)]
+    paths = [
+        f"{p.parents[1].name}/{int(p.stem)}"
+        for p in (right.image, right.other, right.previous, right.next)
+    ]
     assert paths == ["image_03/2", "image_02/2", "image_03/1", "image_03/3"] and not right.is_left
     assert right.camera == Camera(60 / 96, 1.5, 0.5, 0.5, 0.54)
     test, val = (splits[name][0].truth.read() for name in ("test", "val"))
-    assert (np.argwhere(test).tolist(), test.max()) == ([[25, 47]], 10)  # the scanner's forward coordinate
+    assert (np.argwhere(test).tolist(), test.max()) == (
+        [[25, 47]],
+        10,
+    )  # the scanner's forward coordinate
     assert (np.argwhere(val).tolist(), val.max()) == ([[25, 44]], 9.5)
     improved = read(tmp_path, improved_truth=str(tmp_path / "annotated"))
     assert [improved[name][0].truth.read().mean() for name in ("test", "val")] == [7, 8]
@@ -95,7 +105,9 @@ def test_a_bad_line_is_reported_before_training(line, message, tmp_path):
         (layouts.middlebury2014, "middlebury", SIZE, SIZE[::-1], 7.5),
     ],
 )
-def test_benchmarks_are_cropped_and_in_their_units(layout, protocol, picture, shape, value, tmp_path):
+def test_benchmarks_are_cropped_and_in_their_units(
+    layout, protocol, picture, shape, value, tmp_path
+):
     root = layout(tmp_path / "data")
     if layout is layouts.cityscapes:
         save("leftImg8bit/train/ulm/ulm_000000_000019_leftImg8bit.png", root / "val_list.txt")
@@ -107,10 +119,16 @@ def test_benchmarks_are_cropped_and_in_their_units(layout, protocol, picture, sh
 
 def test_cityscapes_joins_kitti_with_its_own_baseline(tmp_path):
     extra = [str(layouts.cityscapes(tmp_path / "city"))]
-    frames = read(layouts.kitti(tmp_path / "kitti"), True, extra_data=extra, kitti_camera="calibrated")["train"]
+    frames = read(
+        layouts.kitti(tmp_path / "kitti"), True, extra_data=extra, kitti_camera="calibrated"
+    )["train"]
     config = DepthConfig("tiny", 40, 96, data.usual_camera(frames))
-    dataset = data.TrainingSet(data.checked(frames, ["other"], False), config, Needs(("other",)), Augmentation())
-    assert [float(dataset[i]["baseline_ratio"]) for i in (0, 2)] == pytest.approx([1, 0.4074], abs=1e-4)
+    dataset = data.TrainingSet(
+        data.checked(frames, ["other"], False), config, Needs(("other",)), Augmentation()
+    )
+    assert [float(dataset[i]["baseline_ratio"]) for i in (0, 2)] == pytest.approx(
+        [1, 0.4074], abs=1e-4
+    )
     assert float(dataset[2]["focal_baseline"]) == pytest.approx(60 * 0.22)
     assert dataset[2]["image"].max() == 0
 
@@ -118,7 +136,10 @@ def test_cityscapes_joins_kitti_with_its_own_baseline(tmp_path):
 def test_own_frames_in_natural_order_with_a_stride_and_a_gap(tmp_path):
     root = layouts.pairs(tmp_path / "data", 12)
     frames = data.checked(read(root, frame_stride=2)["train"], (*VIDEO, "other"), False)
-    assert [(f.previous.stem, f.image.stem, f.next.stem) for f in frames[-2:]] == [("6", "8", "10"), ("7", "9", "11")]
+    assert [(f.previous.stem, f.image.stem, f.next.stem) for f in frames[-2:]] == [
+        ("6", "8", "10"),
+        ("7", "9", "11"),
+    ]
     (root / "left" / "5.png").unlink()
     with pytest.raises(UserError, match=r"4.png: the next frame is missing \(.*5.png\) \(2 of 9"):
         data.checked(read(root)["train"], VIDEO, False)
@@ -139,8 +160,14 @@ def test_validation_holds_out_whole_sequences(tmp_path):
     for number, name in enumerate("abc"):
         layouts.pairs(tmp_path / "data" / name, 3, first_seed=3 * number)
     splits = read(tmp_path / "data", training=True)
-    assert (len(splits["train"]), len({frame.sequence for frame in splits["val"]}), len(splits["val"])) == (6, 1, 3)
-    assert [f.name for f in read(tmp_path / "data", split="val")["val"]] == [f.name for f in splits["val"]]
+    assert (
+        len(splits["train"]),
+        len({frame.sequence for frame in splits["val"]}),
+        len(splits["val"]),
+    ) == (6, 1, 3)
+    assert [f.name for f in read(tmp_path / "data", split="val")["val"]] == [
+        f.name for f in splits["val"]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +177,12 @@ def test_validation_holds_out_whole_sequences(tmp_path):
         (lambda root: save("fx: 60", root / "camera.yaml"), "needs `baseline`"),
         (lambda root: (root / "right/2.png").unlink(), "the other camera's picture is missing"),
         (lambda root: save(layouts.texture(0, (50, 40)), root / "right/2.png"), "has 50x40 pixels"),
-        (lambda root: (root / "left/2.png").write_bytes((root / "left/2.png").read_bytes()[:300]), "cut short"),
+        (
+            lambda root: (root / "left/2.png").write_bytes(
+                (root / "left/2.png").read_bytes()[:300]
+            ),
+            "cut short",
+        ),
     ],
 )
 def test_unusable_pairs_are_reported(spoil, message, tmp_path):
@@ -190,37 +222,53 @@ def test_implausible_cameras_are_refused(text, message, tmp_path):
 
 
 @pytest.mark.parametrize("mirror", ["flip", "swap", "none"])
-@pytest.mark.parametrize("crop", [{}, {"crop_height": 24, "crop_width": 64}], ids=["whole", "zoomed"])
+@pytest.mark.parametrize(
+    "crop", [{}, {"crop_height": 24, "crop_width": 64}], ids=["whole", "zoomed"]
+)
 def test_the_true_depth_still_rebuilds_an_augmented_sample(mirror, crop, tmp_path):
-    batch = samples(layouts.pairs(tmp_path), Needs(("other",)), mirror=mirror, colour="gamma", **crop)
+    batch = samples(
+        layouts.pairs(tmp_path), Needs(("other",)), mirror=mirror, colour="gamma", **crop
+    )
     zoom = batch["intrinsics"][:, 0, 0] / 60
     depth = (3 / zoom).view(-1, 1, 1, 1).expand_as(batch["image"][:, :1])
     assert len(batch["baseline"].sign().unique()) == (2 if mirror == "flip" else 1)
     for suffix in ("", "_aug"):  # one recolouring for both views
-        rebuilt = Warp(batch["other" + suffix], batch["intrinsics"], sideways_motion(batch["baseline"]))(depth)
+        rebuilt = Warp(
+            batch["other" + suffix], batch["intrinsics"], sideways_motion(batch["baseline"])
+        )(depth)
         assert (rebuilt - batch["image" + suffix])[..., 7:-7].abs().mean((1, 2, 3)).max() < 0.015
     assert not torch.equal(batch["image"], batch["image_aug"])
     if not crop:
-        assert set(batch["intrinsics"][:, 0, 2].tolist()) == ({40} if mirror == "none" else {40, 55})
+        assert set(batch["intrinsics"][:, 0, 2].tolist()) == (
+            {40} if mirror == "none" else {40, 55}
+        )
 
 
 def test_methods_that_want_a_left_view_always_get_one(tmp_path):
     batch = samples(layouts.pairs(tmp_path), Needs(("other",), left_first=True), mirror="flip")
-    assert torch.equal(shift_rows(batch["other"], torch.tensor(-4.0))[..., 4:], batch["image"][..., 4:])
+    assert torch.equal(
+        shift_rows(batch["other"], torch.tensor(-4.0))[..., 4:], batch["image"][..., 4:]
+    )
 
 
 @pytest.mark.parametrize("colour", ["jitter", "gamma"])
 def test_recolouring_a_batch_is_recolouring_its_samples(colour, tmp_path):
     root, needs = layouts.pairs(tmp_path), Needs(VIDEO, pyramid=1)
-    found, expected = (samples(root, needs, on_device=late, colour=colour) for late in (True, False))
+    found, expected = (
+        samples(root, needs, on_device=late, colour=colour) for late in (True, False)
+    )
     torch.testing.assert_close(found, expected, rtol=0, atol=0.51 / 255)
     assert 3 < (found["image"] != found["image_aug"]).flatten(1).any(1).sum() < 13
 
 
-@pytest.mark.parametrize("crop", [{}, {"crop_height": 24, "crop_width": 64}], ids=["whole", "zoomed"])
+@pytest.mark.parametrize(
+    "crop", [{}, {"crop_height": 24, "crop_width": 64}], ids=["whole", "zoomed"]
+)
 def test_the_cache_changes_nothing(crop, tmp_path):
     root, needs = layouts.pairs(tmp_path / "data"), Needs(VIDEO, pyramid=2)
     plain = samples(root, needs, **crop)
     for _ in range(2):
-        torch.testing.assert_close(samples(root, needs, tmp_path / "cache", **crop), plain, rtol=0, atol=0)
+        torch.testing.assert_close(
+            samples(root, needs, tmp_path / "cache", **crop), plain, rtol=0, atol=0
+        )
     assert len(list(tmp_path.rglob("*.npy"))) == 6

@@ -30,14 +30,27 @@ def plain_colour_error(x, y):
 
     mx, my = mean(x), mean(y)
     spread = mean(x * x) - mx**2 + mean(y * y) - my**2 + 9e-4
-    ssim = (2 * mx * my + 1e-4) * (2 * (mean(x * y) - mx * my) + 9e-4) / (mx**2 + my**2 + 1e-4) / spread
+    ssim = (
+        (2 * mx * my + 1e-4)
+        * (2 * (mean(x * y) - mx * my) + 9e-4)
+        / (mx**2 + my**2 + 1e-4)
+        / spread
+    )
     return (0.85 * ((1 - ssim) / 2).clamp(0, 1) + 0.15 * (x - y).abs()).mean(1, keepdim=True)
 
 
 def plain_warp(source, intrinsics, motion, depth):
     height, width = depth.shape[-2:]
-    points = intrinsics.inverse() @ geometry.pixel_grid(height, width, depth).flatten(1) * depth.flatten(2)
-    u, v, z = (intrinsics @ (motion[..., :3] @ points + motion[..., 3:])).unflatten(2, (height, width)).unbind(1)
+    points = (
+        intrinsics.inverse()
+        @ geometry.pixel_grid(height, width, depth).flatten(1)
+        * depth.flatten(2)
+    )
+    u, v, z = (
+        (intrinsics @ (motion[..., :3] @ points + motion[..., 3:]))
+        .unflatten(2, (height, width))
+        .unbind(1)
+    )
     grid = torch.stack([u / (z + 1e-7) / (width - 1), v / (z + 1e-7) / (height - 1)], -1) * 2 - 1
     return F.grid_sample(source, grid, padding_mode="border", align_corners=True)
 
@@ -46,12 +59,17 @@ def plain_shift(values, shift, padding="border"):
     height, width = values.shape[-2:]
     x, y, _ = geometry.pixel_grid(height, width, values)
     grid = torch.stack([(x + shift) / (width - 1), y / (height - 1)], -1) * 2 - 1
-    return F.grid_sample(values, grid.expand(len(values), -1, -1, -1), padding_mode=padding, align_corners=True)
+    return F.grid_sample(
+        values, grid.expand(len(values), -1, -1, -1), padding_mode=padding, align_corners=True
+    )
 
 
 def assert_same_with_gradients(found, expected, inputs, **tolerance):
     weights = torch.rand_like(expected)
-    both = [(value, torch.autograd.grad(value, inputs, weights.to(value))) for value in (found, expected)]
+    both = [
+        (value, torch.autograd.grad(value, inputs, weights.to(value)))
+        for value in (found, expected)
+    ]
     torch.testing.assert_close(*both, **tolerance)
 
 
@@ -64,7 +82,11 @@ def test_colour_error(size):
 
 @pytest.mark.parametrize("invert", [False, True])
 def test_warping_by_depth_and_motion(invert):
-    source, depth, vector = rand(1, 3, 6, 9), (2 + rand(1, 1, 6, 9)).requires_grad_(), (rand(1, 6) / 9).requires_grad_()
+    source, depth, vector = (
+        rand(1, 3, 6, 9),
+        (2 + rand(1, 1, 6, 9)).requires_grad_(),
+        (rand(1, 6) / 9).requires_grad_(),
+    )
 
     def warp(depth, vector):
         return geometry.Warp(source, K, geometry.rigid_motion(vector, invert))(depth)
@@ -87,19 +109,32 @@ def test_rotation_vectors_and_their_inverse():
 @pytest.mark.parametrize("over_all_pixels", [False, True])
 def test_the_gradient_of_smoothness(over_all_pixels):
     image = rand(1, 3, 4, 5)
-    assert gradcheck(lambda values: edge_smoothness(values, image, over_all_pixels), rand(1, 1, 4, 5).requires_grad_())
+    assert gradcheck(
+        lambda values: edge_smoothness(values, image, over_all_pixels),
+        rand(1, 1, 4, 5).requires_grad_(),
+    )
 
 
 def test_shifting_rows_by_a_map():
     image, shift = rand(1, 3, 4, 9), (8 * rand(1, 1, 4, 9) - 4).requires_grad_()
-    assert_same_with_gradients(geometry.shift_rows(image, shift), plain_shift(image, shift[0, 0]), shift)
+    assert_same_with_gradients(
+        geometry.shift_rows(image, shift), plain_shift(image, shift[0, 0]), shift
+    )
 
 
 def test_view_synthesis():
-    image, logits, shifts = rand(1, 3, 4, 9), rand(1, 4, 4, 9).requires_grad_(), [-20.0, -1.25, 0.5, 3.0]
-    weights = torch.cat([plain_shift(logits[:, n : n + 1], s, "zeros") for n, s in enumerate(shifts)], 1).softmax(1)
+    image, logits, shifts = (
+        rand(1, 3, 4, 9),
+        rand(1, 4, 4, 9).requires_grad_(),
+        [-20.0, -1.25, 0.5, 3.0],
+    )
+    weights = torch.cat(
+        [plain_shift(logits[:, n : n + 1], s, "zeros") for n, s in enumerate(shifts)], 1
+    ).softmax(1)
     expected = sum(weights[:, n : n + 1] * plain_shift(image, s) for n, s in enumerate(shifts))
-    assert_same_with_gradients(geometry.synthesise(image, logits, torch.tensor([shifts]).double()), expected, logits)
+    assert_same_with_gradients(
+        geometry.synthesise(image, logits, torch.tensor([shifts]).double()), expected, logits
+    )
 
 
 def test_row_correlation():
@@ -115,7 +150,9 @@ def test_row_correlation():
 def test_the_convolution(padding, layout, size):
     layer = Conv3x3(4, 3, bias=padding == "reflect", padding=padding)
     values = torch.rand(2, 4, *size).contiguous(memory_format=layout).requires_grad_()
-    assert_same_with_gradients(layer(values), torch.nn.Conv2d.forward(layer, values), [values, *layer.parameters()])
+    assert_same_with_gradients(
+        layer(values), torch.nn.Conv2d.forward(layer, values), [values, *layer.parameters()]
+    )
 
 
 @pytest.mark.parametrize("size", [(10, 14), (9, 14)], ids=["doubled", "odd"])
@@ -124,7 +161,9 @@ def test_the_convolution(padding, layout, size):
 def test_the_convolution_of_an_enlarged_map(size, layout, skipped):
     layer = Conv3x3(32 + skipped, 4)
     values, skip = torch.rand(2, 32, 5, 7), torch.rand(2, skipped, *size)
-    values, skip = (maps.contiguous(memory_format=layout).requires_grad_() for maps in (values, skip))
+    values, skip = (
+        maps.contiguous(memory_format=layout).requires_grad_() for maps in (values, skip)
+    )
     expected = torch.nn.Conv2d.forward(layer, torch.cat([F.interpolate(values, size), skip], 1))
     leaves = [values, *layer.parameters(), *([skip] if skipped else [])]
     assert_same_with_gradients(layer(values, size, skip if skipped else None), expected, leaves)
@@ -146,7 +185,8 @@ def test_view_metrics():
 
 
 @pytest.mark.parametrize(
-    ("protocol", "abs_rel"), [("ddad", 1 / 3), ("vkitti2", 0), ("kitti_niantic_improved", (0.6 + 22 / 30) / 3)]
+    ("protocol", "abs_rel"),
+    [("ddad", 1 / 3), ("vkitti2", 0), ("kitti_niantic_improved", (0.6 + 22 / 30) / 3)],
 )
 def test_protocols_without_a_reference_case(protocol, abs_rel):
     truth, depth = torch.tensor([[0, 10, 200, 300, 150.0]]), torch.tensor([[5, 10, 200, 300, 50.0]])

@@ -37,7 +37,13 @@ def index(root, dataset="unc", splits=("val",), images="data/other/images/mscoco
     rows = [
         (name, np.float32(box), phrase)
         if dataset == "flickr"
-        else (name, "mask.pth", list(box) if dataset == "referit" else xywh(box), phrase, [("r1", ["none"])])
+        else (
+            name,
+            "mask.pth",
+            list(box) if dataset == "referit" else xywh(box),
+            phrase,
+            [("r1", ["none"])],
+        )
         for name, phrase, box in EXPECTED
     ]
     for split in splits:
@@ -50,12 +56,22 @@ def refs(root):
     pictures(root / "images/mscoco/images/train2014")
     (root / "refcocog").mkdir()
     instances = {
-        "images": [{"id": number, "file_name": name} for number, (name, _, _) in enumerate(OBJECTS)],
-        "annotations": [{"id": 10 + number, "bbox": xywh(box)} for number, (_, box, _) in enumerate(OBJECTS)],
+        "images": [
+            {"id": number, "file_name": name} for number, (name, _, _) in enumerate(OBJECTS)
+        ],
+        "annotations": [
+            {"id": 10 + number, "bbox": xywh(box)} for number, (_, box, _) in enumerate(OBJECTS)
+        ],
     }
     (root / "refcocog" / "instances.json").write_text(json.dumps(instances))
     rows = [
-        {"image_id": n, "ann_id": 10 + n, "split": "val", "file_name": "_", "sentences": [{"sent": p} for p in phrases]}
+        {
+            "image_id": n,
+            "ann_id": 10 + n,
+            "split": "val",
+            "file_name": "_",
+            "sentences": [{"sent": p} for p in phrases],
+        }
         for n, (_, _, phrases) in enumerate(OBJECTS)
     ]
     (root / "refcocog" / "refs(umd).p").write_bytes(pickle.dumps(rows, 0))
@@ -78,8 +94,18 @@ def hub_pixels(root):
     """The columns of lmms-lab/RefCOCO."""
     folder = pictures(root / "elsewhere")
     rows = [
-        {"question_id": "1", "question": "Describe the region.", "segmentation": [0.0], "iscrowd": 0}
-        | {"image": {"bytes": (folder / name).read_bytes()}, "answer": phrases, "bbox": xywh(box), "file_name": name}
+        {
+            "question_id": "1",
+            "question": "Describe the region.",
+            "segmentation": [0.0],
+            "iscrowd": 0,
+        }
+        | {
+            "image": {"bytes": (folder / name).read_bytes()},
+            "answer": phrases,
+            "bbox": xywh(box),
+            "file_name": name,
+        }
         for name, box, phrases in OBJECTS
     ]
     table = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
@@ -89,6 +115,9 @@ def hub_pixels(root):
 
 def table(root, header="x1,y1,x2,y2", cells=lambda box: ",".join(map(str, box))):
     pictures(root / "images")
-    lines = [f"image,phrase,{header}", *(f'{name},"{phrase}",{cells(box)}' for name, phrase, box in EXPECTED)]
+    lines = [
+        f"image,phrase,{header}",
+        *(f'{name},"{phrase}",{cells(box)}' for name, phrase, box in EXPECTED),
+    ]
     (root / "val.csv").write_text("\n".join(lines), encoding="utf-8")
     return root / "val.csv"

@@ -13,7 +13,14 @@ from recipes.vltvg.groups import PRETRAINED, idle_modules, parameter_groups
 from recipes.vltvg.model import Vltvg, VltvgConfig
 from recipes.vltvg.positions import RelativeAttention, sine
 
-SMALL = {"width": 16, "heads": 2, "feedforward": 32, "encoder_layers": 1, "decoder_stages": 2, "decoder_heads": 2}
+SMALL = {
+    "width": 16,
+    "heads": 2,
+    "feedforward": 32,
+    "encoder_layers": 1,
+    "decoder_stages": 2,
+    "decoder_heads": 2,
+}
 SMALL |= {"decoder_feedforward": 32, "image_size": 96, "dropout": 0.0}
 RATES = {"head": 4.0, "backbone": 3.0, "encoder": 2.0, "bert": 1.0}
 
@@ -55,7 +62,12 @@ def test_variants_train_every_weight_and_ignore_their_batch(changes):
     boxes = model(**batch)
     boxes.sum().backward()
     assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
-    alone = model(batch["images"][1:], batch["regions"][1:], batch["tokens"][1:, :3], batch["token_mask"][1:, :3])
+    alone = model(
+        batch["images"][1:],
+        batch["regions"][1:],
+        batch["tokens"][1:, :3],
+        batch["token_mask"][1:, :3],
+    )
     torch.testing.assert_close(alone[:, 0], boxes[:, 1])
 
 
@@ -65,8 +77,12 @@ def test_relative_attention_equals_the_plain_formula_on_any_grid():
     torch.nn.init.normal_(layer.key.bias)
     cells, places = x.flatten(1, 2), torch.cartesian_prod(torch.arange(3), torch.arange(5))
     offsets = sine(places[:, None] - places, 20, 8).flatten(-2) @ layer.key.weight.T
-    scores = (layer.query(cells)[0, :, None] * (layer.key(cells) + offsets)).unflatten(-1, (2, 8)).sum(-1) / 8**0.5
-    mixed = torch.einsum("qkh,khd->qhd", scores.softmax(1), layer.value(cells)[0].unflatten(-1, (2, 8)))
+    scores = (layer.query(cells)[0, :, None] * (layer.key(cells) + offsets)).unflatten(
+        -1, (2, 8)
+    ).sum(-1) / 8**0.5
+    mixed = torch.einsum(
+        "qkh,khd->qhd", scores.softmax(1), layer.value(cells)[0].unflatten(-1, (2, 8))
+    )
     torch.testing.assert_close(layer(x, x, cells)[0], layer.output(mixed.flatten(1)))
 
 
@@ -74,7 +90,9 @@ def test_relative_attention_equals_the_plain_formula_on_any_grid():
 def test_frozen_modules_get_no_backward_pass(frozen):
     model = tiny()
     model(**inputs(), frozen=frozen).sum().backward()
-    assert {name.partition(".")[0] for name, p in model.named_parameters() if p.grad is None} == set(frozen)
+    assert {
+        name.partition(".")[0] for name, p in model.named_parameters() if p.grad is None
+    } == set(frozen)
 
 
 def test_groups_for_modules_single_parameters_and_a_rate_of_zero():
@@ -86,7 +104,10 @@ def test_groups_for_modules_single_parameters_and_a_rate_of_zero():
         ("encoder", 2, False),
         ("bert", 1, True),
     ]
-    assert groups[1]["params"] == [model.verification.sigma] and idle_modules(groups) == {"backbone", "bert"}
+    assert groups[1]["params"] == [model.verification.sigma] and idle_modules(groups) == {
+        "backbone",
+        "bert",
+    }
     assert sum(len(g["params"]) for g in groups) == sum(p.requires_grad for p in model.parameters())
     with pytest.raises(UserError, match="--freeze ber: no such module"):
         parameter_groups(model, RATES, ["ber"])
@@ -95,9 +116,19 @@ def test_groups_for_modules_single_parameters_and_a_rate_of_zero():
 @pytest.fixture(scope="module")
 def detr():
     torch.manual_seed(0)
-    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
-    trunk = transformers.AutoConfig.for_model("timm_backbone", backbone="resnet18", out_indices=[1, 2, 3, 4])
-    config = transformers.DetrConfig(backbone_config=trunk, encoder_attention_heads=2, init_std=0.3, **sizes)
+    sizes = {
+        "d_model": 16,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "encoder_ffn_dim": 32,
+        "decoder_ffn_dim": 32,
+    }
+    trunk = transformers.AutoConfig.for_model(
+        "timm_backbone", backbone="resnet18", out_indices=[1, 2, 3, 4]
+    )
+    config = transformers.DetrConfig(
+        backbone_config=trunk, encoder_attention_heads=2, init_std=0.3, **sizes
+    )
     model = transformers.DetrForObjectDetection(config).eval()
     for parameter in model.model.backbone.parameters():
         torch.nn.init.kaiming_normal_(parameter)
@@ -120,14 +151,18 @@ def test_a_detr_from_transformers_gives_its_own_features(detr, tmp_path):
 @pytest.mark.parametrize(
     "config",
     [
-        SimpleNamespace(model_type="bert", hidden_size=8, num_hidden_layers=2, num_attention_heads=2),
+        SimpleNamespace(
+            model_type="bert", hidden_size=8, num_hidden_layers=2, num_attention_heads=2
+        ),
         SimpleNamespace(model_type="distilbert", dim=8, n_layers=2, n_heads=2),
     ],
     ids=lambda config: config.model_type,
 )
 @torch.no_grad()
 def test_any_bert_loads_and_its_export_needs_nothing_else(config, tmp_path):
-    bert = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**vars(config), vocab_size=40)).eval()
+    bert = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(**vars(config), vocab_size=40)
+    ).eval()
     bert.save_pretrained(tmp_path / "bert")
     options = Options(backbone="tiny", **SMALL)
     with pytest.raises(UserError, match=r"--text_encoder .*bert: it has no vocabulary"):
@@ -141,4 +176,6 @@ def test_any_bert_loads_and_its_export_needs_nothing_else(config, tmp_path):
     tokens = torch.tensor(text.tokenize(model.tokenizer, ["Red CUP"], 40))
     assert tokens[0].tolist() == tokenizer("red cup")["input_ids"]
     _, first, second = bert(tokens, output_hidden_states=True).hidden_states
-    torch.testing.assert_close(model.read(tokens, tokens >= 0), model.text_projection((first + second) / 2))
+    torch.testing.assert_close(
+        model.read(tokens, tokens >= 0), model.text_projection((first + second) / 2)
+    )

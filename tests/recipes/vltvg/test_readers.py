@@ -23,7 +23,10 @@ def assert_expected(queries):
 @pytest.mark.parametrize(
     ("dataset", "images"),
     [
-        *((name, "data/other/images/mscoco/images/train2014") for name in ("unc", "unc+", "gref", "gref_umd")),
+        *(
+            (name, "data/other/images/mscoco/images/train2014")
+            for name in ("unc", "unc+", "gref", "gref_umd")
+        ),
         ("referit", "data/referit/images"),
         ("flickr", "data/Flickr30k/flickr30k-images"),
     ],
@@ -71,7 +74,9 @@ def test_a_box_convention_is_never_guessed(tmp_path):
 
 def test_a_list_of_phrases_survives_a_csv_file(tmp_path):
     table = layouts.table(tmp_path)
-    table.write_text("image,captions,x,y,w,h\na.png,\"['cup', 'mug']\",1,1,9,9\na.png,[sic] cup [left],1,1,9,9")
+    table.write_text(
+        "image,captions,x,y,w,h\na.png,\"['cup', 'mug']\",1,1,9,9\na.png,[sic] cup [left],1,1,9,9"
+    )
     assert [query.phrase for query in load(table)] == ["cup", "mug", "[sic] cup [left]"]
 
 
@@ -127,10 +132,16 @@ def test_inputs_to_predict_on(tmp_path):
     table = layouts.table(tmp_path)
 
     def pairs(source, *phrases):
-        return [(q.name, q.phrase) for q in checked(read_inputs(str(source), phrases, Layout()), False)]
+        return [
+            (q.name, q.phrase) for q in checked(read_inputs(str(source), phrases, Layout()), False)
+        ]
 
     assert pairs(table) == [row[:2] for row in layouts.EXPECTED]
-    assert pairs(table, "cat") == pairs(tmp_path / "images", "cat") == [("a.png", "cat"), ("b é.png", "cat")]
+    assert (
+        pairs(table, "cat")
+        == pairs(tmp_path / "images", "cat")
+        == [("a.png", "cat"), ("b é.png", "cat")]
+    )
     with pytest.raises(UserError, match="say what to find with --phrase"):
         pairs(tmp_path / "images" / "a.png")
     with pytest.raises(UserError, match=r"a\.png: the phrase is empty"):

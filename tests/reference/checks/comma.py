@@ -10,7 +10,10 @@ from recipes.comma.model import NarrationConfig, NarrationModel
 def _network(config, weights):
     network = checkpoint.from_authors(weights, "the case")
     assert network.config.video_encoder == ("s3d" if config["space_to_depth"] else "s3d_plain")
-    assert (network.config.vocabulary_size, network.config.width) == (config["vocab_size"], config["embed_dim"])
+    assert (network.config.vocabulary_size, network.config.width) == (
+        config["vocab_size"],
+        config["embed_dim"],
+    )
     return network
 
 
@@ -25,7 +28,12 @@ def _training_pass(network, inputs, **clips):
     (share,) = share_out([(video, words)], [mask], network.head.score, lambda rows: rows)
     pooled = head.pooled_streams(*head.unpack(video), *head.unpack(words), mask)
     scores = network.head.score(video, words, mask)
-    return {"video_pooled": pooled[0], "text_pooled": pooled[1], "scores": scores, "loss": share.loss(video, words)}
+    return {
+        "video_pooled": pooled[0],
+        "text_pooled": pooled[1],
+        "scores": scores,
+        "loss": share.loss(video, words),
+    }
 
 
 def encoders(config, weights, inputs):
@@ -34,7 +42,12 @@ def encoders(config, weights, inputs):
     with torch.no_grad():  # which takes the CPU's own path
         torch.testing.assert_close(network.watch(_frames(inputs)), grid, atol=1e-4, rtol=1e-4)
     pooled = grid.mean((1, 2, 3))
-    return {"grid": grid[..., ::8], "pooled": pooled, "video_embedding": video[:, 0], "text_embedding": words}
+    return {
+        "grid": grid[..., ::8],
+        "pooled": pooled,
+        "video_embedding": video[:, 0],
+        "text_embedding": words,
+    }
 
 
 def comma_pairs(config, weights, inputs):
@@ -42,15 +55,24 @@ def comma_pairs(config, weights, inputs):
 
 
 def comma_head(config, weights, inputs):
-    network = NarrationModel(NarrationConfig(vocabulary_size=config["vocab_size"], width=config["embed_dim"]))
+    network = NarrationModel(
+        NarrationConfig(vocabulary_size=config["vocab_size"], width=config["embed_dim"])
+    )
     trunk = network.video_encoder.state_dict(prefix="video_encoder.")
     load_strictly(network, checkpoint.convert(weights) | trunk, "the case")
     outputs = _training_pass(network, inputs, grid=inputs["grid"])
     outputs["loss"].backward()
     ours = network.head
-    biases = ours.video.bias, ours.text.bias, ours.video_attention.input_bias, ours.text_attention.input_bias
+    biases = (
+        ours.video.bias,
+        ours.text.bias,
+        ours.video_attention.input_bias,
+        ours.text_attention.input_bias,
+    )
     names = "vis_proj", "lang_proj", "vis_attn_in_proj", "text_attn_in_proj"
-    return outputs | {f"grad_{name}_bias": bias.grad for name, bias in zip(names, biases, strict=True)}
+    return outputs | {
+        f"grad_{name}_bias": bias.grad for name, bias in zip(names, biases, strict=True)
+    }
 
 
 @torch.no_grad()
@@ -64,7 +86,9 @@ def mil_nce_loss(config, weights, inputs):
     video, words = (inputs[name].requires_grad_() for name in ("video", "text"))
     parts = 2 - len(video) % 2  # as micro-batches
     codes = list(zip(video[:, None].chunk(parts), words.chunk(parts), strict=True))
-    shares = share_out(codes, [torch.ones(len(words), 1)], head.DotProductHead.score, lambda rows: rows)
+    shares = share_out(
+        codes, [torch.ones(len(words), 1)], head.DotProductHead.score, lambda rows: rows
+    )
     loss = sum(share.loss(*pair) for share, pair in zip(shares, codes, strict=True))
     loss.backward()
     return {"loss": loss, "grad_video": video.grad, "grad_text": words.grad}
@@ -72,8 +96,13 @@ def mil_nce_loss(config, weights, inputs):
 
 def pointing_game(config, weights, inputs):
     size, boxes = (config["width"], config["height"]), inputs["boxes"].tolist()
-    points = pointing.points_at(inputs["heatmap"], config["frames_per_window"], inputs["frame_index"].tolist(), size)
-    return {"hits": metrics.hits(points, boxes), "accuracy": 100 * metrics.pointing_accuracy(points, boxes)}
+    points = pointing.points_at(
+        inputs["heatmap"], config["frames_per_window"], inputs["frame_index"].tolist(), size
+    )
+    return {
+        "hits": metrics.hits(points, boxes),
+        "accuracy": 100 * metrics.pointing_accuracy(points, boxes),
+    }
 
 
 def retrieval(config, weights, inputs):
@@ -83,16 +112,22 @@ def retrieval(config, weights, inputs):
 
 def tokenise(config, weights, inputs):
     found = text.tokenise(
-        text.Dictionary(config["dictionary"]), config["sentences"], config["max_words"], config["lowercase"]
+        text.Dictionary(config["dictionary"]),
+        config["sentences"],
+        config["max_words"],
+        config["lowercase"],
     )
     return dict(zip(("token_ids", "mask"), found, strict=True))
 
 
 def caption_sampling(config, weights, inputs):
     rows = [
-        captions.Caption(*times, "") for times in zip(inputs["start"].tolist(), inputs["end"].tolist(), strict=True)
+        captions.Caption(*times, "")
+        for times in zip(inputs["start"].tolist(), inputs["end"].tolist(), strict=True)
     ]
     return {
-        "candidates": [captions.candidates(rows, drawn, config["num_candidates"]) for drawn in range(len(rows))],
+        "candidates": [
+            captions.candidates(rows, drawn, config["num_candidates"]) for drawn in range(len(rows))
+        ],
         "span": [captions.span(row, config["min_time"]) for row in rows],
     }

@@ -11,7 +11,9 @@ from recipes.loca.scene import Scene
 
 
 def _network(config, weights):
-    settings = {name: value for name, value in config.items() if name not in ("backbone", "aux_weight")}
+    settings = {
+        name: value for name, value in config.items() if name not in ("backbone", "aux_weight")
+    }
     network = checkpoint.from_authors(weights, "the case", **settings, dropout=0.0)
     assert network.config.architecture == config["backbone"]
     return network
@@ -22,7 +24,9 @@ def _sample(pixels, size, **labels):
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "PNG")
     buffer.read_bytes = buffer.getvalue
-    scene = Scene("case", buffer, "case", **{name: value.double().numpy() for name, value in labels.items()})
+    scene = Scene(
+        "case", buffer, "case", **{name: value.double().numpy() for name, value in labels.items()}
+    )
     return CountingDataset([scene], model.LocaConfig(image_size=size), num_exemplars=3)[0]
 
 
@@ -31,21 +35,29 @@ def forward(config, weights, inputs):
     with torch.no_grad():
         maps = network(inputs["image"], inputs.get("boxes"), auxiliary=True)
         assert torch.equal(network(inputs["image"], inputs.get("boxes")), maps[:, :1])
-    return {"density": maps[:, :1]} | {f"aux_density_{i}": m[..., ::2, ::2] for i, m in enumerate(maps.split(1, 1)[1:])}
+    return {"density": maps[:, :1]} | {
+        f"aux_density_{i}": m[..., ::2, ::2] for i, m in enumerate(maps.split(1, 1)[1:])
+    }
 
 
 def loss(config, weights, inputs):
     maps = torch.cat([inputs[name] for name in ("density", "aux_density_0", "aux_density_1")], 1)
     errors, objects = squared_errors(maps, inputs["target"]), inputs["target"].sum()
-    halves = [counting_loss(half, objects, config["aux_weight"])["loss"] for half in errors.chunk(2)]
-    return counting_loss(errors, objects, config["aux_weight"]) | {"loss_per_process": torch.stack(halves)}
+    halves = [
+        counting_loss(half, objects, config["aux_weight"])["loss"] for half in errors.chunk(2)
+    ]
+    return counting_loss(errors, objects, config["aux_weight"]) | {
+        "loss_per_process": torch.stack(halves)
+    }
 
 
 def model_loss(config, weights, inputs):
     network = _network(config, weights).train()
     network.backbone.requires_grad_(False)
     maps = network(inputs["image"], inputs["boxes"], auxiliary=True)
-    terms = counting_loss(squared_errors(maps, inputs["target"]), inputs["target"].sum(), config["aux_weight"])
+    terms = counting_loss(
+        squared_errors(maps, inputs["target"]), inputs["target"].sum(), config["aux_weight"]
+    )
     terms["loss"].backward()
     gradients = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
     terms["grad_norm"] = torch.nn.utils.get_total_norm(gradients.values())
@@ -58,7 +70,11 @@ def model_loss(config, weights, inputs):
 
 def position_encoding(config, weights, inputs):
     size = config["height"], config["width"]
-    return {"encoding": model.position_encoding(config["channels"], *size, torch.device("cpu")).T.unflatten(1, size)}
+    return {
+        "encoding": model.position_encoding(
+            config["channels"], *size, torch.device("cpu")
+        ).T.unflatten(1, size)
+    }
 
 
 def density_map(config, weights, inputs):
@@ -67,12 +83,19 @@ def density_map(config, weights, inputs):
 
 
 def preprocess(config, weights, inputs):
-    return _sample(inputs["pixels"].byte().permute(1, 2, 0).numpy(), config["size"], boxes=inputs["boxes"])
+    return _sample(
+        inputs["pixels"].byte().permute(1, 2, 0).numpy(), config["size"], boxes=inputs["boxes"]
+    )
 
 
 def tiling(config, weights, inputs):
     flipped = [flip for row in config["flipped"] for flip in row]
     tiled = transforms.tile(
-        [inputs["image"]] * 4, inputs["density"], inputs["boxes"], flipped, config["tile_x"], config["tile_y"]
+        [inputs["image"]] * 4,
+        inputs["density"],
+        inputs["boxes"],
+        flipped,
+        config["tile_x"],
+        config["tile_y"],
     )
     return dict(zip(("image", "density", "boxes"), tiled, strict=True))

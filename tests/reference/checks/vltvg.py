@@ -7,7 +7,9 @@ from recipes.vltvg.metrics import box_accuracy
 
 
 def vltvg_forward(config, weights, inputs):
-    assert config["text_encoder"] == "bert-base-uncased"  # the sizes that transformers gives a BERT by default
+    assert (
+        config["text_encoder"] == "bert-base-uncased"
+    )  # the sizes that transformers gives a BERT by default
     same = ("width", "heads", "feedforward", "encoder_layers", "decoder_stages", "mask_padding")
     model = checkpoint.from_authors(
         weights,
@@ -22,7 +24,9 @@ def vltvg_forward(config, weights, inputs):
     seen, token_mask = {}, inputs["token_mask"].bool()
     for name in ("encoder", "text_projection", "verification", "decoder"):
         model.get_submodule(name).register_forward_hook(
-            lambda _, arguments, output, name=name: seen.update({name: output, f"{name}_input": arguments})
+            lambda _, arguments, output, name=name: seen.update(
+                {name: output, f"{name}_input": arguments}
+            )
         )
     with torch.no_grad():
         found = model(inputs["pixels"], inputs["picture"], inputs["token_ids"], token_mask)
@@ -40,15 +44,23 @@ def vltvg_forward(config, weights, inputs):
 
 def vltvg_loss(config, weights, inputs):
     predicted = inputs["boxes"].requires_grad_()
-    total = grounding_loss(predicted, inputs["target"], config["l1_weight"], config["giou_weight"])["loss"]
+    total = grounding_loss(predicted, inputs["target"], config["l1_weight"], config["giou_weight"])[
+        "loss"
+    ]
     total.backward()
     l1, giou = box_errors(predicted, inputs["target"])
     return {"l1": l1, "giou": giou, "total": total, "grad_boxes": predicted.grad}
 
 
 def vltvg_metrics(config, weights, inputs):
-    sizes, truths, canvas = inputs["image_size"].flip(1), inputs["target_xyxy"].double(), config["canvas"]
-    regions = torch.stack([transforms.centre(Image.new("RGB", size), canvas)[1] for size in sizes.tolist()])
+    sizes, truths, canvas = (
+        inputs["image_size"].flip(1),
+        inputs["target_xyxy"].double(),
+        config["canvas"],
+    )
+    regions = torch.stack(
+        [transforms.centre(Image.new("RGB", size), canvas)[1] for size in sizes.tolist()]
+    )
     found = boxes.to_picture(inputs["predicted"], sizes, regions, canvas)
     scores = box_accuracy(found, truths)
     return {
