@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: install demo test test-all lint bench
+.PHONY: install demo test test-all test-gpu lint bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -17,10 +17,17 @@ demo: install
 	$(BIN)/accelerate launch recipes/object_counting.py
 
 test: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not gpu"
 
 test-all: install
 	$(PYTEST)
+
+# The GPU targets install nothing: they use $(PYTHON), and packages on PYTHONPATH.
+test-gpu:
+	$(PYTHON) -m pytest --numprocesses logical --maxprocesses 14 --dist loadgroup -m "gpu and not slow"
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu
 
 lint: install
 	$(BIN)/ruff check .

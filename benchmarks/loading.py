@@ -9,25 +9,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import av
-import numpy as np
 import torch
-from PIL import Image
 
 from common.engine.loading import Collate, Request, Samples, load
 
+from .samples import photo, write_ntu_clip
+
 Loader = tuple[Samples, Collate | None]
-_NTU_FRAMES = 84  # about the mean length of a clip
-
-
-def photo(width: int, height: int, seed: int) -> Image.Image:
-    """Blotches with grain, which compress about as badly as a photograph."""
-    generator = np.random.default_rng(seed)
-    blotches = Image.fromarray(
-        generator.integers(20, 230, (height // 16, width // 16, 3), np.uint8)
-    )
-    smooth = np.asarray(blotches.resize((width, height), Image.Resampling.BICUBIC)).clip(0, 245)
-    return Image.fromarray(smooth + generator.integers(0, 10, smooth.shape, np.uint8))
 
 
 def _kitti(folder: Path, cached: bool, zoomed: bool) -> Loader:
@@ -74,26 +62,12 @@ def ntu(folder: Path, cached: bool) -> Loader:
     from recipes.actionmae.transforms import Augmentation
 
     paths = {"rgb": folder / "rgb.avi", "depth": folder / "depth", "ir": folder / "ir.avi"}
-    _write_avi(paths["rgb"], np.asarray(photo(1920, 1080, 0)))
-    _write_avi(paths["ir"], np.asarray(photo(512, 424, 1).convert("L").convert("RGB")))
-    paths["depth"].mkdir()
-    for number in range(_NTU_FRAMES):
-        depth = np.asarray(photo(512, 424, number))[..., 0].astype(np.uint16) * 16
-        Image.fromarray(depth).save(paths["depth"] / f"{number}.png", compress_level=1)
+    write_ntu_clip(paths)
     config = ActionMaeConfig(("wave", "sit"), ("rgb", "depth", "ir"), framing="ntu")
     decoder = data.Decoder(config, folder / "cache", keep_frames=cached)
     clip = Clip("clip", "clip", {modality: Stream(path) for modality, path in paths.items()})
     clips = decoder.checked([clip], config.modalities, skip_bad=False, labelled=False)
     return data.ClipDataset(clips, decoder, Augmentation()), data.collate
-
-
-def _write_avi(path: Path, scene: np.ndarray) -> None:
-    with av.open(str(path), "w") as container:
-        stream: Any = container.add_stream("mpeg4", 30)
-        stream.height, stream.width, stream.bit_rate = *scene.shape[:2], 2 * scene.size
-        for shift in range(_NTU_FRAMES):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(scene, shift, 1))))
-        container.mux(stream.encode())
 
 
 LOADERS: dict[str, Callable[[Path, bool], Loader]] = {

@@ -75,9 +75,10 @@ def parse_options(
         raise UserError("--mode predict needs --input")
     if options.mode in ("eval", "predict") and options.weights is None:
         best = Path(output_dir, "best").expanduser()
-        if not best.is_dir():
+        if best.is_dir():
+            options.weights = str(best)
+        elif not kind.HAS_DEFAULT_MODEL:
             raise UserError(f"--mode {options.mode} needs --weights")
-        options.weights = str(best)
     return options
 
 

@@ -131,6 +131,8 @@ class RunOptions:
             "allow_edits",
         }
     )
+    # Whether the recipe has a model of its own to evaluate and predict with, given no weights.
+    HAS_DEFAULT_MODEL: ClassVar[bool] = False
     # The migration of runs of format 1: the values that they behaved by, where they stored none.
     IN_FORMAT_1: ClassVar[Mapping[str, Any]] = {}
 

@@ -12,20 +12,12 @@ import pytest
 
 from tests.recipes.loca import layouts
 from tests.support import jobs
+from tests.support.inputs import evaluating, predicting, script_name
 from tests.support.launching import ROOT, complete, launch_jobs, two_processes
 from tests.support.outputs import assert_identical, read
 from tests.support.recipes import RECIPES
 
 RELEASE = "87e7932"
-# A file of the demo's data to predict on, and the flags that this needs.
-INPUTS = {
-    "object_counting": ("test_0.jpg", "--boxes", "4,4,15,15"),
-    "visual_grounding": ("*.jpg", "--phrase", "the red circle"),
-    "depth_estimation": ("left/*.png",),
-    "action_recognition": ("*_rgb.*",),
-    "narration_grounding": ("*.mp4", "--phrase", "the red circle"),
-    "image_classification": ("*.png",),
-}
 
 
 def case(recipe):
@@ -56,31 +48,6 @@ def release(tmp_path_factory):
 def run_released(release, *arguments):
     """Run Python with the release's own `common` and `recipes`."""
     complete("env", "-C", release, sys.executable, *arguments, env={"PYTHONPATH": str(release)})
-
-
-def script_name(recipe):
-    return recipe.module.rpartition(".")[2]
-
-
-def predicting(recipe, run):
-    pattern, *flags = INPUTS[script_name(recipe)]
-    source = max(run.glob(f"demo_data*/**/{pattern}"))
-    return "--mode", "predict", "--weights", run / "final", "--input", source, *flags
-
-
-def evaluating(recipe, run):
-    data = next(run.glob("demo_data*"))
-    return (
-        *recipe.flags,
-        "--mode",
-        "eval",
-        "--weights",
-        run / "final",
-        "--data",
-        data,
-        "--split",
-        "val",
-    )
 
 
 @pytest.fixture(scope="session")

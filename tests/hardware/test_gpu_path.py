@@ -1,4 +1,4 @@
-"""What a GPU would be asked to do, as far as that shows without one. The last test needs one."""
+"""What a GPU would be asked to do, as far as that shows without one."""
 
 import argparse
 from collections import Counter
@@ -12,7 +12,6 @@ from benchmarks.speed import WORKLOADS
 from common.engine import launch
 from common.run import Run
 from tests.support import jobs
-from tests.support.launching import complete, launcher, script_of
 from tests.support.outputs import read
 
 BARE = {"mixed_precision": None, "config_file": None, "cpu": False}
@@ -45,12 +44,11 @@ def test_bf16_is_the_default_unless_the_launch_chooses(
         assert launch.requested_precision() == expected
 
 
-def test_tf32_is_switched_for_products_and_convolutions():
-    code = (
-        "from common.engine.launch import tune_gpu; from torch.backends import cuda, cudnn\n"
-        "for tf32 in (True, False): tune_gpu(tf32); assert cuda.matmul.allow_tf32 == cudnn.allow_tf32 == tf32"
-    )
-    complete(*launcher(None), "-c", code)  # these flags belong to the process
+@pytest.mark.parametrize("tf32", [True, False])
+def test_tf32_is_switched_for_products_and_convolutions(tf32):
+    with mock.patch.multiple(torch.backends, cuda=mock.DEFAULT, cudnn=mock.DEFAULT) as flags:
+        launch.tune_gpu(tf32)
+    assert flags["cuda"].matmul.allow_tf32 is flags["cudnn"].allow_tf32 is tf32
 
 
 class Reads(TorchFunctionMode):
@@ -137,23 +135,3 @@ def test_prediction_works_in_bf16(name, pattern, flags, count, tmp_path):
     )
     rows = read(tmp_path, "predictions.jsonl")
     assert len(rows) == count and all(source.stem.removesuffix("_rgb") in str(row) for row in rows)
-
-
-@pytest.mark.gpu
-def test_plain_python_takes_the_gpu_path(tmp_path):
-    flags = (
-        "--config",
-        "smoke",
-        "--compile",
-        "--activation_checkpointing",
-        "--profile",
-        "--output_dir",
-        tmp_path,
-    )
-    assert "precision: bf16" in complete(
-        *launcher(None), script_of("recipes.object_counting"), *flags, gpu=True
-    )
-    assert any(
-        event.get("cat") == "kernel"
-        for event in read(tmp_path, "profile/trace_0.json")["traceEvents"]
-    )

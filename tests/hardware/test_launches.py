@@ -7,12 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
 from tests.support import jobs
 from tests.support.launching import (
-    DISTRIBUTED,
     ROOT,
     TWO_CPUS,
     Launch,
@@ -269,24 +267,3 @@ def test_the_slurm_script_saves_requeues_and_resumes(tmp_path):
     step = rows(tmp_path / "run")[-1]["step"]
     assert f"checkpoints/step_{step}" in complete(*command, "--max_steps", step + 2, env=job)
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
-
-
-@pytest.mark.gpu
-@each_recipe
-@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
-@pytest.mark.parametrize("config", ["single_gpu", *DISTRIBUTED])
-def test_on_gpus(recipe, config, precision, tmp_path):
-    processes = 1 if config == "single_gpu" else min(2, torch.cuda.device_count())
-    if config.startswith(recipe.refuses):
-        pytest.skip("this recipe refuses this backend")
-    start = launcher(config, "--num_processes", processes, "--mixed_precision", precision)
-    command = (*start, *smoke(recipe, tmp_path / "run"))
-    settings = {"gpu": True, "env": {"NVIDIA_TF32_OVERRIDE": "0"}}
-    assert torch.cuda.get_device_name() in complete(*command, "--max_steps", 4, **settings)
-    assert "resuming from" in complete(*command, **settings)
-    expected = rows(in_one_process(recipe.module, *recipe.flags, folder=tmp_path), "train")
-    losses = [[row["loss"] for row in log] for log in (rows(tmp_path / "run", "train"), expected)]
-    steps = 6 if precision != "fp16" else 1  # an overflow may skip early updates
-    assert losses[0][:steps] == pytest.approx(
-        losses[1][:steps], rel=1e-3 if precision == "no" else 0.05
-    )

@@ -15,7 +15,7 @@ from common.engine.backends import Backend
 from common.errors import UserError, script
 
 
-def run(module, *flags, output=None, precision=None, plain_sgd=False):
+def run(module, *flags, output=None, precision=None, plain_sgd=False, gpu=False):
     """Call a recipe's `main`, and return the output folder. Errors propagate."""
     argv = [
         module.rpartition(".")[2] + ".py",
@@ -23,7 +23,7 @@ def run(module, *flags, output=None, precision=None, plain_sgd=False):
         *(["--output_dir", str(output)] if output else []),
     ]
     environment = {"ACCELERATE_MIXED_PRECISION": precision} if precision else {}
-    if "LOCAL_RANK" not in os.environ:
+    if not gpu and "LOCAL_RANK" not in os.environ:
         environment["ACCELERATE_USE_CPU"] = "true"
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(sys, "argv", argv))

@@ -53,12 +53,10 @@ def free_port():
 class Launch(contextlib.AbstractContextManager):
     def __init__(self, *command, gpu=False, env=None):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        environment = (
-            os.environ
-            | {"PYTHONPATH": str(ROOT)}
-            | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
-            | (env or {})
-        )
+        packages = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": packages} | (env or {})
+        if not gpu:
+            environment["CUDA_VISIBLE_DEVICES"] = ""
         self.process = subprocess.Popen(
             list(map(str, command)),
             stdout=self._log,
