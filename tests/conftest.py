@@ -1,6 +1,6 @@
 import os
 
-# Before torch is imported. One thread keeps two test workers, and the processes they launch, out of each other's way.
+# Before torch is imported. One thread each keeps test workers and their launches apart.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 if os.uname().sysname == "Linux":
@@ -8,6 +8,12 @@ if os.uname().sysname == "Linux":
 
 import pytest
 import torch
+
+
+@pytest.fixture
+def cpu_routes(monkeypatch):
+    """Take the convolution routes of an AVX2 processor, whichever this is."""
+    monkeypatch.setattr("common.nn.cpu.convolution.WINS_HERE", True)
 
 
 def pytest_runtest_setup(item):

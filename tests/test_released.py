@@ -18,6 +18,8 @@ from tests.support.outputs import assert_identical, read
 from tests.support.recipes import RECIPES
 
 RELEASE = "87e7932"
+# The release takes them on every CPU, and its bits are compared.
+pytestmark = pytest.mark.usefixtures("cpu_routes")
 
 
 def case(recipe):

@@ -1,34 +1,16 @@
-"""Dropout that is cheap on a CPU, where PyTorch's generator takes longer than the layer that it thins."""
+"""`nn.Dropout`, with cheaper masks on a CPU."""
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-_LEVELS = 1 << 16  # a draw has 16 bits
+from .cpu import masks
 
 
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and 0 < self.p < 1 and input.is_cpu) or torch.compiler.is_compiling():
-            return super().forward(input)
-        least, gain = threshold(self.p)
-        kept = draws(np.random.SFC64(next_seed()), input.numel()).view(input.shape) >= least
-        return (input * kept).mul_(gain)
-
-
-def next_seed() -> int:
-    """Draw from PyTorch's generator, so that its seed and its saved state govern these masks too."""
-    return int(torch.randint(1 << 62, ()))
-
-
-def draws(bits: np.random.BitGenerator, count: int) -> Tensor:
-    """Return `count` uniform int16 values."""
-    return torch.from_numpy(bits.random_raw(-(-count // 4)).view(np.int16)[:count])
-
-
-def threshold(probability: float) -> tuple[int, float]:
-    """Return the least draw that keeps a value, and the factor on the kept values that preserves their mean."""
-    dropped = min(round(probability * _LEVELS), _LEVELS - 1)
-    return dropped - _LEVELS // 2, _LEVELS / (_LEVELS - dropped)
+        drops = self.training and 0 < self.p < 1
+        if drops and input.is_cpu and not torch.compiler.is_compiling():
+            return masks.dropout(input, self.p)
+        return super().forward(input)

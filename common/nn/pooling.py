@@ -12,7 +12,10 @@ from .convolution import is_plain
 
 
 def pool_stem(maps: Tensor) -> Tensor:
-    """[N, C, H, W] -> [N, C, H / 2, W / 2]. Training keeps only where the maxima were: a sixth of what PyTorch does."""
+    """[N, C, H, W] -> [N, C, H / 2, W / 2].
+
+    Training keeps only where the maxima were: a sixth of the memory that PyTorch keeps.
+    """
     if not maps.requires_grad or is_plain():
         return F.max_pool2d(maps, 3, 2, 1)
     pooled: Tensor = _Pool.apply(maps)

@@ -1,4 +1,4 @@
-"""Activation checkpointing that changes no result: a block runs again in the backward pass, and keeps less."""
+"""Activation checkpointing: a block runs again in the backward pass. No result changes."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def recompute_blocks(model: nn.Module) -> int:
     """
     count = 0
     for child in model.children():
-        if not (isinstance(model, _LISTS) and any(True for _ in child.children())) or isinstance(
-            child, _LISTS
-        ):
+        has_layers = any(True for _ in child.children())
+        is_block = isinstance(model, _LISTS) and has_layers and not isinstance(child, _LISTS)
+        if not is_block:
             count += recompute_blocks(child)
         elif any(parameter.requires_grad for parameter in child.parameters()):
             child.forward = partial(recomputed, child, child.forward)
@@ -32,7 +32,7 @@ def recompute_blocks(model: nn.Module) -> int:
 
 
 def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Return `forward(...)`. Its second run has the same dropout masks, and spares `module`'s batch-norm statistics."""
+    """Return `forward(...)`. Its second run keeps the dropout masks and `module`'s statistics."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():  # a compiled graph updates statistics once by itself
@@ -54,7 +54,7 @@ def norm_layers(module: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
 
 @contextmanager
 def scratch_statistics(module: nn.Module) -> Iterator[None]:
-    """Let a repeated forward pass update copies of the batch-norm statistics, so that no batch counts twice."""
+    """Let a repeated pass update copies of the batch-norm statistics: no batch counts twice."""
     kept = [(layer, *entry) for layer in norm_layers(module) for entry in layer.named_buffers()]
     for layer, name, buffer in kept:
         setattr(layer, name, buffer.clone())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 def synchronise_batchnorm(model: nn.Module, device: torch.device) -> int:
-    """Replace the model's batch-norm layers in place, keeping their tensors, and return how many there are."""
+    """Replace the model's batch-norm layers, keeping their tensors, and return how many."""
     count = 0
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
@@ -30,34 +30,31 @@ class CpuSyncBatchNorm(nn.BatchNorm2d):
         """[N, C, ...] -> the same shape."""
         if not self.training or not torch.distributed.is_initialized():
             return super().forward(input)
-        values, axes, shape = (
-            input.float(),
-            [0, *range(2, input.ndim)],
-            [1, -1] + [1] * (input.ndim - 2),
-        )
-        sums = _Sum.apply(
-            torch.cat([values.sum(axes), values.new_full((1,), values[:, 0].numel())])
-        )
+        values = input.float()
+        axes = [0, *range(2, input.ndim)]
+        shape = [1, -1] + [1] * (input.ndim - 2)
+
+        own_count = values.new_full((1,), values[:, 0].numel())
+        sums = _Sum.apply(torch.cat([values.sum(axes), own_count]))
         count = sums[-1].detach()
         mean = sums[:-1] / count
         centred = values - mean.view(shape)
         variance = _Sum.apply(centred.square().sum(axes)) / count
-        if (
-            self.running_mean is not None
-            and self.running_var is not None
-            and self.num_batches_tracked is not None
-        ):
-            with torch.no_grad():
-                self.num_batches_tracked += 1
-                momentum = (
-                    1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-                )
-                self.running_mean.lerp_(mean, momentum)
-                self.running_var.lerp_(variance * count / (count - 1), momentum)
+        if self.track_running_stats:
+            _track(self, mean, variance * count / (count - 1))
+
         output: Tensor = centred * torch.rsqrt(variance + self.eps).view(shape)
         if self.affine:
             output = output * self.weight.view(shape) + self.bias.view(shape)
         return output.to(input.dtype)
+
+
+@torch.no_grad()
+def _track(layer: Any, mean: Tensor, variance: Tensor) -> None:
+    layer.num_batches_tracked += 1
+    momentum = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
+    layer.running_mean.lerp_(mean, momentum)
+    layer.running_var.lerp_(variance, momentum)
 
 
 class _Sum(torch.autograd.Function):

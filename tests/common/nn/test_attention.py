@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from common.nn import attention
-from common.nn.attention import Attention, BlockedAttention, split_stacked_projections
+from common.nn.attention import Attention, split_stacked_projections
+from common.nn.cpu import attention
+from common.nn.cpu.attention import BlockedAttention
 
 
 def test_equals_torch_with_a_key_mask():

@@ -1,11 +1,14 @@
+import importlib
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from common.nn import convolution, winograd
 from common.nn.convolution import Conv, plainly
+from common.nn.cpu import convolution, winograd
+
+pytestmark = pytest.mark.usefixtures("cpu_routes")
 
 
 @pytest.mark.parametrize(
@@ -29,9 +32,8 @@ def test_every_route_is_the_plain_convolution(
     shape, outputs, settings, winograd_calls, monkeypatch
 ):
     torch.manual_seed(0)
-    monkeypatch.setattr(
-        winograd, "_TILES", 30
-    )  # several images to a part, and several parts to an image
+    # Several images to a part, and several parts to an image.
+    monkeypatch.setattr(winograd, "_TILES", 30)
     monkeypatch.setattr(convolution, "_PATCH_ELEMENTS", 1)
     spy = mock.Mock(wraps=winograd, parts=winograd.parts)
     monkeypatch.setattr(convolution, "winograd", spy)
@@ -60,3 +62,13 @@ def test_plainly_takes_no_shortcut():
     with plainly():
         assert torch.equal(layer(maps), nn.Conv2d.forward(layer, maps))
     assert not torch.equal(layer(maps), nn.Conv2d.forward(layer, maps))
+
+
+@pytest.mark.parametrize(
+    ("capability", "routed"), [("AVX2", True), ("AVX512", False), ("DEFAULT", False)]
+)
+def test_the_routes_are_taken_only_on_the_kind_of_cpu_where_they_win(capability, routed):
+    with mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: capability):
+        importlib.reload(convolution)
+    layer, maps = Conv(128, 128, 3, padding=1), torch.randn(1, 16, 16, 128).permute(0, 3, 1, 2)
+    assert torch.equal(layer(maps), nn.Conv2d.forward(layer, maps)) != routed

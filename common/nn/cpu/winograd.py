@@ -1,6 +1,7 @@
-"""3x3 convolutions with a quarter of the multiplications, for the CPU. On a GPU, cuDNN picks its own algorithm.
+"""3x3 convolutions with a quarter of the multiplications.
 
-This is Winograd's F(4x4, 3x3): tiles and kernels are evaluated at 6x6 points, multiplied there, and interpolated.
+This is Winograd's F(4x4, 3x3): tiles and kernels are evaluated at 6x6 points, multiplied there,
+and interpolated.
 """
 
 from __future__ import annotations
@@ -12,13 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_POINTS = (
-    0,
-    2 / 3,
-    -2 / 3,
-    3 / 2,
-    -3 / 2,
-)  # and infinity. Points near 1 keep the rounding error small
+# With infinity these are six. Points near 1 keep the rounding error small.
+_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _TILES = 256  # worked on at a time, so that they stay in the cache
 
 
@@ -33,20 +29,22 @@ _INPUT, _KERNEL, _OUTPUT = (
 
 
 def convolve(maps: Tensor, weight: Tensor, padding: int, transposed: bool = False) -> Tensor:
-    """`F.conv2d` of [N, C, H, W] and [O, C, 3, 3], channels last; or that convolution's transpose."""
-    kernels = ((_KERNEL.flip(1) if transposed else _KERNEL) @ weight.reshape(-1, 9).T).view(
-        36, *weight.shape[:2]
-    )
-    kernels, padding = (kernels, 2 - padding) if transposed else (kernels.mT, padding)
+    """`F.conv2d` of channels-last [N, C, H, W] and [O, C, 3, 3], or its transpose."""
+    transform = _KERNEL.flip(1) if transposed else _KERNEL
+    kernels = (transform @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
+    if transposed:
+        padding = 2 - padding
+    else:
+        kernels = kernels.mT
+
     height, width = (side + 2 * padding - 2 for side in maps.shape[2:])
     result = maps.new_empty(len(maps), -(-height // 4), 4, -(-width // 4), 4, kernels.shape[2])
     for part, tiles in _tiles(_INPUT, maps, 6, padding):
         target = result[part].transpose(2, 3)
         target.copy_(_transformed(_OUTPUT, (tiles @ kernels).transpose(0, 1)).view(target.shape))
     result = result.flatten(3, 4).flatten(1, 2)[:, :height, :width].permute(0, 3, 1, 2)
-    return result.contiguous(
-        memory_format=torch.channels_last
-    ).detach()  # autograd must not take it for a view
+    result = result.contiguous(memory_format=torch.channels_last)
+    return result.detach()  # autograd must not take it for a view
 
 
 def weight_gradient(maps: Tensor, gradient: Tensor, padding: int) -> Tensor:
@@ -59,8 +57,10 @@ def weight_gradient(maps: Tensor, gradient: Tensor, padding: int) -> Tensor:
 
 
 def parts(count: int, rows: int, columns: int, most: int) -> Iterator[tuple[slice, slice]]:
-    """Cut `count` grids into parts of about `most` cells: runs of whole grids, or bands of one grid's rows."""
-    grids, band = max(1, most // (rows * columns)), -(-rows // -(-rows * columns // most))
+    """Cut `count` grids into parts of about `most` cells: runs of grids, or bands of rows."""
+    grids = max(1, most // (rows * columns))
+    bands = -(-rows * columns // most)
+    band = -(-rows // bands)
     for first in range(0, count, grids):
         for row in range(0, rows, band):
             yield slice(first, first + grids), slice(row, row + band)
@@ -80,15 +80,12 @@ def _tiles(
         pixels = maps[images, :, max(top, 0) : bottom].permute(0, 2, 3, 1)
         margins = padding, right, max(-top, 0), max(bottom - height, 0)
         pixels = F.pad(pixels, (0, 0, *margins)) if any(margins) else pixels
-        tiles = (
-            pixels.unfold(1, side, 4)
-            .unfold(2, side, 4)
-            .movedim(3, -1)
-            .reshape(-1, side * side, channels)
-        )
+        windows = pixels.unfold(1, side, 4).unfold(2, side, 4)
+        tiles = windows.movedim(3, -1).reshape(-1, side * side, channels)
         yield (images, band), _transformed(transform, tiles).transpose(0, 1)
 
 
 def _transformed(transform: Tensor, tiles: Tensor) -> Tensor:
-    """[tiles, points, C] -> the same at other points. A product for each tile is twice as fast as one for all."""
+    """[tiles, points, C] -> the same at other points."""
+    # A product for each tile is twice as fast as one for all.
     return torch.bmm(transform.expand(len(tiles), -1, -1), tiles)
