@@ -19,63 +19,80 @@ Columns = dict[str, list[Any]]
 
 
 def read_delimited(path: Path, column: str) -> Iterator[tuple[str, dict[str, str | None]]]:
-    """Yield the place and cells of each row of a file whose header has `column`, under tidy names."""
+    """Yield each row's place and its cells by tidy names, from a file whose header has `column`."""
     columns, lines = read_columns(path, [column])
     for line, *cells in zip(lines, *columns.values(), strict=True):
         yield f"{path}, line {line}", dict(zip(columns, cells, strict=True))
 
 
-def read_columns(path: Path, known: Sequence[str]) -> tuple[Columns, list[int]]:
-    """Return the text under each tidy column name, with None for an empty cell, and each row's line.
+def read_columns(path: Path, known: Sequence[str], advice: str = "") -> tuple[Columns, list[int]]:
+    """Return the text under each tidy column name, with None for empty cells, and each row's line.
 
     The header is the first row with one of the `known` names, which also tells the delimiter.
+    `advice` ends the message if there is none.
     """
     text = files.read_text(path)
-    csv.field_size_limit(1 << 28)  # one cell may list every point of a picture
+    csv.field_size_limit(1 << 28)  # one cell may list every point of an image
     for delimiter in sorted(",;\t|", key=lambda mark: -_header_width(text, mark, known)):
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         header = next((row for row in reader if _is_header(row, known)), None)
-        if header is None:
-            continue
-        named = [index for index, name in enumerate(header) if name.strip()]
-        columns: Columns = {
-            name: [] for name in tidy_names([header[index] for index in named], str(path))
-        }
-        lines = []
-        for row in reader:
-            cells = [cell.strip() or None for cell in row] + [None] * (len(header) - len(row))
-            if any(cells[len(header) :]):
-                raise UserError(
-                    f"{path}, line {reader.line_num}: more cells than the header's {len(header)}"
-                )
-            if any(cells):
-                for index, column in zip(named, columns.values(), strict=True):
-                    column.append(cells[index])
-                lines.append(reader.line_num)
-        if not lines:
-            raise UserError(f"{path}: no rows below the header")
-        _settle_commas(columns, lines, path)
-        return columns, lines
+        if header is not None:
+            return _read_below(header, reader, text.split("\n"), path)
+
     wanted = f"{'an' if known[0][0] in 'aeiou' else 'a'} `{known[0]}` column"
-    raise UserError(
-        f"{path}: no header row with {wanted}"
-        + (f", or any of {', '.join(known[1:])}" if known[1:] else "")
-    )
+    if known[1:]:
+        wanted += f", or any of {', '.join(known[1:])}"
+    raise UserError(f"{path}: no header row with {wanted}" + (f"; {advice}" if advice else ""))
+
+
+def _read_below(
+    header: list[str], reader: Any, text: list[str], path: Path
+) -> tuple[Columns, list[int]]:
+    named = [index for index, name in enumerate(header) if name.strip()]
+    names = tidy_names([header[index] for index in named], str(path))
+    columns: Columns = {name: [] for name in names}
+    lines = []
+
+    done = reader.line_num
+    for row in reader:
+        if any("\n" in cell for cell in row):
+            where = f"{path}, line {done + 1}"
+            _require_closed_quotes(text[done : reader.line_num], reader.dialect, where)
+        done = reader.line_num
+
+        cells = [cell.strip() or None for cell in row] + [None] * (len(header) - len(row))
+        if any(cells[len(header) :]):
+            raise UserError(f"{path}, line {done}: more cells than the header's {len(header)}")
+        if any(cells):
+            for index, column in zip(named, columns.values(), strict=True):
+                column.append(cells[index])
+            lines.append(done)
+
+    if not lines:
+        raise UserError(f"{path}: no rows below the header")
+    _settle_commas(columns, lines, path)
+    return columns, lines
+
+
+def _require_closed_quotes(row_lines: list[str], dialect: Any, where: str) -> None:
+    """A cell may span lines, but a stray quotation mark must not swallow the rows below it."""
+    try:
+        list(csv.reader(row_lines, dialect, strict=True))
+    except csv.Error:
+        raise UserError(f"{where}: a quotation mark opens a cell and does not close it") from None
 
 
 def to_number(value: Any, where: str) -> float:
-    """Return a cell as a number. A decimal comma is fine, except where it could as well mark thousands."""
+    """Return a cell as a number. A decimal comma is fine, unless it could mark thousands."""
     text = str(value).strip()
     if "," in text and _LIKE_THOUSANDS.fullmatch(text):
-        raise UserError(
-            f"{where}: `{text}` is ambiguous; write {text.replace(',', '.')} or {text.replace(',', '')}"
-        )
+        ways = f"{text.replace(',', '.')} or {text.replace(',', '')}"
+        raise UserError(f"{where}: `{text}` is ambiguous; write {ways}")
     try:
         return float(text.replace(",", "."))
     except ValueError:
-        raise UserError(
-            f"{where}: expected a number, found {'nothing' if value is None else f'`{text}`'}"
-        ) from None
+        found = "nothing" if value is None else f"`{text}`"
+        raise UserError(f"{where}: expected a number, found {found}") from None
 
 
 def tidy_name(name: str) -> str:
@@ -90,27 +107,26 @@ def tidy_names(names: Sequence[str], source: str) -> list[str]:
 
 
 def _settle_commas(columns: Columns, lines: list[int], path: Path) -> None:
-    """Where other numbers show that the file has decimal commas, 1,250 is a decimal too, and 1.250 is in doubt."""
-    numeric = [
-        c
-        for c in columns.values()
-        if all(cell is None or cell.strip("-0123456789.,") == "" for cell in c)
-    ]
-    if not any(
-        cell and "," in cell and _DECIMAL_COMMA.fullmatch(cell)
-        for column in numeric
-        for cell in column
-    ):
+    """In a file that has decimal commas, 1,250 is a decimal too, and 1.250 is in doubt."""
+    numeric = [column for column in columns.values() if all(map(_is_numeric, column))]
+    cells = (cell for column in numeric for cell in column if cell and "," in cell)
+    if not any(map(_DECIMAL_COMMA.fullmatch, cells)):
         return
+
     for column in numeric:
         for index, cell in enumerate(column):
-            if cell and _LIKE_THOUSANDS.fullmatch(cell):
-                if "." in cell:
-                    ways = f"{cell.replace('.', ',')} or {cell.replace('.', '')}"
-                    raise UserError(
-                        f"{path}, line {lines[index]}: `{cell}` is ambiguous beside decimal commas; write {ways}"
-                    )
-                column[index] = cell.replace(",", ".")
+            if not (cell and _LIKE_THOUSANDS.fullmatch(cell)):
+                continue
+            if "." in cell:
+                raise UserError(
+                    f"{path}, line {lines[index]}: `{cell}` is ambiguous beside decimal commas; "
+                    f"write {cell.replace('.', ',')} or {cell.replace('.', '')}"
+                )
+            column[index] = cell.replace(",", ".")
+
+
+def _is_numeric(cell: str | None) -> bool:
+    return cell is None or not cell.strip("-0123456789.,")
 
 
 def _header_width(text: str, delimiter: str, known: Sequence[str]) -> int:

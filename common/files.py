@@ -99,26 +99,38 @@ def visible(folder: Path) -> list[Path]:
 
 def walk(folder: Path) -> Iterator[Path]:
     """Yield every visible file below a folder, in order. A folder that links also lead to is entered once."""
-    root, entered = folder.resolve(), set()
+    is_repeat = repeat_finder(folder)
 
     def below(parent: Path) -> Iterator[Path]:
         for entry in _entries(parent):
             path = parent / entry.name
-            if not (
-                path.is_dir() if entry.is_symlink() else entry.is_dir()
-            ):  # only a link costs a call to the disk
+            # Only a link costs a call to the disk.
+            is_folder = path.is_dir() if entry.is_symlink() else entry.is_dir()
+            if not is_folder:
                 yield path
-                continue
-            real = path.resolve()
-            inside = real.relative_to(root).parts if real.is_relative_to(root) else None
-            has_own_name = (
-                entry.is_symlink() and inside and not any(part.startswith(".") for part in inside)
-            )
-            if real not in entered and not has_own_name:
-                entered.add(real)
+            elif not is_repeat(path):
                 yield from below(path)
 
     return below(folder)
+
+
+def repeat_finder(root: Path) -> Callable[[Path], bool]:
+    """Return a test of whether a walk from `root` meets a folder under another name as well."""
+    real_root = root.resolve()
+    entered = set()
+
+    def is_repeat(folder: Path) -> bool:
+        real = folder.resolve()
+        if folder.is_symlink() and real != real_root and real.is_relative_to(real_root):
+            is_hidden = any(part.startswith(".") for part in real.relative_to(real_root).parts)
+            if not is_hidden:  # the walk reaches it under its own name
+                return True
+
+        repeated = real in entered
+        entered.add(real)
+        return repeated
+
+    return is_repeat
 
 
 def name_in(folder: Path, path: Path) -> str:

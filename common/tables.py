@@ -1,8 +1,9 @@
-"""The one reader of tables of samples, local or on the Hub. It goes through `datasets`, and tidies column names."""
+"""The one reader of tables of samples, local or on the Hub."""
 
 from __future__ import annotations
 
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -19,17 +20,12 @@ from .samples import refuse
 from .split_names import split_column, split_named, splits_of_cells, splits_of_paths
 from .weights import looks_like_hub_id
 
+log = logging.getLogger(__name__)
+
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".parquet"})
-_LABELS = (
-    "label",
-    "class",
-    "category",
-    "action",
-    "phrase",
-    "text",
-    "caption",
-    "sentence",
-)  # may say train
+_TABLE_STEMS = ("metadata", "labels")  # with the splits' names, those that describe their folder
+# Columns whose cells may say "train" without naming a split.
+_LABELS = ("label", "class", "category", "action", "phrase", "text", "caption", "sentence")
 
 _their_names: dict[str, str] = {}  # a column's name in the recipe -> its name in the user's table
 _unsplit: list[bool] = []
@@ -53,7 +49,7 @@ def mapping_columns(pairs: Sequence[str]) -> Iterator[None]:
 
 @contextmanager
 def without_splits() -> Iterator[None]:
-    """Read no splits meanwhile: inputs to predict on have none, whatever their folders and columns are named."""
+    """Read no splits meanwhile: inputs to predict on have none, whatever their names."""
     _unsplit.append(True)
     try:
         yield
@@ -66,6 +62,26 @@ def is_table(source: str) -> bool:
     if path.is_dir():
         return (path / "dataset_dict.json").is_file() or (path / "dataset_info.json").is_file()
     return path.suffix.lower() in TABLE_SUFFIXES if path.exists() else looks_like_hub_id(source)
+
+
+def tables_in(folder: Path) -> list[Path]:
+    """Return the tables that describe a folder's samples: `metadata.csv`, `train.csv` and the like.
+
+    They may be in the folder itself, or else in its split folders.
+    """
+    if not folder.is_dir() or is_table(str(folder)):
+        return []
+
+    entries = files.visible(folder)
+    split_folders = [path for path in entries if split_named(path.name) and path.is_dir()]
+    for paths in (entries, [path for below in split_folders for path in files.visible(below)]):
+        tables = [path for path in paths if path.suffix.lower() in TABLE_SUFFIXES - {".json"}]
+        named = [t for t in tables if t.stem.lower() in _TABLE_STEMS or split_named(t.stem)]
+        for table in sorted(set(tables) - set(named)):
+            log.warning(f"{table} is not read; to use it, give it as --data")
+        if named:
+            return named
+    return []
 
 
 @dataclass(frozen=True)
@@ -101,46 +117,53 @@ def read_table(
     image_aliases: Sequence[str] = (),
     more_splits: Sequence[str] = (),
     image_column: str = "image",
+    file_columns: Sequence[str] = (),
 ) -> Iterator[Row]:
-    """Yield the rows of a table that has an `image` column: of paths from the table's folder, or of pictures.
+    """Yield the rows of a table whose `image` column holds images, or paths from its folder.
 
-    Without that column, the first of `image_aliases` stands in for it. `more_splits` are a benchmark's own names.
-    `image_column` is for tables of other files, such as videos. A plain folder is the table of its pictures, with the
-    names of their folders as `label`.
+    Without that column, the first of `image_aliases` stands in for it. `more_splits` are a
+    benchmark's own names. `image_column` is for tables of other files, such as videos. The cells
+    of `file_columns` become files too. A plain folder is the table of its images, with the names
+    of their folders as `label`.
     """
-    path, known = Path(source).expanduser(), [image_column, *image_aliases]
-    folder = path if path.is_dir() else path.parent
+    path = Path(source).expanduser()
     if path.is_dir() and not is_table(source):
         yield from _folder_rows(path)
         return
-    for where, split, values, table, part, index in _records(source, known, more_splits):
-        column = next(name for name in known if name in values)
-        cell = values.pop(column)
-        values = {
-            name: _plain(value) if isinstance(value, str) else value
-            for name, value in values.items()
-        }
-        if isinstance(cell, dict) and (cell.get("bytes") or cell.get("path")):
-            yield Row(
-                where,
-                split,
-                values,
-                _StoredImage(table, column, index, where),
-                f"{part or 'row'}_{index + 1}",
-            )
-        elif cell and isinstance(cell, str):
-            name = cell.strip().replace("\\", "/")
-            yield Row(where, split, values, files.spelled(folder / name), name)
-        else:
-            refuse(UserError(f"{where}: `{column}` must name a file"))
+
+    folder = path if path.is_dir() else path.parent
+    known = [image_column, *image_aliases]
+    for record in _records(source, known, more_splits):
+        column = next(name for name in known if name in record.values)
+        image, name = _file_in(record, column, folder)
+        if image is None:
+            refuse(UserError(f"{record.where}: `{column}` must name a file"))
+            continue
+
+        values = {key: _plain(cell) for key, cell in record.values.items() if key != column}
+        values |= {key: _file_in(record, key, folder)[0] for key in file_columns}
+        yield Row(record.where, record.split, values, image, name)
+
+
+def _file_in(record: _Record, column: str, folder: Path) -> tuple[ImageSource | None, str]:
+    """Return the file that a cell names or holds, if any, and a name for it."""
+    cell = record.values.get(column)
+    if isinstance(cell, dict) and (cell.get("bytes") or cell.get("path")):
+        stored = _StoredImage(record.table, column, record.number, record.where)
+        return stored, f"{record.part or 'row'}_{record.number + 1}"
+    if cell and isinstance(cell, str):
+        name = cell.strip().replace("\\", "/")
+        return files.spelled(folder / name), name
+    return None, ""
 
 
 def read_records(
     source: str, known_columns: Sequence[str]
 ) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
-    """Yield the place, split and cells of each row of a table that has any of `known_columns`. Any cell may be empty.
+    """Yield the place, split and cells of each row of a table that has any of `known_columns`.
 
-    Class labels come as their names, and stored pictures and videos undecoded, as their `bytes` and `path`.
+    Any cell may be empty. Class labels come as their names, and stored images and videos
+    undecoded, as their `bytes` and `path`.
     """
     return (record[:3] for record in _records(source, known_columns, ()))
 
@@ -159,47 +182,46 @@ def _records(source: str, known: Sequence[str], more_splits: Sequence[str]) -> I
 
     splits = f"{', '.join(['train', 'val', *more_splits])} or test"
     parts = _open(source, [*known, *_their_names.values()])
-    if not _unsplit and (
-        unknown := [part for part in parts if part and not split_named(part, more_splits)]
-    ):
-        raise UserError(f"{source}: split `{unknown[0]}` is not {splits}")
+    for part in parts:
+        if part and not _unsplit and not split_named(part, more_splits):
+            raise UserError(f"{source}: split `{part}` is not {splits}")
+
     for part, (table, lines) in parts.items():
         table = _renamed(table, source).with_format("arrow")
         if not set(known) & set(table.column_names):
             listed = ", ".join(table.column_names)
             raise UserError(f"{source}: no `{known[0]}` column among {listed}; {_hint(known[0])}")
+
         classes = {
             name: kind.names
             for name, kind in table.features.items()
             if isinstance(kind, datasets.ClassLabel)
         }
-        marks = (
-            [""] * len(table)
-            if _unsplit
-            else _split_marks(table, part, classes, known, source, more_splits)
-        )
+        marks = [""] * len(table)
+        if not _unsplit:
+            marks = _split_marks(table, part, classes, known, source, more_splits)
         unmarked_is_unclear = "train" in {split_named(mark, more_splits) for mark in set(marks)}
-        for index, values in enumerate(
-            row for batch in table.iter(256) for row in batch.to_pylist()
-        ):
-            where = f"{source}, " + (
-                f"line {lines[index]}" if lines else f"{part} row {index + 1}".strip()
-            )
+
+        rows = (row for batch in table.iter(256) for row in batch.to_pylist())
+        for index, (values, mark) in enumerate(zip(rows, marks, strict=True)):
+            place = f"line {lines[index]}" if lines else f"{part} row {index + 1}".strip()
+            where = f"{source}, {place}"
             for name, labels in classes.items():
-                values[name] = None if values[name] in (None, -1) else labels[values[name]]
+                values[name] = _class_name(values[name], labels)
             values.pop("split", None)
-            if marks[index] and not split_named(marks[index], more_splits):
-                refuse(UserError(f"{where}: split `{marks[index]}` is not {splits}"))
-            elif not marks[index] and unmarked_is_unclear:
-                refuse(
-                    UserError(
-                        f"{where}: the split is empty, while other rows say train; write {splits}"
-                    )
-                )
+
+            split = split_named(mark, more_splits)
+            if mark and not split:
+                refuse(UserError(f"{where}: split `{mark}` is not {splits}"))
+            elif not mark and unmarked_is_unclear:
+                problem = f"the split is empty, while other rows say train; write {splits}"
+                refuse(UserError(f"{where}: {problem}"))
             else:
-                yield _Record(
-                    where, split_named(marks[index], more_splits), values, table, part, index
-                )
+                yield _Record(where, split, values, table, part, index)
+
+
+def _class_name(number: int | None, names: list[str]) -> str | None:
+    return None if number is None or number == -1 else names[number]
 
 
 def _split_marks(
@@ -210,18 +232,16 @@ def _split_marks(
     source: str,
     more_splits: Sequence[str],
 ) -> list[str]:
-    """Return what names each row's split, or "": a column, the table's part, or else a folder in the row's path."""
+    """Return what names each row's split: a column, the table's part, a folder, or nothing."""
     import pyarrow
 
     columns = {}
     for name, kind in zip(table.column_names, table.data.schema.types, strict=True):
         if not pyarrow.types.is_nested(kind) and not pyarrow.types.is_binary(kind):
             cells = table.select_columns(name)[:].column(0).to_pylist()
-            columns[name] = (
-                [None if c in (None, -1) else classes[name][c] for c in cells]
-                if name in classes
-                else cells
-            )
+            if name in classes:
+                cells = [_class_name(cell, classes[name]) for cell in cells]
+            columns[name] = cells
 
     column = "split" if "split" in columns else None
     if column is None and not part:  # the parts of a Hub dataset outrank what its columns recall
@@ -230,9 +250,8 @@ def _split_marks(
     if column is not None:
         return [str(cell or part) for cell in columns[column]]
 
-    named = part or any(
-        split_named(word, more_splits) for word in re.findall("[A-Za-z]+", Path(source).stem)
-    )
+    words = re.findall("[A-Za-z]+", Path(source).stem)
+    named = part or any(split_named(word, more_splits) for word in words)
     paths = [columns[name] for name in known if name in columns]
     if named or not paths:
         return [part] * len(table)
@@ -258,9 +277,11 @@ def _renamed(table: Any, source: str) -> Any:
     return table.rename_columns(dict(zip(table.column_names, names, strict=True)))
 
 
-def _plain(text: str) -> str:
+def _plain(cell: Any) -> Any:
     """Spell text one way, so that labels that look alike are equal."""
-    return text if text.isascii() else unicodedata.normalize("NFC", text).replace("\xa0", " ")
+    if not isinstance(cell, str) or cell.isascii():
+        return cell
+    return unicodedata.normalize("NFC", cell).replace("\xa0", " ")
 
 
 def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]:
@@ -271,41 +292,38 @@ def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]
     path = Path(source).expanduser()
     suffix = path.suffix.lower() if path.is_file() else ""
     try:
-        if suffix in (".csv", ".tsv", ".json", ".jsonl"):
-            columns, lines = (
-                read_columns(path, known) if suffix.endswith("sv") else _read_json_columns(path)
-            )
+        if suffix in (".csv", ".tsv"):
+            columns, lines = read_columns(path, known, advice=_hint(known[0]))
             return {"": (datasets.Dataset.from_dict(columns), lines)}
+        if suffix in (".json", ".jsonl"):
+            columns, lines = _read_json_columns(path)
+            return {"": (datasets.Dataset.from_dict(columns), lines)}
+
         if suffix == ".parquet":
             loaded = datasets.Dataset.from_parquet(str(path))
         elif path.is_dir():
             loaded = datasets.load_from_disk(str(path))
         elif is_table(source):
             loaded = datasets.load_dataset(source)
+        elif path.exists():
+            raise UserError(f"{source}: not a table or a folder")
         else:
-            raise UserError(
-                f"{source}: {'not a table or a folder' if path.exists() else 'no such file or folder'}"
-            )
-    except UserError as error:
-        raise UserError(
-            f"{error}; {_hint(known[0])}" if "no header row" in str(error) else str(error)
-        ) from None
-    except (
-        Exception
-    ) as error:  # Arrow's, the Hub's and the library's own errors have no common base
-        what = (
-            "not a readable table"
-            if path.exists()
-            else "not a local path, and the Hub did not give it"
-        )
+            raise UserError(f"{source}: no such file or folder")
+    except UserError:
+        raise
+    except Exception as error:  # the libraries' errors have no common base
+        what = "not a readable table"
+        if not path.exists():
+            what = "not a local path, and the Hub did not give it"
         raise UserError(f"{source}: {what} ({first_line(error)})") from None
+
     if not isinstance(loaded, datasets.DatasetDict):
         return {"": (loaded, [])}
     return {part: (table, []) for part, table in loaded.items()}
 
 
 def _folder_rows(root: Path) -> Iterator[Row]:
-    """The layout of `datasets`' imagefolder, without its habit of taking splits from the files' names."""
+    """The layout of `datasets`' imagefolder, but files' names mark no splits."""
     names = [files.name_in(root, path) for path in files.walk(root) if is_image(path)]
     if not names:
         raise UserError(f"{root}: no images in this folder")
@@ -315,13 +333,8 @@ def _folder_rows(root: Path) -> Iterator[Row]:
         if split:  # the class is below the split's folder, or else just above it
             place = next(place for place, folder in enumerate(folders) if split_named(folder))
             folders = folders[place + 1 :] or folders[:place][::-1]
-        yield Row(
-            f"{root}, row {number}",
-            split,
-            {"label": _plain(folders[0]) if folders else None},
-            root / name,
-            name,
-        )
+        label = _plain(folders[0]) if folders else None
+        yield Row(f"{root}, row {number}", split, {"label": label}, root / name, name)
 
 
 def _read_json_columns(path: Path) -> tuple[Columns, list[int]]:
@@ -345,17 +358,14 @@ def _read_json_columns(path: Path) -> tuple[Columns, list[int]]:
                 lines.append(number)
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{path}: expected JSON objects, one for each row")
-    columns = {
-        name: [row.get(name) for row in rows]
-        for name in dict.fromkeys(name for row in rows for name in row)
-    }
+
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [row.get(name) for row in rows] for name in names}
     for name, column in columns.items():
         try:
             pyarrow.array(column)
-        except (
-            pyarrow.ArrowException,
-            OverflowError,
-        ):  # of mixed types: as text, each cell is judged with its row
+        except (pyarrow.ArrowException, OverflowError):
+            # Its types are mixed. As text, each cell is judged with its row.
             columns[name] = [
                 cell if isinstance(cell, str | None) else json.dumps(cell) for cell in column
             ]

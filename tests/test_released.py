@@ -11,15 +11,18 @@ import tarfile
 import pytest
 
 from tests.recipes.loca import layouts
-from tests.support import jobs
+from tests.support import jobs, outputs
 from tests.support.inputs import evaluating, predicting, script_name
 from tests.support.launching import ROOT, complete, launch_jobs, two_processes
-from tests.support.outputs import assert_identical, read
+from tests.support.outputs import read
 from tests.support.recipes import RECIPES
 
 RELEASE = "87e7932"
 # The release takes them on every CPU, and its bits are compared.
 pytestmark = pytest.mark.usefixtures("cpu_routes")
+
+
+RELEASED = [recipe for recipe in RECIPES if getattr(recipe, "released", True)]
 
 
 def case(recipe):
@@ -30,7 +33,7 @@ def case(recipe):
     return pytest.param(recipe, id=recipe.name, marks=marks)
 
 
-every_recipe = pytest.mark.parametrize("recipe", [case(recipe) for recipe in RECIPES])
+every_recipe = pytest.mark.parametrize("recipe", [case(recipe) for recipe in RELEASED])
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +48,11 @@ def release(tmp_path_factory):
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tree:
         tree.extractall(folder, filter="data")
     return folder
+
+
+def assert_identical(run, released, **settings):
+    """Today's recipes may log further scores."""
+    outputs.assert_identical(run, released, more_columns=True, **settings)
 
 
 def run_released(release, *arguments):
@@ -145,7 +153,7 @@ def test_a_released_recipe_runs_on_todays_packages(
 @pytest.mark.slow
 def test_the_released_scripts_run_on_two_processes(release, tmp_path):
     plan = {}
-    for name, recipe in {script_name(recipe): recipe for recipe in reversed(RECIPES)}.items():
+    for name, recipe in {script_name(recipe): recipe for recipe in reversed(RELEASED)}.items():
         shutil.copy(release / "recipes" / f"{name}.py", tmp_path)
         run = jobs.run(recipe.module, *recipe.flags, "--mode", "check", output=tmp_path / name)
         calls = [

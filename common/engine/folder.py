@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import logging
 import os
 import secrets
@@ -10,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import filelock
 import yaml
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, gather_object
@@ -38,7 +38,8 @@ class OutputFolder:
         self.ledger = Ledger(self.path)
         self._absolute = self.path.absolute()
         self._identity: dict[str, Any] = {}
-        self._lock: int | None = None
+        # A lock that is only a file would outlive a killed launch.
+        self._lock = filelock.FileLock(self.path / ".lock", fallback_to_soft=False)
         self._has_room = False
         if accelerator.is_main_process:
             self._take_lock()
@@ -52,9 +53,7 @@ class OutputFolder:
             self._check_shared()
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._lock.release()
 
     # The run
 
@@ -210,26 +209,18 @@ class OutputFolder:
     def _take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path / ".lock", os.O_CREAT | os.O_WRONLY, 0o666)
+            (self.path / ".lock").touch()
         except OSError as error:
             raise UserError(f"--output_dir {self.path}: {error.strerror}") from None
-        deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-        while True:
-            try:
-                # A POSIX lock dies with its process, is not inherited by loader workers, and works over NFS.
-                fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            except (BlockingIOError, PermissionError):
-                if time.monotonic() > deadline:
-                    raise UserError(
-                        f"{self.path} is in use by another launch; wait, or use a new --output_dir"
-                    ) from None
-                time.sleep(0.2)
-            except OSError as error:
-                log.warning(
-                    f"{self.path} cannot be locked ({error.strerror}): start only one launch at a time there"
-                )
-                return
+
+        try:
+            self._lock.acquire(timeout=LOCK_PATIENCE_SECONDS)
+        except filelock.Timeout:
+            raise UserError(
+                f"{self.path} is in use by another launch; wait, or use a new --output_dir"
+            ) from None
+        except (OSError, NotImplementedError):
+            log.warning(f"{self.path} cannot be locked: start only one launch at a time there")
 
     def _check_shared(self) -> None:
         probe = self.path / broadcast_object_list([f".probe_{secrets.token_hex(8)}"])[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import os
 from datetime import timedelta
@@ -163,6 +164,7 @@ def _check_processes(
         )
 
 
+@functools.cache
 def launcher_arguments() -> argparse.Namespace | None:
     """Return what `accelerate launch` was told, if it started us. It passes on only part of that."""
     try:

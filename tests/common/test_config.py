@@ -86,3 +86,17 @@ def test_values_take_the_options_type(parse, encoding):
 def test_mistakes_are_named(parse, flags, text, message):
     with pytest.raises(UserError, match=message):
         parse(*flags, text=text)
+
+
+def test_only_a_typed_flag_is_refused_for_having_no_effect(parse):
+    parse(text="data: x\nlr: 1").refuse_flags(["lr"], "nothing trains")
+    with pytest.raises(UserError, match="--lr would have no effect: nothing trains"):
+        parse("--lr", "1").refuse_flags(["flip", "lr"], "nothing trains")
+
+
+def test_an_export_decides_the_options_that_the_user_has_not(parse):
+    options = parse("--data", "x", "--seed", "3")
+    options.adopt({"lr": 0.7, "seed": 3}, "best")
+    assert options.lr == 0.7
+    with pytest.raises(UserError, match="best has seed 4, but the options ask for 3"):
+        options.adopt({"seed": 4}, "best")

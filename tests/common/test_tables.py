@@ -164,3 +164,12 @@ def test_a_saved_datasets_own_splits_must_be_known(tmp_path):
     assert next(read_table(str(tmp_path), more_splits=("testA",))).split == "testA"
     with pytest.raises(UserError, match="split `testA` is not train, val or test"):
         next(read_table(str(tmp_path)))
+
+
+def test_an_open_quotation_mark_does_not_swallow_rows(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text('image,label\na.png,"two\nlines"\nb.png,"padded" \n')
+    assert [row.values["label"] for row in read_table(str(path))] == ["two\nlines", "padded"]
+    path.write_text('image,label\na.png,one\nb.png,"open\nc.png,three\n')
+    with pytest.raises(UserError, match="line 3: a quotation mark opens a cell"):
+        list(read_table(str(path)))

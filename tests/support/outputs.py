@@ -61,7 +61,7 @@ def assert_close_weights(folder, reference):
     torch.testing.assert_close(weights(folder), weights(reference), rtol=1e-5, atol=1e-6)
 
 
-def assert_identical(folder, reference, extra_evaluations=()):
+def assert_identical(folder, reference, extra_evaluations=(), more_columns=False):
     """The same bits, and the same log with no step twice."""
     torch.testing.assert_close(weights(folder), weights(reference), rtol=0, atol=0)
     due = {row["step"] for row in rows(reference, "eval")}
@@ -70,6 +70,9 @@ def assert_identical(folder, reference, extra_evaluations=()):
         for row in rows(folder)
         if row["split"] == "train" or row["step"] not in set(extra_evaluations) - due
     ]
+    if more_columns:
+        pairs = zip(found, rows(reference), strict=True)
+        found = [{name: row[name] for name in wanted} for row, wanted in pairs]
     assert list(map(untimed, found)) == list(map(untimed, rows(reference)))
     if not extra_evaluations:
         torch.testing.assert_close(
