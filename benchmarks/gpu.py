@@ -1,4 +1,4 @@
-"""Time the papers' presets on a GPU: the recipes' own loops, on generated files of the real sizes."""
+"""Time the papers' presets on a GPU: the recipes' own loops, on generated files of real sizes."""
 
 from __future__ import annotations
 
@@ -188,7 +188,10 @@ def commands_for(names: list[str], scratch: Path) -> dict[str, list[str]]:
 def measure(
     commands: dict[str, list[str]], columns: list[str], scratch: Path, profiles: Path | None
 ) -> Iterator[tuple[str, str, Any]]:
-    """Yield a preset, a column and its figures. Processes start and compile together, and are timed alone."""
+    """Yield a preset, a column and its figures.
+
+    Processes start and compile together, and are timed alone.
+    """
     together = [[c for c in columns if c != "compiled"], [c for c in columns if c == "compiled"]]
     for wanted in together:
         trainers = {}

@@ -1,6 +1,7 @@
 """How memory and time grow with a run's length, with the evaluation set, and with CoMMA's batch.
 
-The recipes run their `smoke` presets on generated data: a small model leaves a leak nothing to hide behind.
+The recipes run their `smoke` presets on generated data: a small model leaves a leak nothing to hide
+behind.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ def launch(recipe: str, flags: str, folder: Path) -> float:
 
 
 def train(recipe: str, folder: Path) -> list[float]:
-    """Return the peak GB after a fifth of the steps and after all, with an evaluation and a checkpoint every tenth."""
+    """Return the peak GB after a fifth of the steps and after all, with ten evaluations and saves."""
     every = " ".join(f"--{name}_every {_STEPS // 10}" for name in ("log", "eval", "save"))
     launch(recipe, f"--max_steps {_STEPS} {every}", folder)
     peaks = {
@@ -55,7 +56,7 @@ def train(recipe: str, folder: Path) -> list[float]:
 
 
 def evaluate(recipe: str, folder: Path) -> list[float]:
-    """Return the seconds and the peak GB of `--mode eval`, for few samples and then for ten times as many."""
+    """Return the seconds and peak GB of `--mode eval`, for few samples and ten times as many."""
     figures = []
     for count in (_SAMPLES, 10 * _SAMPLES):
         size = (

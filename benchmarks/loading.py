@@ -1,4 +1,4 @@
-"""A loader worker's processor time for one training sample, on generated files of the benchmarks' real sizes."""
+"""A loader worker's processor time for one training sample, on generated files of real sizes."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def kitti_sdfa_net(folder: Path, cached: bool) -> Loader:
 
 
 def ntu(folder: Path, cached: bool) -> Loader:
-    """16 frames each of a 1920x1080 AVI, of 512x424 16-bit depth PNGs and of a 512x424 infrared AVI."""
+    """16 frames each of 1920x1080 colour, and of 512x424 depth and infrared."""
     from recipes.actionmae import data
     from recipes.actionmae.clip import Clip, Stream
     from recipes.actionmae.config import ActionMaeConfig

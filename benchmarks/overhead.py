@@ -1,4 +1,4 @@
-"""What `Run` and transformers' `Trainer` cost over a bare PyTorch loop, on the template recipe's model and data.
+"""What `Run` and transformers' `Trainer` cost over a bare PyTorch loop, on the template recipe.
 
 The three loops take one step each in turn, so that drift in the machine's speed cancels.
 """
@@ -50,7 +50,7 @@ def run_loop(run: Run, model: Any, dataset: Any) -> Iterator[None]:
 
 
 def time_all(run: Run, model: Any, dataset: Any, steps: int) -> dict[str, list[float]]:
-    """Return the seconds of each loop's steps. `Trainer` owns its loop, so the others run in its callback."""
+    """Return each loop's seconds a step. `Trainer` owns its loop; the others run in its callback."""
     loops = {
         "bare": bare_loop(run, copy.deepcopy(model), dataset),
         "Run": run_loop(run, copy.deepcopy(model), dataset),
@@ -137,7 +137,8 @@ def main() -> None:
         extra = [(own - base) / bare for own, base in zip(seconds, times["bare"], strict=True)]
         error = statistics.stdev(extra) / len(extra) ** 0.5
         print(
-            f"{name:<10}{1000 * statistics.fmean(seconds):>12.1f}{statistics.fmean(extra):>12.1%}{error:>16.1%}"
+            f"{name:<10}{1000 * statistics.fmean(seconds):>12.1f}"
+            f"{statistics.fmean(extra):>12.1%}{error:>16.1%}"
         )
 
 

@@ -24,7 +24,7 @@ from . import actionmae, comma, loca, smde, vltvg
 from .workload import Work, best_device, own_process
 
 _REPETITIONS = 5
-# Each builds its model and inputs on a device, compiled or not, and returns the work of one repetition.
+# Each builds its model and inputs on a device, and returns the work of one repetition.
 WORKLOADS: dict[str, Callable[..., Work]] = {
     name: build
     for task in (loca, vltvg, smde, actionmae, comma)
@@ -44,7 +44,7 @@ def yardstick(device: torch.device) -> Work:
 
 
 def operations(work: Work) -> int:
-    """Return the floating-point operations in one repetition's convolutions, matrix products and attention."""
+    """Return the floating-point operations in one repetition's products and convolutions."""
     from torch.utils import flop_counter
 
     def attention(passes: float) -> Callable[..., int]:

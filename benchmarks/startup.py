@@ -1,4 +1,4 @@
-"""Time before the first step: reading a grounding table as it grows, and checking images at a start and a resume."""
+"""Time before the first step: reading a long table, and checking images at a start and a resume."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def measure(rows: int) -> tuple[float, float]:
 
 
 def measure_resume(images: int) -> list[tuple[float, float]]:
-    """Return the wall and processor seconds of counting's reading and checking, at a first start and at a resume."""
+    """Return the wall and processor seconds of counting's checks, at a start and at a resume."""
     from common.options import RunOptions
     from common.run import Run
     from recipes.loca import data
@@ -69,7 +69,8 @@ def _write_voc(root: Path, images: int) -> None:
     """JPEGs of 640x480 and about 100 kB, as photographs are, with three boxes each."""
     grain = np.random.default_rng(0).integers(0, 256, (120, 160, 3), dtype=np.uint8)
     Image.fromarray(grain).resize((640, 480)).save(encoded := io.BytesIO(), "JPEG")
-    box = "<object><name>cell</name><bndbox><xmin>9</xmin><ymin>9</ymin><xmax>50</xmax><ymax>50</ymax></bndbox></object>"
+    corners = "<xmin>9</xmin><ymin>9</ymin><xmax>50</xmax><ymax>50</ymax>"
+    box = f"<object><name>cell</name><bndbox>{corners}</bndbox></object>"
     for folder in ("images", "annotations"):
         (root / folder).mkdir(parents=True)
     for number in range(images):

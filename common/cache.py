@@ -1,4 +1,4 @@
-"""Arrays that are costly to make, kept on disk. Any number of processes, threads and runs may share one folder."""
+"""Costly arrays, kept on disk. Any number of processes, threads and runs may share one folder."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .samples import digest
 
 
 def stamp(paths: Iterable[Path]) -> str:
-    """Return a version for `ArrayCache.get` that changes when one of these files is rewritten, added or removed."""
+    """Return a version that changes when one of these files is rewritten, added or removed."""
     parts = []
     for path in paths:
         try:
@@ -41,7 +41,7 @@ class ArrayCache:
     def find(self, key: str, version: str) -> np.ndarray | None:
         """Return a stored array, or None if it is absent, of another version or cut short.
 
-        It is mapped, so only the parts that are used are read. Writing to it leaves the file as it is.
+        It is mapped, so only the parts in use are read. Writing to it leaves the file as it is.
         """
         if self.folder is None:
             return None
@@ -53,7 +53,8 @@ class ArrayCache:
     def put(self, key: str, version: str, array: np.ndarray) -> np.ndarray:
         """Store and return `array`, in place of the key's other versions.
 
-        `key` names the source and every setting that the array depends on; `version` is the source's `stamp`.
+        `key` names the source and every setting that the array depends on; `version` is the
+        source's `stamp`.
         """
         if self.folder is None:
             return array

@@ -1,4 +1,4 @@
-"""`--mode check`: read a dataset as training would, list all its problems, and draw what the model would see."""
+"""`--mode check`: read a dataset as training would, list its problems, and draw some samples."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def check_data(
     build: Callable[[str, Split], Samples],
     draw: Callable[[Any], tuple[Image.Image, str]],
 ) -> None:
-    """`read` gives the splits, `build` checks one and makes its dataset, and `draw` shows a sample with a caption.
+    """Check every split.
+
+    `read` gives the splits, `build` checks one and makes its dataset, and `draw` shows a sample
+    with a caption.
 
     It ends in a `UserError` if there are problems.
     """

@@ -1,6 +1,7 @@
-"""Colour jitter in two halves: a loader draws it for each sample, and the device applies it to a whole batch.
+"""Colour jitter in two halves: a loader draws it, and the device applies it to a whole batch.
 
-A sample's draw is a small tensor, with a row for each step in its own order, in which zeros change nothing. So all
+A sample's draw is a small tensor, with a row for each step in its own order, in which zeros change
+nothing. So all
 samples pass through the same operations, and a GPU never has to tell the host what to do next.
 """
 
@@ -33,7 +34,7 @@ def _statistics(device: torch.device) -> Tensor:
 
 
 def jitter_of(steps: Iterable[tuple[str, float]] = ()) -> Tensor:
-    """Return the draw [7, 3] of steps with torchvision's names and amounts. Without hue, three rows are enough."""
+    """Return the draw [7, 3] of steps under torchvision's names. Without hue, three rows will do."""
     rows, position = [[0.0] * 3 for _ in range(2 * _HUE_ROW + 1)], 0
     for name, amount in steps:
         if name == "hue":

@@ -1,4 +1,4 @@
-"""How a script fails: one message for the user's mistakes, a traceback for ours, and never a hang."""
+"""How a script fails: one message for a user's mistake, a traceback for ours, and never a hang."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(message: str) -> str:
-    """Return a message that may quote users' text, with no control codes and of a length that a console can show."""
+    """Return a message that may quote users' text, without control codes and not too long."""
     if len(message) > 2000:
         message = f"{message[:1200]} ... {message[-600:]}"
     return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], message)
 
 
 def script(main: Callable[[], None]) -> Callable[[], None]:
-    """Decorate a script's `main` so that every failure ends the process at once, with a non-zero status.
+    """Decorate `main` so that every failure ends the process at once, with a non-zero status.
 
     With several processes, success ends it too: put nothing after the call to `main`.
     """
@@ -76,14 +76,15 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
 
 def _complain(message: str) -> NoReturn:
     if int(os.environ.get("LOCAL_RANK", 0)) > 0:
-        # Usually the first process has met the same error: it speaks, and the launcher ends this one mid-sleep.
+        # Usually the first process has met the same error: it speaks, and the launcher ends this
+        # one mid-sleep.
         time.sleep(10)
     print(f"error: {printable(message)}", file=sys.stderr)
     _leave(1)
 
 
 def _leave_group(status: int) -> NoReturn:
-    # Gloo's threads can abort an interpreter that is shutting down, which would fail a run that has succeeded.
+    # Gloo's threads can abort an interpreter that is shutting down, and fail a sound run.
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
     atexit._run_exitfuncs()

@@ -40,7 +40,8 @@ def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
             raise UserError(f"{path}: not an ordinary file")
         if status.st_size > most:
             raise UserError(
-                f"{path}: its {status.st_size / 1e6:,.0f} MB are past the limit of {most / 1e6:,.0f} MB"
+                f"{path}: its {status.st_size / 1e6:,.0f} MB "
+                f"are past the limit of {most / 1e6:,.0f} MB"
             )
         return path.read_bytes()
     except FileNotFoundError:
@@ -71,15 +72,16 @@ def read_json(path: Path) -> Any:
 
 
 def map_array(path: Path, mode: Literal["r", "c"] = "r") -> np.ndarray:
-    """Return a `.npy` file's numbers, which stay on the disk until they are used. Objects are a `ValueError`."""
-    # NumPy parses the header with `ast`, which fails now and then in two threads at once under Python 3.11.7.
+    """Return a `.npy` file's numbers, which are read when used. Objects are a `ValueError`."""
+    # NumPy parses the header with `ast`, which fails now and then in two threads at once under
+    # Python 3.11.7.
     with _parsing:
         array: np.ndarray = np.lib.format.open_memmap(path, mode=mode)
     return array
 
 
 def spelled(path: Path) -> Path:
-    """Return `path` with its accents as the disk has them: macOS stores é as two characters, and others as one."""
+    """Return `path` with its accents as the disk has them: macOS stores é as two characters."""
     if str(path).isascii() or path.exists():
         return path
     forms = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
@@ -93,12 +95,12 @@ def natural(name: str) -> list[tuple[int, str]]:
 
 
 def visible(folder: Path) -> list[Path]:
-    """Return a folder's entries in order, without `.DS_Store` and the like, a run's output, or links that loop."""
+    """Return a folder's entries in order, without hidden files, our output, or links that loop."""
     return [folder / entry.name for entry in _entries(folder)]
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """Yield every visible file below a folder, in order. A folder that links also lead to is entered once."""
+    """Yield every visible file below a folder, in order. A linked folder is entered once."""
     is_repeat = repeat_finder(folder)
 
     def below(parent: Path) -> Iterator[Path]:
@@ -134,7 +136,7 @@ def repeat_finder(root: Path) -> Callable[[Path], bool]:
 
 
 def name_in(folder: Path, path: Path) -> str:
-    """Return the way from `folder` to a path that `walk` gave. Over a dataset, `relative_to` would take seconds."""
+    """Return the way from `folder` to a path that `walk` gave, far faster than `relative_to`."""
     return "/".join(path.parts[len(folder.parts) :])
 
 
@@ -150,7 +152,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _loops(link: Path) -> bool:
-    """Return whether a link leads to a folder that the way to it has passed through, or to one above."""
+    """Return whether a link leads to a folder on the way to it, or to one above."""
     way = Path(os.path.abspath(link)).parents  # noqa: PTH100 (links must stay as they are)
     return link.is_dir() and any(parent.resolve().is_relative_to(link.resolve()) for parent in way)
 

@@ -1,4 +1,4 @@
-"""Opening transformers' models, from the Hub or a folder: whole, and with one line for a failure."""
+"""Opening transformers' models from the Hub or a folder: strictly, with one line for a failure."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .errors import UserError, first_line
 
 @contextmanager
 def opening(source: str, what: str) -> Iterator[str]:
-    """Yield the name to give `from_pretrained`. `what` says what it should be, for the message if it is not."""
+    """Yield the name to give `from_pretrained`. `what` it should be goes into the error."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # or each unused pretraining head gets a table
     transformers.logging.disable_progress_bar()
@@ -32,7 +32,7 @@ def opening(source: str, what: str) -> Iterator[str]:
 
 
 def uncropped(processor: Any, config: Any) -> Any:
-    """Return an image processor like `processor` that resizes the whole image, where that one crops it.
+    """Return an image processor that resizes the whole image, where `processor` crops it.
 
     A timm model keeps its processor's settings in its `config`, which is changed to match.
     """
@@ -62,9 +62,10 @@ def open_unfilled(kind: Any, name: str) -> Any:
 
 
 def open_whole(kind: Any, name: str, new_head: bool = False, **config: Any) -> Any:
-    """Return `kind.from_pretrained(name, **config)` in fp32, refusing a file that fills the model only in part.
+    """Return `kind.from_pretrained(name, **config)` in fp32, unless the file fills only a part.
 
-    With `new_head`, the last layer that has parameters may start afresh, and the file may have more tensors.
+    With `new_head`, the last layer that has parameters may start afresh, and the file may have more
+    tensors.
     """
     settings = {"dtype": "float32", "trust_remote_code": False, "output_loading_info": True}
     model, report = kind.from_pretrained(name, ignore_mismatched_sizes=True, **settings, **config)
@@ -77,6 +78,7 @@ def open_whole(kind: Any, name: str, new_head: bool = False, **config: Any) -> A
     )
     if wrong:
         raise UserError(
-            f"{name} does not fit its model: {len(wrong)} tensor(s) missing or unexpected ({min(wrong)})"
+            f"{name} does not fit its model: "
+            f"{len(wrong)} tensor(s) missing or unexpected ({min(wrong)})"
         )
     return model

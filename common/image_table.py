@@ -73,7 +73,7 @@ class ImageTable:
 
     @functools.cached_property
     def splits(self) -> dict[str, list[Row]]:
-        """The rows by split. `--mode eval` has `train`, if there is one, and last the scored split."""
+        """The rows by split. In `--mode eval`: `train`, if there is one, then the scored one."""
         options, model = self._options, self._run.provenance
         marked = defaultdict(list)
         for row in self._rows():

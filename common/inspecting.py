@@ -1,4 +1,4 @@
-"""Looking at users' files once: the work is shared between processes, and remembered until a file changes."""
+"""Looking at users' files once: processes share the work, which is kept until a file changes."""
 
 from __future__ import annotations
 
@@ -79,7 +79,8 @@ def inspect_all(
 ) -> list[Any]:
     """Return `inspect(item)` for each item, as JSON would, or the `UserError` that it raised.
 
-    `about(item)` lists all that the result depends on: files, and text or bytes. `kind` names the inspection, and
+    `about(item)` lists all that the result depends on: files, and text or bytes.
+    `kind` names the inspection, and
     must change when its meaning does. Inside a `Run`, every process must make the same call.
     """
     memory = _memories[-1] if _memories else None
@@ -117,7 +118,7 @@ def passed(result: Any) -> Any:
 
 
 def content_digests(sources: Sequence[ImageSource]) -> list[str | None]:
-    """Return a digest of each file's bytes, or None if it cannot be read. Every process must make the same call."""
+    """Return a digest of each file's bytes, or None if unreadable. Every process must call this."""
     known = _memories[-1].contents if _memories else {}
     new = [source for source in sources if source not in known]
     for source, found in zip(

@@ -1,4 +1,4 @@
-"""Reading pickled annotations as plain data. No class or function that a file names is ever imported or called."""
+"""Reading pickled annotations as plain data. Nothing that a file names is imported or called."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ _LEGACY_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 
 
 def read_plain_pickle(path: Path) -> Any:
-    """Return the lists, dicts, text and numbers of a `pickle.dump` or `torch.save` file, from Python 2 or 3.
+    """Return the plain values of a `pickle.dump` or `torch.save` file, from Python 2 or 3.
 
-    NumPy's numeric arrays come back as lists, and its scalars as numbers. Any other object is an error.
+    NumPy's numeric arrays come back as lists, and its scalars as numbers. Any other object is an
+    error.
     """
     stream = io.BytesIO(files.read_bytes(path))
     try:

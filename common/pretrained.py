@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 
 
 class Pretrained(nn.Module):
-    """A module that is built from one dataclass, `self.config`, and can be opened again from a folder."""
+    """A module that is built from one dataclass, `self.config`, and opens from a folder."""
 
     model_type: ClassVar[str]
     config_class: ClassVar[type[Any]]
@@ -62,7 +62,7 @@ class Pretrained(nn.Module):
 
     @classmethod
     def from_pretrained(cls, source: str | Path, **changes: Any) -> Self:
-        """Open an exported folder or a Hub id, strictly and in eval mode. `changes` replace entries of its config."""
+        """Open an export or a Hub id, strictly and in eval mode. `changes` alter its config."""
         folder = fetch_folder(str(source))
         path = folder / "config.json"
         stored = files.read_json(path)
@@ -93,9 +93,10 @@ def export(
     facts: Mapping[str, Any] | None = None,
     beside: Sequence[Any] = (),
 ) -> None:
-    """Write `weights` with the model's config and card. The folder opens at every moment, also after a kill.
+    """Write `weights` with the model's config and card. The folder opens even after a kill.
 
-    A transformers model is written in its own format. `beside` holds more things with a `save_pretrained`.
+    A transformers model is written in its own format. `beside` holds more things with a
+    `save_pretrained`.
     """
     with files.atomic(folder) as draft:
         draft.mkdir()
@@ -108,7 +109,8 @@ def export(
             save_file(tensors, draft / "model.safetensors")
         describe_model(model, provenance, beside, draft)
 
-        card = f"---\nlibrary_name: {'transformers' if _is_native(model) else 'accelerate-vision-recipes'}\n---\n\n"
+        library = "transformers" if _is_native(model) else "accelerate-vision-recipes"
+        card = f"---\nlibrary_name: {library}\n---\n\n"
         if isinstance(model, Pretrained):
             card += model.card() + "\n"
         listed = {"training data": provenance.data, **provenance.facts, **(facts or {})}
@@ -138,13 +140,13 @@ def _is_native(model: nn.Module) -> bool:
 
 
 def as_text(value: object) -> str:
-    """Return a user's name or label so that Markdown shows it as it is, and makes no tag, link or image of it."""
+    """Return a user's text so that Markdown shows it as it is, as no tag, link or image."""
     text = html.escape(printable(str(value)), quote=False)
     return re.sub(r"[\\`*\[\]|~$]|\b_|_\b|:(?=//)", lambda mark: f"\\{mark[0]}", text)
 
 
 def push_folder(folder: Path | None, repository: str, private: bool = True) -> None:
-    """Create a repository on the Hub unless it exists, and upload an export to it, if one is given."""
+    """Create a repository on the Hub unless it exists, and upload any given export to it."""
     from huggingface_hub import HfApi
 
     try:

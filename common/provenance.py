@@ -48,7 +48,7 @@ class Provenance:
             self.samples = (self.samples or set()) | samples
 
     def write(self, folder: Path) -> None:
-        """Add this to the config.json in `folder`, if the model has one, and write the samples beside it."""
+        """Add this to the config.json in `folder`, if there is one, and write the samples."""
         if (path := folder / "config.json").is_file():
             entry = {
                 "facts": self.facts,
@@ -89,7 +89,7 @@ class Provenance:
 
     @classmethod
     def _from_format_1(cls, folder: Path) -> Provenance:
-        """Such an export stored none. Its run's options tell most, and its card the data's name and protocol."""
+        """Such an export stored none. Its run's options tell most, and its card the rest."""
         home = folder.resolve().parent
         record = read_record(home.parent if home.name == "checkpoints" else home)
         if record is not None:
@@ -112,5 +112,5 @@ def weights_name(source: str) -> str:
 
 
 def data_name(source: str | None) -> str:
-    """Return the last name of a path or Hub id, which is all of it that an export or a report shows."""
+    """Return the last name of a path or Hub id, which is all that an export or report shows."""
     return Path(source or "").expanduser().resolve().name if source else ""

@@ -22,7 +22,7 @@ _collectors: list[list[str]] = []
 
 @contextmanager
 def collecting_problems() -> Iterator[list[str]]:
-    """Yield a list that takes the problems of single samples meanwhile, so that none of them stops the reading."""
+    """Yield a list that takes single samples' problems meanwhile, so that none stops the reading."""
     _collectors.append([])
     try:
         yield _collectors[-1]
@@ -31,7 +31,7 @@ def collecting_problems() -> Iterator[list[str]]:
 
 
 def refuse(problem: UserError) -> None:
-    """Raise one sample's problem, unless problems are being collected: then the caller leaves the sample out."""
+    """Raise one sample's problem. If problems are collected, the caller leaves the sample out."""
     if not _collectors:
         raise problem
     _collectors[-1].append(str(problem))
@@ -40,7 +40,7 @@ def refuse(problem: UserError) -> None:
 def attempt_all(
     items: Sequence[Item], work: Callable[[Item], Checked]
 ) -> list[Checked | UserError]:
-    """Return `work(item)` for every item, or the `UserError` that it raised, using several threads."""
+    """Return `work(item)` for every item, or the `UserError` that it raised, using threads."""
 
     def attempt(item: Item) -> Checked | UserError:
         try:
@@ -50,7 +50,8 @@ def attempt_all(
                 str(error)
             )  # without the frames, and the images, that the first one holds
 
-    # Decoders release the interpreter's lock. A task for each of a million rows would take gigabytes.
+    # Decoders release the interpreter's lock. A task for each of a million rows would take
+    # gigabytes.
     size = len(items) // 512 + 1
     with ThreadPoolExecutor(8) as pool:
         parts = pool.map(
@@ -63,7 +64,7 @@ def attempt_all(
 def check_all(
     items: Sequence[Item], check: Callable[[Item], Checked], skip_bad: bool
 ) -> list[Checked]:
-    """Return `check(item)` for every item. One that raises `UserError` stops the run, or is left out and counted."""
+    """Return `check(item)` for every item. A `UserError` stops the run, or is counted."""
     return usable(attempt_all(items, check), skip_bad)
 
 
@@ -104,7 +105,8 @@ def hold_out(
 ) -> tuple[list[Item], list[Item]]:
     """Return training and validation items. `size` counts groups, or is their share if below 1.
 
-    The choice follows from the groups' names alone, so that no seed or file order leaks one side into the other.
+    The choice follows from the groups' names alone, so that no seed or file order leaks one side
+    into the other.
     """
     groups = sorted({group(item) for item in items}, key=lambda name: digest([name]))
     count = max(1, round(size * len(groups) if size < 1 else size))

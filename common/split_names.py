@@ -1,4 +1,4 @@
-"""Finding the split that a user has marked: in a folder's name at any depth, or in any column of a table."""
+"""Finding the split that a user has marked: in a folder's name at any depth, or in any column."""
 
 from __future__ import annotations
 
@@ -17,14 +17,17 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 # What people put beside a split's name. `test_tube` and `train_station` are classes.
-_FILLER = r"(?:[\W_\d]|(?:sub)?sets?|data|splits?|images?|imgs?|pictures|photos|videos|clips|frames|samples|files)*"
+_FILLER = (
+    r"(?:[\W_\d]|(?:sub)?sets?|data|splits?|samples|files"
+    r"|images?|imgs?|pictures|photos|videos|clips|frames)*"
+)
 _MARKED = re.compile(f"{_FILLER}({'|'.join(_SPLITS)}){_FILLER}")
 _USUAL_COLUMNS = ("subset", "set", "partition", "phase", "fold", "usage")
 _MOST_SPLITS = 12  # different words in a column of splits
 
 
 def split_named(name: str, more_splits: Sequence[str] = ()) -> str | None:
-    """Return "train", "val", "test" or one of `more_splits`, for any usual spelling, such as `Test_set`."""
+    """Return "train", "val", "test" or one of `more_splits`, for spellings such as `Test_set`."""
     word = name.strip().lower()
     return next((split for split in more_splits if split.lower() == word), None) or _usual_split(
         word
@@ -38,9 +41,9 @@ def _usual_split(word: str) -> str | None:
 
 
 def splits_of_paths(names: Sequence[str], source: object) -> list[str | None]:
-    """Return the split that the first such folder of each path names. The paths start from `source` and use `/`.
+    """Return the split that a folder of each path names. Paths start from `source` and use `/`.
 
-    A sample outside the split folders is an error if a `train` folder shows that training samples are marked.
+    A sample outside the split folders is an error if there is a `train` folder.
     """
     splits = [next(filter(None, map(split_named, name.split("/")[:-1])), None) for name in names]
     if "train" in splits and None in splits:
@@ -50,13 +53,14 @@ def splits_of_paths(names: Sequence[str], source: object) -> list[str | None]:
 
 def unclear_split(source: object, stray: str) -> UserError:
     return UserError(
-        f"{source}: {stray} is beside the training split, and no split's name marks it, so it is unclear whether to "
+        f"{source}: {stray} is beside the training split, and no split's name marks it, "
+        "so it is unclear whether to "
         "train on it. Put it in train, val or test, or move it out of the data"
     )
 
 
 def splits_of_cells(cells: Sequence[Any], source: object) -> list[str | None]:
-    """Return the splits that folders mark in a table's column of paths, if they hold any rows out."""
+    """Return the splits that folders mark in a column of paths, if they hold any rows out."""
     paths = [str(cell).replace("\\", "/").split("/") for cell in cells if cell]
     # Folders that all rows share, such as COCO's val2017/, divide nothing.
     levels = zip(*(path[:-1] for path in paths), strict=False)
@@ -80,7 +84,8 @@ def split_column(
             and len(set(map(str, filled))) == 2
         ):
             raise UserError(
-                f"{source}: the column `{name}` marks a split; replace it by `split`, of train, val or test"
+                f"{source}: the column `{name}` marks a split; "
+                "replace it by `split`, of train, val or test"
             )
         if _holds_splits(name, filled, more_splits):
             found[name] = [
@@ -88,13 +93,14 @@ def split_column(
             ]
     if any(splits != next(iter(found.values())) for splits in found.values()):
         raise UserError(
-            f"{source}: {' and '.join(found)} all hold splits; choose one with --columns split=COLUMN"
+            f"{source}: {' and '.join(found)} all hold splits; "
+            "choose one with --columns split=COLUMN"
         )
     return next(iter(found), None)
 
 
 def _holds_splits(name: str, cells: Sequence[Any], more_splits: Sequence[str]) -> bool:
-    """Its other words need not be splits: they are then refused by their rows, and not trained on."""
+    """Its other words need not be splits: their rows are then refused, and not trained on."""
     words = Counter(cell.strip().lower() for cell in cells if isinstance(cell, str))
     if len(words) > _MOST_SPLITS:
         return False

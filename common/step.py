@@ -18,7 +18,8 @@ from .engine.loading import DROPOUT, SHARED, reseed
 class Step:
     """Iterating gives this process's micro-batches, and may be done again for each optimizer.
 
-    A step has no batches if only its evaluation is due: step 0 of `--eval_first`, or after a stop that cut it short.
+    A step has no batches if only its evaluation is due: step 0 of `--eval_first`, or after a stop
+    that cut it short.
     """
 
     number: int  # from 1
@@ -35,7 +36,8 @@ class Step:
         first = accelerator.process_index * len(self.batches)
         for position, batch in enumerate(self.batches):
             self.position = position
-            # Dropout then needs no stored state, and a second pass before the update draws the same masks.
+            # Dropout then needs no stored state, and a second pass before the update draws the same
+            # masks.
             reseed(
                 seed,
                 DROPOUT,
@@ -48,7 +50,7 @@ class Step:
                 yield batch
 
     def sum(self, values: Iterable[Tensor]) -> Tensor:
-        """Return the sum over the global batch, in fp32 and without gradient, of a tensor for each of `batches`."""
+        """Return the global batch's sum, in fp32 and detached, of a tensor for each batch."""
         zero = torch.zeros((), device=self._backend.accelerator.device)
         total: Tensor = self._backend.accelerator.reduce(
             sum((v.detach().float().sum() for v in values), zero), "sum"
@@ -56,9 +58,9 @@ class Step:
         return total
 
     def concat(self, rows: Tensor) -> Tensor:
-        """Return [processes * N, ...] from each process's [N, ...], in batch order and with gradients.
+        """Return [processes * N, ...] from each process's [N, ...], in order and with gradients.
 
-        This spans one micro-batch of each process, which is the global batch only without accumulation.
+        This spans one micro-batch of each process: the global batch only without accumulation.
         """
         if self._backend.accelerator.num_processes == 1:
             return rows
@@ -66,7 +68,7 @@ class Step:
         return gathered
 
     def shared_rng(self) -> np.random.Generator:
-        """Return a generator that draws the same numbers on every process, and others in every step."""
+        """Return a generator that draws alike on every process, and anew in every step."""
         return np.random.default_rng([self._backend.options.seed, SHARED, self.number])
 
 

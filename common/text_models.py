@@ -49,7 +49,8 @@ def build_text_model(
         )
     if max_tokens > getattr(config, "max_position_embeddings", max_tokens):
         raise UserError(
-            f"{max_tokens} tokens are asked for, but the text encoder reads {config.max_position_embeddings}"
+            f"{max_tokens} tokens are asked for, "
+            f"but the text encoder reads {config.max_position_embeddings}"
         )
     model = transformers.AutoModel.from_config(config, dtype="float32")
     model.pooler = None

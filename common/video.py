@@ -53,9 +53,10 @@ def read_frames(path: Path) -> Iterator[Image.Image]:
 
 
 def sample_frames(path: Path, start: float, fps: float) -> Iterator[Image.Image]:
-    """Yield `fps` frames a second from `start` to the video's end, which may be none. It seeks, and decodes lazily.
+    """Yield `fps` frames a second, if any, from `start` on. It seeks, and decodes lazily.
 
-    As in FFmpeg's fps filter, a slot shows the last frame from before its middle, whatever the video's own rate.
+    As in FFmpeg's fps filter, a slot shows the last frame from before its middle, whatever the
+    video's own rate.
     """
     with opened(path) as stream:
         slot, shown, end = 0, None, 0.0
@@ -106,7 +107,8 @@ def write_video(path: Path, frames: Iterable[Image.Image], fps: float, **setting
 def to_array(frame: Any, **conversion: Any) -> np.ndarray:
     """Return `frame.reformat(**conversion)` as an array.
 
-    PyAV's own converter keeps a pool of threads, and a loader worker that inherits it waits for them for ever.
+    PyAV's own converter keeps a pool of threads, and a loader worker that inherits it waits for
+    them for ever.
     """
     from av.video.reformatter import VideoReformatter
 

@@ -1,4 +1,4 @@
-"""Finding, reading and loading weights. Nothing here unpickles arbitrary objects, and nothing loads in part."""
+"""Finding, reading and loading weights: strictly, and without unpickling arbitrary objects."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LICENCES = {
 
 
 def looks_like_hub_id(name: str) -> bool:
-    """Return whether `name` can be `owner/repository`, rather than a local path with a typing error."""
+    """Return whether `name` can be `owner/repository`, rather than a mistyped local path."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).parent.is_dir():
         return False
     return Path(name).suffix not in (
@@ -43,7 +43,7 @@ def looks_like_hub_id(name: str) -> bool:
 
 
 def describe_source(source: str | Path) -> str:
-    """Return the name and licence of pretrained weights, for an export's provenance. It holds no path or password."""
+    """Return the name and licence of pretrained weights, without any path or password."""
     address = urlparse(str(source))
     name = Path(address.path).name
     if address.scheme in ("http", "https"):
@@ -57,21 +57,22 @@ def describe_source(source: str | Path) -> str:
 
 
 def is_foreign_file(path: Path) -> bool:
-    """Return whether `path` is a checkpoint on its own, such as a paper's, and not part of an export."""
+    """Return whether `path` is a checkpoint on its own, such as a paper's, and not an export's."""
     return path.is_file() and not (
         path.name == "model.safetensors" and path.with_name("config.json").is_file()
     )
 
 
 def fetch_folder(source: str, *more_files: str) -> Path:
-    """Return a local folder with `config.json`, `model.safetensors` and `more_files`, downloading a Hub id's."""
+    """Return a folder with `config.json`, `model.safetensors` and `more_files`; download if due."""
     path = Path(source).expanduser()
     if path.is_file() and not is_foreign_file(path):
         return path.parent
     if path.is_dir():
         if not (path / "config.json").exists() and (path / "best").is_dir():
             raise UserError(
-                f"{source} is a run's folder; the models are in {path / 'best'} and {path / 'final'}"
+                f"{source} is a run's folder; "
+                f"the models are in {path / 'best'} and {path / 'final'}"
             )
         return path
     if not looks_like_hub_id(source):
@@ -98,12 +99,12 @@ def fetch_file(source: str) -> Path:
 
 
 def read_tensors(path: Path, *keys: str) -> dict[str, Tensor]:
-    """Return the tensors of a safetensors or PyTorch file: those under the first of `keys` that it has, if any."""
+    """Return a safetensors or PyTorch file's tensors: those under the first of `keys` it has."""
     return _named(_read(path), path, keys)
 
 
 def read_tensor(path: Path, name: str, *keys: str) -> Tensor:
-    """Return the one tensor that a file holds, or the one called `name` among those of `read_tensors`."""
+    """Return the one tensor that a file holds, or the one called `name` among its tensors."""
     content = _read(path)
     tensor = content if isinstance(content, Tensor) else _named(content, path, keys).get(name)
     if tensor is None or not tensor.ndim:
@@ -164,7 +165,7 @@ def load_strictly(model: nn.Module, tensors: Mapping[str, Tensor], source: str |
 
 
 def rename(tensors: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> dict[str, Tensor]:
-    """Apply each regular expression in `rules` to every name, in order. A rule that maps to None drops the tensor."""
+    """Apply each regular expression to every name, in order. A rule to None drops the tensor."""
     renamed = {}
     for name, tensor in tensors.items():
         for pattern, replacement in rules.items():

@@ -46,7 +46,7 @@ def list_everything() -> None:
 
 
 def copy(name: str, target: Path) -> None:
-    """Write the script, its folder and the hardware configs. The copy imports that folder, and our `common`."""
+    """Write the script, its folder and the hardware configs. The copy imports our `common`."""
     script, folder = SCRIPTS[name], folder_of(SCRIPTS[name])
     sources = [
         script,

@@ -38,7 +38,8 @@ def test_an_installed_recipe_runs_with_its_presets(source, tmp_path):
         shutil.copy(ROOT / name, checkout)
     venv.create(home / "env", with_pip=False)
     python = home / "env" / "bin" / "python"
-    # It borrows the gigabytes of dependencies. A plain path does not bring this environment's editable install along.
+    # It borrows the gigabytes of dependencies. A plain path does not bring this environment's
+    # editable install along.
     (packages,) = home.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     if source == "wheel":

@@ -1,4 +1,4 @@
-"""What a release promised: its recipes run on today's packages, and today's recipes open its runs and exports."""
+"""A release's recipes run on today's packages, and today's recipes open its runs and exports."""
 
 import functools
 import io

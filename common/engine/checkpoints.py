@@ -1,4 +1,4 @@
-"""The `checkpoints/step_N` folders: written whole or not at all, verified before use, pruned afterwards."""
+"""The `checkpoints/step_N` folders: written atomically, verified before use, and pruned."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Checkpoints:
     def save(
         self, progress: Progress, weights: dict[str, Tensor], describe: Callable[[Path], None]
     ) -> None:
-        """Write a checkpoint, to which `describe` adds what makes it open as a model. Every process must call this."""
+        """Write a checkpoint. `describe` makes it open as a model. Every process must call this."""
         path, main = self.path(progress.step), self.accelerator.is_main_process
         if (
             progress.step == self._saved_step
@@ -95,20 +95,23 @@ class Checkpoints:
         if state is None:
             if self.steps():
                 raise UserError(
-                    f"{self.folder}: every checkpoint is damaged. Use a new --output_dir to start again"
+                    f"{self.folder}: every checkpoint is damaged. "
+                    "Use a new --output_dir to start again"
                 )
             return Progress()
         progress = Progress(**state["progress"])
         if state["layout"] != self.backend.layout:
             raise UserError(
-                f"{self.path(progress.step)} holds {state['layout']}, but this launch needs {self.backend.layout}. "
-                f"Resume with {state['backend']} on {state['processes']} process(es), or carry the weights into a "
+                f"{self.path(progress.step)} holds {state['layout']}, "
+                f"but this launch needs {self.backend.layout}. "
+                f"Resume with {state['backend']} on {state['processes']} process(es), "
+                "or carry the weights into a "
                 f"new run: --weights {self.path(progress.step)} with another --output_dir"
             )
         return progress
 
     def restore(self, progress: Progress) -> None:
-        """Load the checkpoint at `progress`, if training has begun, and clear away what a crash left behind."""
+        """Load the checkpoint at `progress`, if there is one, and clear what a crash left."""
         if progress.step:
             with _plain_values_only():
                 self.backend.load(self.path(progress.step))
@@ -141,7 +144,8 @@ class Checkpoints:
                 state: dict[str, Any] = json.loads((self.path(step) / STATE).read_bytes())
                 if state["format_version"] > FORMAT_VERSION:
                     raise UserError(
-                        f"{self.path(step)} has format {state['format_version']}, from a newer release"
+                        f"{self.path(step)} has format {state['format_version']}, "
+                        "from a newer release"
                     )
                 if state.pop("checksum") != _state_checksum(state):
                     raise ValueError(f"{STATE} has changed")
@@ -166,7 +170,7 @@ class Checkpoints:
 
 @contextmanager
 def _plain_values_only() -> Iterator[None]:
-    """Accelerate and DeepSpeed would unpickle anything. Allow tensors, plain values and NumPy's numbers."""
+    """Accelerate and DeepSpeed would unpickle anything. Allow tensors, arrays and plain values."""
     numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
     builders = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
     allowed: list[Any] = [np.ndarray, np.dtype, *numbers, *builders]
@@ -178,12 +182,13 @@ def _plain_values_only() -> Iterator[None]:
 
 
 def _require_loadable(folder: Path) -> None:
-    """Find out at the first save, not at a resume, that the recipe's own state cannot be restored."""
+    """Find out at the first save, not at a resume, that the recipe's state cannot be restored."""
     for path in [*folder.glob("custom_checkpoint_*.pkl"), *folder.glob("schedulers.*")]:
         with _plain_values_only():
             if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
                 raise UserError(
-                    f"the state_dict of a scheduler or registered object holds a {min(classes)}, which a resume "
+                    f"the state_dict of a scheduler or registered object holds a {min(classes)}, "
+                    "which a resume "
                     "would not load. Keep it to tensors, arrays, numbers, text, lists and dicts"
                 )
 

@@ -24,7 +24,8 @@ from .sources import describe_code, edited_files
 
 log = logging.getLogger(__name__)
 
-# Processes whose launcher was killed take a moment to save and leave, so a busy folder is given this long.
+# Processes whose launcher was killed take a moment to save and leave, so a busy folder is given
+# this long.
 LOCK_PATIENCE_SECONDS = 10
 TRAINING = "training"  # what the result at the documented paths is of, while it is a run's own
 _WRITES = {"train": (*RUN, *SCORE, *LAUNCH), "check": (*CHECK, "report.html", "log.txt")}
@@ -76,7 +77,8 @@ class OutputFolder:
 
         if changes := record.changes(stored, self._identity, self.options):
             raise UserError(
-                f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or use a new --output_dir"
+                f"{self.path} holds another run: {'; '.join(changes)}. "
+                "Undo that, or use a new --output_dir"
             )
         if edited := ", ".join(edited_files(stored.get("code", {}), self._identity["code"])):
             if not self.options.allow_edits:
@@ -106,7 +108,7 @@ class OutputFolder:
         self.ledger.note(path.name, digest([path.read_bytes()]))
 
     def own_score(self) -> Path | None:
-        """Return the folder with the run's own results.json and report, which an evaluation may have moved."""
+        """Return the folder with the run's own results, which an evaluation may have moved."""
         for folder in (self.path, *sorted(self.path.glob(f"earlier/*_{TRAINING}"), reverse=True)):
             if (folder / "results.json").is_file() and "step" in files.read_json(
                 folder / "results.json"
@@ -117,7 +119,7 @@ class OutputFolder:
     # Results
 
     def may_replace(self, path: Path, writing: bool) -> bool:
-        """The guard of `files`: return whether `path` is ours, and claim it if it is about to be written."""
+        """The guard of `files`: return whether `path` is ours, and claim it for writing."""
         parts = path.absolute().parts
         if (
             parts[: len(self._absolute.parts)] != self._absolute.parts
@@ -135,7 +137,7 @@ class OutputFolder:
         return True
 
     def make_room(self, subject: str | None) -> None:
-        """Move the result that is here to earlier/, unless it is of the same `subject`. Only the first call acts."""
+        """Move the present result to earlier/, unless it is of this `subject`. It acts once."""
         if self._has_room or not self.accelerator.is_main_process:
             return
         self._has_room = True
@@ -179,7 +181,8 @@ class OutputFolder:
                 name for name in names if given.is_relative_to((self.path / name).resolve())
             ]:
                 raise UserError(
-                    f"--{flag} is in {self.path / used[0]}, an earlier result. Use another --output_dir"
+                    f"--{flag} is in {self.path / used[0]}, an earlier result. "
+                    "Use another --output_dir"
                 )
 
         earlier = self.ledger.claim("earlier")
@@ -202,7 +205,8 @@ class OutputFolder:
             and not self.holds_training()
         ):
             raise UserError(
-                f"{self.path} holds models or checkpoints, but not their run.json, and training would overwrite them. "
+                f"{self.path} holds models or checkpoints, but not their run.json, "
+                "and training would overwrite them. "
                 "Copy the run's whole folder, or use a new --output_dir"
             )
 

@@ -15,15 +15,16 @@ _ATTEMPTS = 5
 
 
 def worker_context() -> BaseContext | None:
-    """Return a `DataLoader`'s `multiprocessing_context`, which is the platform's own where workers are not forked."""
+    """Return a `DataLoader`'s `multiprocessing_context`: ours for forking, else the platform's."""
     return _Context() if multiprocessing.get_start_method() == "fork" else None
 
 
 class _Worker(ForkProcess):
     """A process that is forked again if it does not come up.
 
-    One of gloo's threads takes a lock of the interpreter just after a collective. Under Python 3.11 a child that is
-    forked at that moment waits for the lock for ever, before any code of ours runs, and the whole run waits with it.
+    One of gloo's threads takes a lock of the interpreter just after a collective. Under Python
+    3.11 a child that is forked at that moment waits for the lock for ever, before any code of
+    ours runs, and the whole run waits with it.
     """
 
     parent_end: Connection
@@ -49,7 +50,8 @@ class _Worker(ForkProcess):
         self.parent_end.close()
         with self.child_end:
             self.child_end.send_bytes(b"up")
-            self.child_end.recv_bytes()  # a worker that may still be killed must not hold the lock of a queue
+            # A worker that may still be killed must not hold the lock of a queue.
+            self.child_end.recv_bytes()
         super().run()
 
 

@@ -20,7 +20,8 @@ from ..errors import UserError
 from ..options import RunOptions
 from .accelerator import RecipeAccelerator
 
-# One process may unpack videos or fill a cache for hours while the others wait. One that fails ends the launch anyway.
+# One process may unpack videos or fill a cache for hours while the others wait. One that fails ends
+# the launch anyway.
 _PATIENCE = timedelta(hours=24)
 
 
@@ -35,7 +36,7 @@ def requested_precision() -> str:
 
 
 def make_accelerator(options: RunOptions) -> Accelerator:
-    """Return a checked `Accelerator`. Without a GPU, configs for DDP, DeepSpeed and FSDP run for real over gloo."""
+    """Return a checked `Accelerator`. Without a GPU, DDP, DeepSpeed and FSDP run over gloo."""
     launcher = launcher_arguments()
     deepspeed, fsdp = _is_set("ACCELERATE_USE_DEEPSPEED"), _is_set("ACCELERATE_USE_FSDP")
     _refuse_unsupported(deepspeed, fsdp)
@@ -49,11 +50,13 @@ def make_accelerator(options: RunOptions) -> Accelerator:
         options.gradient_accumulation_steps = int(str(configured))
 
     accelerator = RecipeAccelerator(
-        # DeepSpeed and FSDP would cast the weights, which breaks batch norm; backends/ autocasts for them.
+        # DeepSpeed and FSDP would cast the weights, which breaks batch norm; backends/ autocasts
+        # for them.
         mixed_precision="no" if deepspeed or fsdp else requested_precision(),
         gradient_accumulation_steps=options.gradient_accumulation_steps or 1,
         kwargs_handlers=[
-            # Besides allowing unused parameters, this stops DDP from regrouping its buckets after the first
+            # Besides allowing unused parameters, this stops DDP from regrouping its buckets
+            # after the first
             # step, which would make a resumed run add gradients in another order.
             DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
             GradScalerKwargs(
@@ -110,7 +113,8 @@ def _refuse_unsupported(deepspeed: bool, fsdp: bool) -> None:
     requested_precision()
     if (deepspeed or fsdp) and _is_set("ACCELERATE_USE_CPU"):
         raise UserError(
-            "with ACCELERATE_USE_CPU set, Accelerate would ignore DeepSpeed or FSDP and run plain DDP. "
+            "with ACCELERATE_USE_CPU set, "
+            "Accelerate would ignore DeepSpeed or FSDP and run plain DDP. "
             "Unset it: without a GPU these configs run on the CPU as they are"
         )
     if deepspeed and importlib.util.find_spec("deepspeed") is None:
@@ -152,8 +156,10 @@ def _check_processes(
     )
     if asked != accelerator.num_processes:
         raise UserError(
-            f"the launch asks for {asked} processes, but this one would run as one of {accelerator.num_processes}. "
-            f"Use --config_file accelerate_configs/ddp.yaml --num_processes {asked}, which also works without a GPU"
+            f"the launch asks for {asked} processes, "
+            f"but this one would run as one of {accelerator.num_processes}. "
+            f"Use --config_file accelerate_configs/ddp.yaml --num_processes {asked}, "
+            "which also works without a GPU"
         )
     if sharded and accelerator.distributed_type not in (
         DistributedType.DEEPSPEED,
@@ -166,7 +172,7 @@ def _check_processes(
 
 @functools.cache
 def launcher_arguments() -> argparse.Namespace | None:
-    """Return what `accelerate launch` was told, if it started us. It passes on only part of that."""
+    """Return what `accelerate launch` was told, if it started us. It passes on only a part."""
     try:
         words = psutil.Process(os.getppid()).cmdline()
     except psutil.Error:
@@ -184,7 +190,7 @@ def launcher_arguments() -> argparse.Namespace | None:
 
 
 def _launcher_chose_one_thread(launcher: argparse.Namespace) -> bool:
-    """`accelerate launch` sets OMP_NUM_THREADS=1 unless told otherwise, which suits GPUs and idles a laptop."""
+    """`accelerate launch` defaults to one thread, which suits GPUs and idles a laptop."""
     try:
         by_user = "OMP_NUM_THREADS" in psutil.Process(os.getppid()).environ()
     except psutil.Error:

@@ -1,4 +1,4 @@
-"""Which entries of an output folder are ours. Nothing else there is replaced or deleted, and ours is never data."""
+"""Which entries of an output folder are ours. No other is replaced, and ours are never data."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def written_in(folder: Path, names: Iterable[str]) -> set[str]:
 
 
 def _holds_users_files(path: Path) -> bool:
-    """People give these two names to folders of their own, and format 1 wrote into those. Its files are numbered."""
+    """Format 1 wrote its numbered files also into users' own folders of these two names."""
     if path.name not in ("pictures", "depth") or not path.is_dir():
         return False
     return not all(re.match(r"\.|\d{5,}_", file.name) for file in path.iterdir())
@@ -109,7 +109,7 @@ class Ledger:
         return self.folder / name
 
     def note(self, name: str, text: str | None = None) -> str:
-        """Return the text that is kept with an entry, after replacing it by `text`, if that is given."""
+        """Return the text that is kept with an entry, after replacing it by any `text`."""
         if text is not None:
             (self._marks / name).write_text(text)
         return (self._marks / name).read_text() if self.owns(name) else ""
@@ -124,5 +124,6 @@ class Ledger:
 
     def _taken(self, name: str) -> UserError:
         return UserError(
-            f"{self.folder / name} is not from a run in this folder, and would be overwritten. Use another --output_dir"
+            f"{self.folder / name} is not from a run in this folder, and would be overwritten. "
+            "Use another --output_dir"
         )

@@ -1,4 +1,4 @@
-"""Which samples a process sees. Order and augmentation follow from seed, epoch and sample, and from nothing else."""
+"""Which samples a process sees. Order and augmentation follow from seed, epoch and sample alone."""
 
 from __future__ import annotations
 
@@ -25,10 +25,11 @@ ORDER, SAMPLE, DROPOUT, SHARED = range(4)
 
 
 class Samples(Protocol):
-    """Any map-style dataset. It may draw from `torch`, `random` or `numpy.random`, which are seeded for each sample.
+    """Any map-style dataset. `torch`, `random` and `numpy.random` are seeded for each sample.
 
-    Three attributes are used if present: `names` (one per sample, for messages), `fingerprint` (a digest of files and
-    labels, with which a run can tell changed data from moved data) and `contents` (its files' digests from
+    Three attributes are used if present: `names` (one per sample, for messages), `fingerprint`
+    (a digest of files and labels, with which a run can tell changed data from moved data) and
+    `contents` (its files' digests from
     `Splitter.all_contents`, which an export remembers).
     """
 
@@ -38,7 +39,7 @@ class Samples(Protocol):
 
 
 def reseed(*keys: int, device: torch.device | None = None) -> None:
-    """Seed Python's, NumPy's and PyTorch's global generators from `keys`, and the generator of `device`."""
+    """Seed Python's, NumPy's and PyTorch's global generators, and that of `device`, from `keys`."""
     # The first three are all Mersenne twisters: one seed would give them the same bits.
     seeds = np.random.SeedSequence(keys).generate_state(4).tolist()
     random.seed(seeds[0])
@@ -65,7 +66,7 @@ def training_requests(
     processes: int,
     accumulation: int,
 ) -> Iterator[Request]:
-    """Yield this process's micro-batches for the given steps, counted from 0. An epoch drops its last partial batch."""
+    """Yield this process's micro-batches for steps from 0. An epoch drops its partial batch."""
     order, ordered_epoch = np.arange(0), -1
     for step in steps:
         epoch, position = divmod(step, size // batch_size)
@@ -82,7 +83,7 @@ def training_requests(
 def evaluation_requests(
     indices: Sequence[int], batch_size: int, process: int, processes: int
 ) -> list[Request]:
-    """Return this process's run of consecutive batches. Nothing is padded, so each sample is seen exactly once."""
+    """Return this process's consecutive batches. None is padded: each sample is seen once."""
     starts = np.array_split(np.arange(0, len(indices), batch_size), processes)[process].tolist()
     return [Request(0, list(indices[start : start + batch_size])) for start in starts]
 
@@ -105,11 +106,12 @@ def load(
         multiprocessing_context=worker_context() if workers else None,
         pin_memory=device.type == "cuda",
         worker_init_fn=_start_worker,
-        generator=torch.Generator(),  # or starting the loader would draw from the stream that dropout uses
+        # Starting the loader must not draw from the stream that dropout uses.
+        generator=torch.Generator(),
     )
 
     def batches() -> Iterator[tuple[list[int], Any]]:
-        # Workers inherit the mask, which covers the moment before they start to ignore these signals.
+        # Workers inherit the mask, which covers the moment before they ignore these signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             loaded = iter(loader)
@@ -156,7 +158,9 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(worker: int) -> None:
-    gc.freeze()  # freeing the parent's garbage, such as a decoder, could wait for threads that were not inherited
+    # Freeing the parent's garbage, such as a decoder, could wait for threads that were not
+    # inherited.
+    gc.freeze()
     # A signal to the whole group must not take the workers away before the run has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -18,6 +18,6 @@ class Progress:
     skipped_steps: int = 0
     warnings: list[str] = field(default_factory=list)  # of all launches so far
     counts: dict[str, int] = field(default_factory=dict)  # what `Run.count` has added up
-    # Term -> [sum, count], so that a mean in the log is the same whether or not a stop fell inside it.
+    # Term -> [sum, count], so that a stop does not change a mean in the log.
     since_log: dict[str, list[float]] = field(default_factory=dict)
     since_epoch: dict[str, list[float]] = field(default_factory=dict)

@@ -70,7 +70,7 @@ def identity(
 
 
 def changes(record: Mapping[str, Any], now: Mapping[str, Any], options: RunOptions) -> list[str]:
-    """Describe how the `identity` of this launch differs from the record, in options or else in data."""
+    """Describe how this launch's `identity` differs from the record, in options or else in data."""
     # An option that is newer than the record had its default then.
     before = {
         field.name: default_of(type(options), field.name) for field in dataclasses.fields(options)

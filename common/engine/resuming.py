@@ -23,11 +23,11 @@ class Resumption:
         self._state: dict[str, Any] | None = None
 
     def find_start(self) -> Provenance:
-        """Set `options.resume_from`, before the model is built, and return what its weights remember."""
+        """Set `options.resume_from` before the model is built, and return its provenance."""
         options = self.options
         if options.mode == "train" and self.folder.holds_training():
             self._state = self.checkpoints.newest()
-            # A run that was killed before its first checkpoint starts again, from its first weights.
+            # A run that was killed before any checkpoint starts again from its first weights.
             candidates = [self.folder.path / "final"]
             if self._state:
                 newest = self.checkpoints.path(self._state["progress"]["step"])
@@ -48,13 +48,14 @@ class Resumption:
         return provenance
 
     def pick_up(self, samples: int, fingerprint: str | None, total: int) -> Progress | None:
-        """Return where training goes on; or None if the run is finished, in which case nothing has been touched."""
+        """Return where training goes on; or None, touching nothing, if the run is finished."""
         finished = self.folder.claim(samples, fingerprint)
         if finished and (
             finished["step"] >= total or self.out_of_patience(finished["evaluations_without_gain"])
         ):
             log.info(
-                f"this run finished at step {finished['step']}; raise its length, or use a new --output_dir"
+                f"this run finished at step {finished['step']}; "
+                "raise its length, or use a new --output_dir"
             )
             return None
 

@@ -1,4 +1,4 @@
-"""PyTorch's learning rate schedulers, which transformers' are too: finding, trimming and saving them."""
+"""PyTorch's and transformers' learning rate schedulers: finding, trimming and saving them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PER_GROUP = (
 
 
 def schedulers_of(optimizer: Optimizer, given: Sequence[LRScheduler]) -> list[LRScheduler]:
-    """Return an optimizer's schedulers. One that the recipe steps itself is found too, or a resume would reset it."""
+    """Return an optimizer's schedulers, also one that the recipe steps: it must be saved too."""
     found = [scheduler for scheduler in given if scheduler.optimizer is optimizer]
     if found or "initial_lr" not in optimizer.param_groups[0]:  # the mark that a scheduler leaves
         return found

@@ -19,7 +19,7 @@ _IMPORT = re.compile(r"^ *(?:from|import) (recipes\.)?(\w+)", re.MULTILINE)
 
 
 def describe_code(options: RunOptions) -> dict[str, Any]:
-    """Return the digest of the script and of each module of its own, and whether that is as it was shipped."""
+    """Return the digest of the script and each of its modules, and whether it is as shipped."""
     return {
         name: {
             "file": path.name if name == _SCRIPT else name,
@@ -31,7 +31,7 @@ def describe_code(options: RunOptions) -> dict[str, Any]:
 
 
 def edited_files(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Return the files that differ between two results of `describe_code`, other than through an upgrade."""
+    """Return the files that differ between two results of `describe_code`, upgrades aside."""
     pairs = [(before[name], now[name]) for name in now if name in before]
     return [
         new["file"]
@@ -46,7 +46,8 @@ def _files(options: RunOptions) -> dict[str, Path]:
         return {}
     script = Path(script).resolve()
 
-    # A recipe's own code is what it imports from beside itself or from the installed recipes, by whole folders.
+    # A recipe's own code is what it imports from beside itself or from the installed recipes, by
+    # whole folders.
     found, unread = {_SCRIPT: script}, [script]
     while unread:
         for installed, name in set(_IMPORT.findall(unread.pop().read_text(errors="replace"))):

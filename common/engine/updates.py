@@ -1,4 +1,4 @@
-"""One update, with the same arithmetic on every backend: loss scale, rates, the finite check and the step."""
+"""One update, alike on every backend: loss scale, learning rates, the finite check and the step."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ class Updater:
             group["used_lr"] = float(group["lr"])  # for the log; it is saved with the optimizer
         norm = self.backend.clip(optimizer, self._scale(progress))
 
-        # The terms, the stop flag and the gradient's norm share one exchange and one read from the device.
+        # The terms, the stop flag and the norm share one exchange and one read from the device.
         names = list(pending[0][0])
         local = [torch.stack([terms[name] for terms, _ in pending]).sum() for name in names]
         local += [local[0].new_full((), stop_signal), local[0].new_full((), stop_signal > 0)]
@@ -139,7 +139,8 @@ class Updater:
             if isinstance(scheduler, ReduceLROnPlateau):
                 if (scheduler.mode == "max") != higher_is_better:
                     raise UserError(
-                        f"ReduceLROnPlateau needs mode={'max' if higher_is_better else 'min'!r} here"
+                        "ReduceLROnPlateau needs "
+                        f"mode={'max' if higher_is_better else 'min'!r} here"
                     )
                 scheduler.step(score)
 
@@ -153,7 +154,7 @@ class Updater:
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """Hold the memory of Adam's two moments while passes run, then undo all that those passes did."""
+        """Hold the memory of Adam's two moments while passes run, then undo what they did."""
         backend = self.backend
         share = backend.accelerator.num_processes if backend.sharded else 1
         trainable = sum(self.group_sizes.values()) - self.group_sizes["frozen"]
@@ -178,7 +179,7 @@ class Updater:
 
 
 def _apply(factors: float | Mapping[str, float], optimizer: Optimizer, done: int) -> None:
-    """Set each learning rate to its base times a schedule's factor. A rate that the recipe has set moves the base."""
+    """Set each learning rate to its base times a factor. A rate set by hand moves the base."""
     for group in optimizer.param_groups:
         last = group.get("used_lr")
         if last and group["lr"] != last:
@@ -191,9 +192,10 @@ def _apply(factors: float | Mapping[str, float], optimizer: Optimizer, done: int
 
 
 def _settle_gradients(optimizer: Optimizer) -> None:
-    """Make a group at rate 0 frozen, moments and all, and give unused parameters of other groups a zero gradient.
+    """Freeze a group at learning rate 0, and give other unused parameters a zero gradient.
 
-    DeepSpeed flattens each group into one tensor, so these are the only rules that every backend can keep.
+    DeepSpeed flattens each group into one tensor, so these are the only rules that every backend
+    can keep.
     """
     hidden: dict[Tensor, Tensor | None] = {}
 

@@ -30,7 +30,7 @@ class Attention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None
     ) -> Tensor:
-        """query [B, Q, C], key and value [B, K, C] -> [B, Q, C]. key_mask [B, K] marks real keys."""
+        """query [B, Q, C], key and value [B, K, C] -> [B, Q, C]. key_mask [B, K] marks keys."""
         q, k, v = map(self.split_heads, (self.query(query), self.key(key), self.value(value)))
         return self.attend(q, k, v, key_mask)
 
@@ -47,7 +47,7 @@ class Attention(nn.Module):
         return projected.unflatten(-1, (self.heads, -1)).transpose(-3, -2)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
-        """Projected q [B, heads, Q, D], k [B, heads, K, D], v [B, heads, K, C / heads] -> [B, Q, C].
+        """Projected q [B, H, Q, D], k [B, H, K, D] and v [B, H, K, C / H] -> [B, Q, C].
 
         D may exceed the values' width. Scores are scaled by 1 / sqrt(D).
         """
@@ -64,7 +64,7 @@ class Attention(nn.Module):
 
 
 def split_stacked_projections(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Rename the tensors of every `nn.MultiheadAttention` in a state dict to those of `Attention`."""
+    """Rename the tensors of every `nn.MultiheadAttention` to those of `Attention`."""
     result = {}
     for name, tensor in tensors.items():
         prefix, stacked, kind = name.partition("in_proj_")

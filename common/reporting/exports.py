@@ -53,7 +53,7 @@ class Exports:
         describe_model(self.backend.unsharded, self.provenance, self.beside, checkpoint)
 
     def keep_last_good(self, step: int) -> str:
-        """Export the weights from before a failed step if they are sound, and return what to tell the user."""
+        """Export the weights from before a failed step, if sound, and say what was kept."""
         try:
             self.write("last_good", step, None)
             outcome = f"the weights from before it are in {self.folder / 'last_good'}"
@@ -63,7 +63,7 @@ class Exports:
         return outcome
 
     def push(self, name: str | None) -> None:
-        """Upload an export if the options ask for it. Without a name, only try the sign-in and the repository."""
+        """Upload an export if the options ask for it. Without a name, only try the repository."""
         options = self.backend.options
         if options.push_to_hub and self.backend.accelerator.is_main_process:
             push_folder(

@@ -1,4 +1,4 @@
-"""What a launch leaves on disk: results.json, predictions.jsonl, the report and the list of problems."""
+"""What a launch leaves on disk: results.json, predictions.jsonl, the report and problems.txt."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Outcome:
     def write_results(
         self, result: Evaluation | None, pictures: Sequence[Picture], **more: Any
     ) -> None:
-        """Write results.json and the report. Both say what the model is, and what was skipped or guessed."""
+        """Write results.json and the report, with the model's facts and the warnings."""
         facts = {name: value for name, value in self.provenance.facts.items() if value}
         notes: dict[str, Any] = {"model": facts, "warnings": self.monitor.warnings.all()}
         if self.options.mode != "check":
@@ -122,7 +122,7 @@ class Outcome:
             log.info(f"report: {folder / 'report.html'}")
 
     def subject(self, samples: Samples, about: str) -> str:
-        """Return a digest of all that a result depends on: the options, the files that they name, code and samples."""
+        """Return a digest of all that a result depends on: options, files, code and samples."""
         values = {
             name: value
             for name, value in self.options.as_dict().items()

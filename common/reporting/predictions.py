@@ -1,4 +1,4 @@
-"""The one writer of predictions. Rows reach the disk batch by batch, so a stop costs one batch and memory is flat."""
+"""The one writer of predictions. Each batch's rows go to disk, so a stop costs one batch."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _SHOWN = 12  # pictures in the report
 
 
 class Predictions:
-    """The rows of one pass over a dataset; `Run.predictions` makes it. Every process must iterate over `batches`."""
+    """The rows of one pass over a dataset. Every process must iterate over `batches`."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Predictions:
         ] = {}  # for the report, where a file's budget need not hold
 
     def batches(self) -> Iterator[tuple[list[int], Any]]:
-        """Yield the sample indices and the content of this process's batches, without those of an earlier launch."""
+        """Yield the sample indices and content of those of this process's batches that remain."""
         path = self._journal and self._journal / f"{secrets.token_hex(8)}.jsonl"
         for loaded in self._load(self._loader, self._loader.collate, self._remaining()):
             self._problems |= loaded["problems"]
@@ -71,7 +71,7 @@ class Predictions:
         self._entries = sorted(gather_object(self._entries), key=lambda entry: entry[0])
 
     def add(self, index: int, row: Row) -> None:
-        """Add a row of JSON values for a sample of the current batch. A sample may have any number."""
+        """Add a row of JSON values for a sample of this batch. A sample may have any number."""
         self._entries.append((index, row, None))
 
     def add_picture(
@@ -82,7 +82,7 @@ class Predictions:
         caption: str,
         budget: ImageSource | int | None,
     ) -> None:
-        """Save the picture of the row just added, as its `picture`. `save_picture` explains the arguments."""
+        """Save the picture of the row just added. `save_picture` explains the arguments."""
         assert self._journal is not None, "pictures are saved only if `run.draws`"
         index, row, _ = self._entries.pop()
         path = save_picture(self._journal.parents[1], number, name, image, budget)
@@ -95,7 +95,7 @@ class Predictions:
         self._problems[index] = problem
 
     def items(self) -> Iterator[tuple[int, Row]]:
-        """Yield the rows of all processes and launches with their samples' indices, in the dataset's order."""
+        """Yield all processes' and launches' rows with their samples' indices, in order."""
         return ((index, row) for index, row, _ in self._all_entries())
 
     def rows(self) -> Iterator[Row]:

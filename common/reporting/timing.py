@@ -12,7 +12,7 @@ import torch
 
 
 class Stopwatch:
-    """Splits time into named phases. On a GPU the marks are events in its queue, so timing never waits for it."""
+    """Splits time into named phases. On a GPU the marks are events, so timing never waits."""
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = device.type == "cuda"
@@ -48,7 +48,7 @@ class Stopwatch:
 
 
 def peak_memory_gb(device: torch.device) -> float:
-    """Return the most that this process has held: allocated tensors on a GPU, resident memory otherwise."""
+    """Return the most that this process has held: tensors on a GPU, else resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
     return (

@@ -1,4 +1,4 @@
-"""Keeping a launch's warnings, so that what was skipped, replaced or guessed stands beside the score."""
+"""Keeping a launch's warnings, so that what was skipped or guessed stands beside the score."""
 
 from __future__ import annotations
 

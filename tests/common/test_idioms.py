@@ -1,4 +1,4 @@
-"""What Accelerate's and PyTorch's docs teach, in one process. tests/hardware has it on every backend."""
+"""What Accelerate's and PyTorch's docs teach, in one process. tests/hardware has each backend."""
 
 from pathlib import Path
 from unittest import mock

@@ -81,7 +81,7 @@ def test_an_error_in_a_worker_arrives_as_it_was_written():
 
 @pytest.fixture
 def jam_forks(monkeypatch):
-    """Return a function that leaves the next children inside `fork`, as an inherited lock does, and lists them."""
+    """Return a function that leaves the next children stuck inside `fork`, and lists them."""
     if multiprocessing.get_start_method() != "fork":
         pytest.skip("workers are not forked here")
     fork, jammed = os.fork, []

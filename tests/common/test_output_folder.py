@@ -1,4 +1,4 @@
-"""No user's file and no earlier result is lost, and a stopped prediction goes on. The template is the example."""
+"""No user's file and no earlier result is lost, and a stopped prediction goes on."""
 
 import errno
 import json

@@ -17,7 +17,8 @@ def summary(path):
         ("clean.csv", "image,split,x\nimg/é.png,val,1.5\n007,train,2\n", "utf-8"),
         (
             "excel.csv",
-            "My cells, March\r\n\r\n Image ;Split;X;\r\nimg\\é.png;Validation;1,5;\r\n;;\r\n007;train;2;",
+            "My cells, March\r\n\r\n Image ;Split;X;\r\n"
+            "img\\é.png;Validation;1,5;\r\n;;\r\n007;train;2;",
             "cp1252",
         ),
         ("unicode.tsv", "image\tsplit\tx\nimg/é.png\tval\t1.5\n007\ttrain\t2\n", "utf-16"),

@@ -1,4 +1,4 @@
-"""`--compile` with the real compiler, against eager runs. All but the toy model take a minute or more."""
+"""`--compile` with the real compiler, against eager runs. Most take a minute or more."""
 
 import pytest
 import torch

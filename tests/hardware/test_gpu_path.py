@@ -98,7 +98,7 @@ def test_a_step_reads_from_the_device_once(flags, tmp_path):
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in WORKLOADS])
 def test_the_papers_models_never_read_from_the_device(name, monkeypatch):
-    """Tensors on the meta device have no values to read, and take the branches that are meant for a GPU."""
+    """Tensors on the meta device have no values to read, and take a GPU's branches."""
     monkeypatch.setattr(torch.optim, "AdamW", mock.MagicMock())
     with mock.patch.object(torch, "autocast", mock.MagicMock()), Reads() as reads:
         work = WORKLOADS[name](torch.device("meta"))

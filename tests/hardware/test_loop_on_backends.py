@@ -1,4 +1,4 @@
-"""What a loop may ask of `Run`, on every backend, with the toy recipe. Each backend is one real launch."""
+"""What a loop may ask of `Run`, with the toy recipe, in one real launch for each backend."""
 
 import shutil
 
@@ -108,7 +108,8 @@ def test_a_group_at_rate_zero_stays_put_and_then_moves(launched):
         weights(root / "still_frozen", f"checkpoints/step_{step}") for step in (1, 4, 5)
     )
     assert torch.equal(first["stem.0.weight"], last_frozen["stem.0.weight"])
-    # Adam's first step has the size of the rate, which shows that the frozen steps left no trace in its state.
+    # Adam's first step has the size of the rate, which shows that the frozen steps left no trace in
+    # its state.
     moved = free["stem.0.weight"] - last_frozen["stem.0.weight"] * (1 - 0.01 * 0.1)
     torch.testing.assert_close(moved.abs(), torch.full_like(moved, 0.01), rtol=1e-2, atol=0)
 

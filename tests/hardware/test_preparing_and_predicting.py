@@ -1,4 +1,4 @@
-"""What real launches do around training: checking data, waiting for one another, predicting, and outliving a shell."""
+"""Real launches around training: checking data, waiting, predicting, and outliving a shell."""
 
 import json
 import signal
@@ -28,9 +28,11 @@ def main():
     with Run(RunOptions(output_dir=sys.argv[1])) as run:
         with run.accelerator.main_process_first():
             time.sleep(4 * run.is_main)
-            assert inspect_all([3], lambda n: n if run.is_main else None, "in turns", lambda n: [str(n)]) == [3]
+            own = lambda n: n if run.is_main else None
+            assert inspect_all([3], own, "in turns", lambda n: [str(n)]) == [3]
         inspected = []
-        found = inspect_all(range(37), lambda n: inspected.append(n) or n * n, "squares", lambda n: [str(n)])
+        square = lambda n: inspected.append(n) or n * n
+        found = inspect_all(range(37), square, "squares", lambda n: [str(n)])
         assert found == [n * n for n in range(37)]
         Path(sys.argv[1], f"{run.accelerator.process_index}.json").write_text(json.dumps(inspected))
 
@@ -80,7 +82,8 @@ def test_two_processes_are_stopped_and_one_finishes_their_prediction(tmp_path):
 
 @pytest.mark.parametrize("nohup", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_run_outlives_its_shell_under_nohup_and_saves_otherwise(nohup, tmp_path):
-    training = f"{sys.executable} -m tests.support.toy --data toy --max_steps 100000 --output_dir {tmp_path}"
+    flags = f"--data toy --max_steps 100000 --output_dir {tmp_path}"
+    training = f"{sys.executable} -m tests.support.toy {flags}"
     line = f"ACCELERATE_MIXED_PRECISION=no {'nohup' if nohup else ''} {training} & wait"
     with Launch("bash", "-c", line) as launch:
         launch.wait_for_step(tmp_path, 2)

@@ -1,6 +1,7 @@
-"""Every recipe on every backend, against one process. Starting up is most of the cost, so a backend has one launch.
+"""Every recipe on every backend, against one process. A backend has one launch for all.
 
-`make test` has each engine on the first recipe, and DDP with resuming on each; `make test-all` has the whole table.
+`make test` has each engine on the first recipe, and DDP with resuming on each; `make test-all` has
+the whole table.
 """
 
 import functools
@@ -56,7 +57,7 @@ def reference(tmp_path_factory):
 
 
 def on_cells(*jobs, quick):
-    """Parametrise a test that reads `jobs` over the table. `quick(recipe, config)` picks the cells of `make test`."""
+    """Parametrise a test that reads `jobs`. `quick(recipe, config)` picks `make test`'s cells."""
     cells = []
     for recipe in RECIPES:
         for config in ["one_process", *DISTRIBUTED]:

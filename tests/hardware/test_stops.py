@@ -1,4 +1,4 @@
-"""No run is lost: real launches are signalled or killed, and the same command then ends on the same bits."""
+"""No run is lost: real launches are signalled or killed, and then end on the same bits."""
 
 import functools
 import os

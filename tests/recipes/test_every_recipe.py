@@ -90,7 +90,8 @@ def test_an_edit_to_a_copy_takes_effect_and_its_export_loads(tmp_path):
 @every_recipe
 def test_a_copy_runs_without_the_original_folder(name, tmp_path):
     command.copy(name, tmp_path)
-    start = f"import runpy, sys; sys.modules['recipes'] = None; runpy.run_path('{name}.py', run_name='__main__')"
+    start = "import runpy, sys; sys.modules['recipes'] = None; "
+    start += f"runpy.run_path('{name}.py', run_name='__main__')"
     python("-c", start, "--config", "smoke", "--max_steps", 1, "--output_dir", "run", cwd=tmp_path)
     assert read(tmp_path / "run", "results.json")["samples"] == 11
 

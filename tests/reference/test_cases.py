@@ -1,4 +1,4 @@
-"""One test for each case file. A module of `checks/`, named like the cases' folder, has a function for each kind."""
+"""One test for each case file. `checks/` has a module for each folder, a function for each kind."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""Run recipes inside the current process. As a script, it runs a list of them, so that one launch serves many tests."""
+"""Run recipes inside this process. As a script it runs a list, so one launch serves many tests."""
 
 import contextlib
 import importlib
@@ -55,7 +55,7 @@ class _Sgd(torch.optim.SGD):  # a class, because DeepSpeed extends AdamW when it
 
 
 def run_all(jobs, root):
-    """Run {name: [arguments of `run`, ...]}. Each job's folder also gets what it ran on and the error it met."""
+    """Run {name: [arguments of `run`, ...]}, noting what each job ran on and the error it met."""
     prepare, seen = Backend.prepare, {}
 
     def spy(backend, *args):

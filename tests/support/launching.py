@@ -31,7 +31,7 @@ def script_of(module):
 
 
 def launcher(config, *flags):
-    """The start of a command line: `accelerate launch` with a file of accelerate_configs/, or plain Python for None."""
+    """The start of a command line: `accelerate launch` with a config, or plain Python for None."""
     if config is None:
         return [sys.executable]
     path = config if isinstance(config, Path) else ROOT / "accelerate_configs" / f"{config}.yaml"

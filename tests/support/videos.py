@@ -9,7 +9,7 @@ import numpy as np
 def numbered(
     path, count, rate=10, size=(48, 32), codec="libx264", times=None, rotation=0, **options
 ):
-    """Frame n has the grey level 20 + 2n, with a red top left corner. `times` in ms make the rate variable."""
+    """Frame n has the grey level 20 + 2n and a red top left corner. `times` are in ms."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate, options=options)

@@ -1,4 +1,4 @@
-"""What differs between one process or DDP, FSDP and DeepSpeed. Nothing else in the project asks which one runs."""
+"""What differs between one process or DDP, FSDP and DeepSpeed. No other code asks which runs."""
 
 from accelerate import Accelerator, DistributedType
 

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Backend:
-    """One process or DDP: every process holds the whole model. Weights are fp32 on every backend."""
+    """One process or DDP: each process holds the whole model. Weights are fp32 on all backends."""
 
     sharded = False
     # Checkpoints move freely between backends and process counts that have the same layout.
@@ -66,7 +66,8 @@ class Backend:
                 log.info(f"activation checkpointing: {blocks} block(s)")
             else:
                 log.warning(
-                    "--activation_checkpointing saves nothing here: no block of this model is being trained"
+                    "--activation_checkpointing saves nothing here: "
+                    "no block of this model is being trained"
                 )
         if self.precision != "no" and not self.accelerator.native_amp:
             model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
@@ -78,28 +79,28 @@ class Backend:
         return context
 
     def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
-        """Return the context of one forward and backward pass; only the last of a step exchanges gradients."""
+        """Return the context of a forward and backward pass. Only the last exchanges gradients."""
         return nullcontext() if last else self.accelerator.no_sync(self.model)
 
     def backward(self, loss: Tensor, scale: float) -> None:
         Accelerator.backward(self.accelerator, loss * scale if scale != 1 else loss)
 
     def clip(self, optimizer: Any, scale: float) -> Tensor:
-        """Undo the loss scale, clip, and return the gradient's norm before clipping, still on the device."""
+        """Undo the loss scale, clip, and return the norm before clipping, still on the device."""
         parameters = [
             p for group in optimizer.param_groups for p in group["params"] if p.grad is not None
         ]
         if scale != 1:
             for parameter in parameters:
                 parameter.grad.div_(scale)
-        # Under FSDP, Accelerate's method fails unless it is given all parameters in the model's order.
+        # Under FSDP, Accelerate's method fails unless it has all parameters in the model's order.
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
         if self.options.max_grad_norm:
             nn.utils.clip_grads_with_norm_(parameters, self.options.max_grad_norm, norm)
         return self._whole(norm)
 
     def step(self, optimizer: Any, norm: float) -> float:
-        """Update unless the gradient is not finite, clear all gradients, and return the gradient's norm."""
+        """Update unless the gradient is not finite, clear all gradients, and return the norm."""
         if math.isfinite(norm):
             getattr(
                 optimizer, "optimizer", optimizer
@@ -118,7 +119,7 @@ class Backend:
         return dict(self.module.state_dict())
 
     def joined(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return whole copies on the CPU of tensors like `shards()`. Every process must call this."""
+        """Return unsharded CPU copies of tensors like `shards()`. Every process must call this."""
         if self.accelerator.num_processes > 1:
             for (
                 name,

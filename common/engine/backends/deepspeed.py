@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class DeepSpeed(Backend):
-    """ZeRO. The engine is driven directly, because `accelerator.backward` would update before the loss is checked."""
+    """ZeRO, driven directly: `accelerator.backward` would update before the loss is checked."""
 
     sharded = True
 
@@ -30,7 +30,8 @@ class DeepSpeed(Backend):
         from transformers.integrations import unset_hf_deepspeed_config
 
         super().__init__(accelerator, options)
-        unset_hf_deepspeed_config()  # or under ZeRO-3 transformers builds its models in shards, whatever the init flag
+        # Under ZeRO-3 transformers would build its models in shards, whatever the init flag.
+        unset_hf_deepspeed_config()
         self.config = accelerator.deepspeed_plugin.deepspeed_config
         zero = self.config.setdefault("zero_optimization", {"stage": 0})
         self.stage = zero["stage"]
@@ -64,7 +65,8 @@ class DeepSpeed(Backend):
             )
         if self.stage == 3 and self.options.compile:
             raise UserError(
-                "--compile cannot see past ZeRO-3's hooks on every layer: use ZeRO-1, ZeRO-2 or FSDP"
+                "--compile cannot see past ZeRO-3's hooks on every layer: "
+                "use ZeRO-1, ZeRO-2 or FSDP"
             )
         if self.stage == 0 and self.precision == "fp16":
             raise UserError(
@@ -73,7 +75,8 @@ class DeepSpeed(Backend):
         clipping = self.config.get("gradient_clipping")
         if isinstance(clipping, int | float) and clipping not in (0, self.options.max_grad_norm):
             log.warning(
-                f"--max_grad_norm {self.options.max_grad_norm} replaces DeepSpeed's gradient_clipping {clipping}"
+                f"--max_grad_norm {self.options.max_grad_norm} "
+                f"replaces DeepSpeed's gradient_clipping {clipping}"
             )
         self.accelerator.gradient_accumulation_steps = self.accumulation
         parts = self.accumulation * self.accelerator.num_processes
@@ -168,5 +171,5 @@ class DeepSpeed(Backend):
             Accelerator.load_state(self.accelerator, str(folder))
 
     def _partitioned(self) -> dict[str, Any]:
-        """ZeRO-3 empties each parameter, and keeps an equal, flat, padded part of it on each process."""
+        """ZeRO-3 empties each parameter, and keeps a flat, padded part of it on each process."""
         return dict(self.module.named_parameters(remove_duplicate=False)) if self.stage == 3 else {}

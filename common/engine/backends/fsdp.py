@@ -20,9 +20,10 @@ from .base import Backend
 
 
 class Fsdp(Backend):
-    """FSDP2. Its checkpoints are the files that `save_state` writes for DDP, so either continues the other's run.
+    """FSDP2. Its checkpoints are those of DDP, so either continues the other's run.
 
-    Accelerate's own FSDP format cannot hold several optimizers, and hangs on a parameter without a gradient so far.
+    Accelerate's own FSDP format cannot hold several optimizers, and hangs on a parameter without a
+    gradient so far.
     """
 
     sharded = True
@@ -36,7 +37,8 @@ class Fsdp(Backend):
         )
         if self.plugin.activation_checkpointing:
             raise UserError(
-                "turn fsdp_activation_checkpointing off, as it recomputes with other dropout masks; "
+                "turn fsdp_activation_checkpointing off, "
+                "as it recomputes with other dropout masks; "
                 "give the script --activation_checkpointing instead"
             )
 
@@ -46,7 +48,7 @@ class Fsdp(Backend):
 
         names = {parameter: name for name, parameter in model.named_parameters()}
         if self.plugin.auto_wrap_policy is size_based_auto_wrap_policy:
-            # Accelerate's version of this policy fails on containers, such as ModuleList, that have no forward.
+            # Accelerate's version of this policy fails on containers without a forward.
             self.plugin.auto_wrap_policy = None
             for module in reversed(list(model.modules())[1:]):
                 unsharded = sum(
@@ -59,7 +61,7 @@ class Fsdp(Backend):
                     reshard, offload = self.plugin.reshard_after_forward, self.plugin.cpu_offload
                     fully_shard(module, reshard_after_forward=reshard, offload_policy=offload)
         if hasattr(model, "get_input_embeddings"):
-            # Accelerate would take a transformers model for a language model, and fail to find its word table.
+            # Accelerate would take it for a language model, and fail to find its word embeddings.
             vars(model)["get_input_embeddings"] = lambda: None
             if self.plugin.auto_wrap_policy is None:  # and would shard its last norm a second time
                 fully_shard(model, offload_policy=self.plugin.cpu_offload)

@@ -69,7 +69,7 @@ def parts(count: int, rows: int, columns: int, most: int) -> Iterator[tuple[slic
 def _tiles(
     transform: Tensor, maps: Tensor, side: int, padding: int
 ) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
-    """Yield each part's place and its transformed tiles [36, tiles, C]. Tiles start every 4 pixels."""
+    """Yield each part's place and transformed tiles [36, tiles, C]. One starts every 4 pixels."""
     count, channels, height, width = maps.shape
     below, right = (padding + (side - length - 2 * padding) % 4 for length in (height, width))
     rows, columns = (

@@ -115,7 +115,8 @@ def actionmae_frame_indices(config, weights, inputs):
 
 
 def actionmae_schedule(config, weights, inputs):
-    # The authors' ActionMAE script scales by one process's batch, which is a larger --lr_batch_size here.
+    # The authors' ActionMAE script scales by one process's batch, which is a larger --lr_batch_size
+    # here.
     lr_batch_size = 32 * (config["processes"] if config["model"] == "actionmae" else 1)
     schedule = Schedule(
         config["steps_per_epoch"],
