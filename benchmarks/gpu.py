@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
+from common.engine.feeding import Feeder
 from common.engine.loading import Request
 from common.files import write_json
 from common.nn.convolution import plainly
@@ -58,33 +59,34 @@ PRESETS = {
 
 
 class _Endless:
-    """Stands in for `Run`'s choice of samples, so that a few files make an endless epoch."""
+    """Stands in for the loop's choice of samples, so that a few files make an endless epoch."""
 
     def __init__(self, parent: Connection, operators: Path | None) -> None:
         self.parent, self.operators = parent, operators
         self.loading = False
 
-    def requests(self, size: int, batch_size: int, *place: Any) -> Iterator[Request]:
+    def requests(self, size: int, batch_size: int) -> Iterator[Request]:
         for epoch in itertools.count():
             yield Request(
                 epoch, np.random.default_rng(epoch).integers(size, size=batch_size).tolist()
             )
 
     @contextmanager
-    def batches(self, run: Run, train_set: Any, collate: Any, steps: range) -> Iterator[Any]:
+    def batches(self, feeder: Feeder, samples: Any, collate: Any, steps: range) -> Iterator[Any]:
         def chosen() -> Iterator[Any]:
-            requests = self.requests(len(train_set), run.options.batch_size)
-            with run._load(train_set, [next(requests)], collate) as loaded:
+            requests = self.requests(len(samples), self.run.options.batch_size)
+            with feeder.load(samples, collate, [next(requests)]) as loaded:
                 indices, batch = next(loaded)
             while not self.loading:
-                yield indices, send_to_device(batch, run.device)  # a copy of its containers
-            with run._load(train_set, requests, collate) as loaded:
+                yield indices, send_to_device(batch, self.run.device)  # a copy of its containers
+            with feeder.load(samples, collate, requests) as loaded:
                 yield from loaded
 
         yield chosen()
 
     def serve(self, steps: Iterator[Any], run: Run) -> Iterator[Any]:
         """Yield steps to the recipe's loop as the parent asks for them."""
+        self.run = run
         self.parent.send(None)
         while request := self.parent.recv():
             self.loading = request == "loading"
@@ -129,10 +131,10 @@ def _train(parent: Connection, column: str, argv: list[str], operators: Path | N
     replaced = {
         "length": lambda run, train_set: (10**6, 10**7),
         "steps": lambda run, *given, **named: endless.serve(steps(run, *given, **named), run),
-        "_training_batches": lambda *given: endless.batches(*given),
     }
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(Run, **replaced))
+        stack.enter_context(mock.patch.object(Feeder, "training", lambda *a: endless.batches(*a)))
         stack.enter_context(mock.patch.multiple(sys, argv=argv, stdout=sys.stderr))
         stack.enter_context(mock.patch("common.monitor._Console.emit"))
         if column == "plain":

@@ -36,58 +36,62 @@ def parse_options(
     flags = parser.read(sys.argv[1:] if argv is None else argv)
     if flags.get("mode", "train") == "train" and not flags.keys() & {"config", "data"}:
         flags["config"] = "demo"
-    origins: dict[str, Path] = {}
-    values = (
-        _read_config(_locate(flags["config"], presets, Path()), parser, (), origins)
-        if "config" in flags
-        else {}
-    )
+
+    # The config file, and over it the flags.
+    values: dict[str, Any] = {}
+    origins: dict[str, Path] = {}  # the file that gives each value
+    if "config" in flags:
+        values = _read_config(_locate(flags["config"], presets, Path()), parser, (), origins)
     if "epochs" in flags:
         values.pop("max_steps", None)  # or the file's length would silently outrank the flag
     values |= flags
-    if values.get("output_dir") is None:
-        mode = values.get("mode", "train")
-        name = (
-            Path(values.get("config") or values.get("data") or "").stem if mode == "train" else mode
-        )
-        output_dir = str(Path("runs", Path(sys.argv[0]).stem, name or "train"))
-    else:
-        output_dir = values["output_dir"]
+    origins = {name: path for name, path in origins.items() if name not in flags}
 
-    kept = _kept(
-        kind,
-        values,
-        Path(output_dir).expanduser(),
-        {n: p for n, p in origins.items() if n not in flags},
-    )
+    # A run that is already in the output folder keeps its own values.
+    output_dir = values.get("output_dir")
+    if output_dir is None:
+        output_dir = _default_output_dir(values)
+    kept = _kept(kind, values, Path(output_dir).expanduser(), origins)
+
     options = kind(**values | kept)
-    options.output_dir, options.given = output_dir, set(values)
+    options.output_dir = output_dir
+    options.given = set(values)
     options.typed = set(flags)
-    options.kept = {
-        name: value
-        for name, value in kept.items()
-        if value != values.get(name, default_of(kind, name))
-    }
+    for name, value in kept.items():
+        if value != values.get(name, default_of(kind, name)):
+            options.kept[name] = value
 
+    _complete_sources(options)
+    return options
+
+
+def _default_output_dir(values: Mapping[str, Any]) -> str:
+    name = values.get("mode", "train")
+    if name == "train":
+        name = Path(values.get("config") or values.get("data") or "").stem or "train"
+    return str(Path("runs", Path(sys.argv[0]).stem, name))
+
+
+def _complete_sources(options: RunOptions) -> None:
+    """Require what the mode reads. The weights default to the output folder's best model."""
     if options.mode != "predict" and options.data is None:
         raise UserError(f"--mode {options.mode} needs --data")
     if options.mode == "predict" and options.input is None:
         raise UserError("--mode predict needs --input")
     if options.mode in ("eval", "predict") and options.weights is None:
-        best = Path(output_dir, "best").expanduser()
+        best = Path(str(options.output_dir), "best").expanduser()
         if best.is_dir():
             options.weights = str(best)
-        elif not kind.HAS_DEFAULT_MODEL:
+        elif not options.HAS_DEFAULT_MODEL:
             raise UserError(f"--mode {options.mode} needs --weights")
-    return options
 
 
 def _kept(
     kind: type[RunOptions], values: Mapping[str, Any], folder: Path, origins: Mapping[str, Path]
 ) -> dict[str, Any]:
-    """Return the stored options that stand in for defaults and presets, which an upgrade must not change in a run.
+    """Return the stored options that stand in for defaults and presets.
 
-    `origins` has the file that gives each of `values`, unless a flag does.
+    An upgrade must not change those in a run. `origins` has the config file of each of `values`.
     """
     if values.get("mode", "train") != "train":
         return {}
@@ -165,7 +169,7 @@ class _Parser(HfArgumentParser):
         return vars(values)
 
     def read_entry(self, name: str, node: yaml.Node) -> Any:
-        """Convert by the option's type, not YAML's guess: `1e-4` is a number, and a folder named `007` is text."""
+        """Convert by the option's type, not YAML's guess: `1e-4` is a number, a folder `007` text."""
         if name not in self.types:
             raise UserError(f"unknown option {name}{_suggest(name, self.types)}")
         is_list = typing.get_origin(self.types[name]) is list
@@ -188,28 +192,14 @@ def _read_config(
     children: tuple[Path, ...],
     origins: dict[str, Path],
 ) -> dict[str, Any]:
-    """Return the options of a config file and of those that it extends, and note in `origins` which gives each."""
+    """Return the options of a config file and those it extends. `origins` notes each one's file."""
     if not isinstance(path, Path):
         return dict(path)
     if path.resolve() in children:
         raise UserError(f"{path}: `extends` leads back to this file")
-    try:
-        document = yaml.compose(
-            read_text(path, _MOST_BYTES).replace("\xa0", " "), Loader=yaml.SafeLoader
-        )
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: not valid YAML ({error.problem})") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path}: not valid YAML ({first_line(error)})") from None
-    except RecursionError:
-        raise UserError(
-            f"{path}: nested too deeply; expected lines of the form `option: value`"
-        ) from None
-    if not isinstance(document, yaml.MappingNode):
-        raise UserError(f"{path}: expected lines of the form `option: value`")
+
     values: dict[str, Any] = {}
-    for key, node in document.value:
+    for key, node in _read_yaml(path).value:
         name = re.sub(r"[- ]", "_", str(key.value).lower())
         try:
             if name in values:
@@ -229,6 +219,25 @@ def _read_config(
     return inherited | values
 
 
+def _read_yaml(path: Path) -> yaml.MappingNode:
+    """Return the file's nodes, which know their lines and have not been given types."""
+    expected = "expected lines of the form `option: value`"
+    text = read_text(path, _MOST_BYTES).replace("\xa0", " ")
+    try:
+        document = yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: not valid YAML ({error.problem})") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path}: not valid YAML ({first_line(error)})") from None
+    except RecursionError:
+        raise UserError(f"{path}: nested too deeply; {expected}") from None
+
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(f"{path}: {expected}")
+    return document
+
+
 def _locate(name: str, presets: Presets, beside: Path) -> Path | Mapping[str, Any]:
     if not isinstance(presets, Path) and name in presets:
         return presets[name]
@@ -240,11 +249,9 @@ def _locate(name: str, presets: Presets, beside: Path) -> Path | Mapping[str, An
 
 
 def _preset_names(presets: Presets) -> str:
-    return ", ".join(
-        sorted(
-            (path.stem for path in presets.glob("*.yaml")) if isinstance(presets, Path) else presets
-        )
-    )
+    if isinstance(presets, Path):
+        return ", ".join(sorted(path.stem for path in presets.glob("*.yaml")))
+    return ", ".join(sorted(presets))
 
 
 def _suggest(word: str, known: Iterable[str]) -> str:

@@ -49,7 +49,7 @@ def size_on_disk(source: ImageSource) -> int:
 def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image:
     """Return the image upright and in 8-bit RGB. Pass `content` if it has been read already."""
     with _decoding(source, content) as image:
-        return _to_rgb(image)
+        return _decoded(image)
 
 
 def open_map(source: ImageSource) -> Image.Image:
@@ -82,7 +82,7 @@ def _decoding(source: ImageSource, content: bytes | None) -> Iterator[Image.Imag
         ) from None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _decoded(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(np.array(image, dtype=np.float32))
     elif image.has_transparency_data:

@@ -1,4 +1,4 @@
-"""What a person watching sees: the console, the progress bar, log.txt, metrics.jsonl and the trackers."""
+"""What a person watching sees: the console, the progress bar, the logs and the trackers."""
 
 from __future__ import annotations
 
@@ -52,21 +52,21 @@ class Monitor:
         self.stopwatch = Stopwatch(self.accelerator.device)
         self.rates: dict[str, float] = {}
         self.warnings = Warnings()
-        self._ledger, self._thread_hook = Ledger(folder), threading.excepthook
+        self._ledger = Ledger(folder)
+        self._thread_hook = threading.excepthook
         self._bar = tqdm(disable=True)
         self._timed_steps = 0
         self._epoch_start = time.monotonic()
+
         # Lines wait here until the launch is known to belong in the folder.
         self._file = MemoryHandler(capacity=1, target=None)
         self._handlers: list[logging.Handler] = [logging.NullHandler()]
         if self.accelerator.is_main_process:
             self._handlers = [_Console(), self._file, self.warnings]
-        copied = [
-            path.parent.name for path in Path(sys.argv[0]).parent.glob("*/__init__.py")
-        ]  # a script's own folder
-        self._loggers = [
-            logging.getLogger(name) for name in {"common", "recipes", "__main__", *copied}
-        ]
+
+        # A copied script logs from the packages beside it too.
+        beside = [path.parent.name for path in Path(sys.argv[0]).parent.glob("*/__init__.py")]
+        self._loggers = list(map(logging.getLogger, {"common", "recipes", "__main__", *beside}))
         for logger in self._loggers:
             logger.setLevel(logging.INFO)
             logger.propagate = False
@@ -87,31 +87,11 @@ class Monitor:
         self.warnings.continue_in(progress)
         self.open_log()
         if self.accelerator.is_main_process:
-            kept = [
-                row
-                for row in read_metrics(self.folder)
-                if row["step"] < progress.step
-                or (
-                    row["step"] == progress.step and (row["split"] == "train" or progress.evaluated)
-                )
-            ]
+            kept = [row for row in read_metrics(self.folder) if _is_done(row, progress)]
             files.write_rows(self.folder / "metrics.jsonl", kept)
-        self.accelerator.project_configuration.set_directories(str(self.folder))
-        self.accelerator.log_with = self._trackers
-        settings = {
-            k: v if isinstance(v, int | float) else str(v)
-            for k, v in self.options.as_dict().items()
-        }
-        name = "tensorboard" if self.options.log_with == ["tensorboard"] else Path(sys.argv[0]).stem
-        if self.accelerator.is_main_process and self._trackers:
-            self._ledger.claim(name)
-            threading.excepthook = self._thread_failed
-        self.accelerator.init_trackers(
-            name, settings, {"tensorboard": {"purge_step": progress.step + 1}}
-        )
-        hidden = (
-            None if self.accelerator.is_main_process else True
-        )  # None: hidden unless there is a terminal
+        self._start_trackers(progress.step)
+
+        hidden = None if self.accelerator.is_main_process else True  # None: without a terminal
         self._bar = tqdm(
             total=total_steps,
             initial=progress.step,
@@ -138,25 +118,24 @@ class Monitor:
             if self.steps_per_epoch > self.options.log_every:  # shorter epochs would drown the log
                 seconds = time.monotonic() - self._epoch_start
                 epoch = progress.step // self.steps_per_epoch
-                log.info(
-                    f"epoch {epoch} done in {seconds:.0f} s  {describe(_means(progress.since_epoch))}"
-                )
-            progress.since_epoch, self._epoch_start = {}, time.monotonic()
+                means = describe(_means(progress.since_epoch))
+                log.info(f"epoch {epoch} done in {seconds:.0f} s  {means}")
+            progress.since_epoch = {}
+            self._epoch_start = time.monotonic()
 
     def watch(self, rounds: int, total: int, done: int) -> Iterator[int]:
-        """Count down the rounds of an evaluation or prediction of `total` samples, showing how far it has come."""
+        """Count down the rounds of a pass over `total` samples, showing how far it has come."""
         shown = self.accelerator.is_main_process and self.options.mode != "train"
+        hidden = None if shown else True
         logged = time.monotonic()
-        with tqdm(
-            total=total, initial=done, unit="sample", disable=None if shown else True, leave=False
-        ) as bar:
+        with tqdm(total=total, initial=done, unit="sample", disable=hidden, leave=False) as bar:
             for number in range(rounds):
                 yield rounds - number
                 reached = done + (total - done) * (number + 1) // rounds
                 bar.update(reached - bar.n)
-                if shown and (
-                    number == 0 or time.monotonic() > logged + 10
-                ):  # for logs, which have no bar
+
+                # A log has no bar, so it gets a line now and then.
+                if shown and (number == 0 or time.monotonic() > logged + 10):
                     log.info(f"{reached}/{total} samples")
                     logged = time.monotonic()
 
@@ -182,34 +161,48 @@ class Monitor:
         for handler in self._handlers:
             handler.close()
 
+    def _start_trackers(self, step: int) -> None:
+        self.accelerator.project_configuration.set_directories(str(self.folder))
+        self.accelerator.log_with = self._trackers
+        name = "tensorboard" if self.options.log_with == ["tensorboard"] else Path(sys.argv[0]).stem
+        if self.accelerator.is_main_process and self._trackers:
+            self._ledger.claim(name)
+            threading.excepthook = self._thread_failed
+
+        settings = {
+            option: value if isinstance(value, int | float) else str(value)
+            for option, value in self.options.as_dict().items()
+        }
+        self.accelerator.init_trackers(name, settings, {"tensorboard": {"purge_step": step + 1}})
+
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
-        # TensorBoard's writer hands a full disk on to its next caller, which reports it in one line.
-        if not (
-            isinstance(failure.exc_value, OSError)
-            and type(failure.thread).__module__.startswith("tensorboard")
-        ):
+        # TensorBoard's writer hands a full disk on to its next caller, which reports it.
+        in_tensorboard = type(failure.thread).__module__.startswith("tensorboard")
+        if not (in_tensorboard and isinstance(failure.exc_value, OSError)):
             self._thread_hook(failure)
 
     def _log_training(self, progress: Progress) -> None:
-        seconds = {
-            f"{phase}_seconds": s / self._timed_steps
-            for phase, s in self.stopwatch.collect().items()
-        }
-        per_step, self._timed_steps = sum(seconds.values()), 0
-        speed, memory = self.options.batch_size / per_step, peak_memory_gb(self.accelerator.device)
+        totals = self.stopwatch.collect()
+        seconds = {phase: total / self._timed_steps for phase, total in totals.items()}
+        self._timed_steps = 0
+        per_step = sum(seconds.values())
+        speed = self.options.batch_size / per_step
+        memory = peak_memory_gb(self.accelerator.device)
+
         terms = _means(progress.since_log)
         if self.backend.precision == "fp16":
             terms |= {"loss_scale": progress.loss_scale, "skipped_steps": progress.skipped_steps}
-        measured = {**seconds, "samples_per_second": speed, "peak_memory_gb": memory}
+        measured = {f"{phase}_seconds": value for phase, value in seconds.items()}
+        measured |= {"samples_per_second": speed, "peak_memory_gb": memory}
         self.write_row(progress.step, "train", terms | self.rates | measured)
+
         self._bar.set_postfix_str(f"{speed:.1f} samples/s, loss {terms['loss']:.4g}", refresh=False)
         left = tqdm.format_interval(per_step * (self.total_steps - progress.step))
-        phases = "/".join(
-            f"{seconds[f'{phase}_seconds'] * 1000:.0f}" for phase in ("data", "forward", "backward")
-        )
+        phases = [f"{seconds[phase] * 1000:.0f}" for phase in ("data", "forward", "backward")]
         log.info(
-            f"step {progress.step}/{self.total_steps}  {describe(terms)}  lr {self.rates['lr']:.3g}  "
-            f"{speed:.1f} samples/s  data/forward/backward {phases} ms  {memory:.1f} GB  ETA {left}"
+            f"step {progress.step}/{self.total_steps}  {describe(terms)}  "
+            f"lr {self.rates['lr']:.3g}  {speed:.1f} samples/s  "
+            f"data/forward/backward {'/'.join(phases)} ms  {memory:.1f} GB  ETA {left}"
         )
 
     def _find_trackers(self) -> list[Any]:
@@ -230,35 +223,37 @@ class Monitor:
         backend, options, device = self.backend, self.options, self.accelerator.device
         processes = self.accelerator.num_processes
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        precision = (
-            "fp32" if backend.precision == "no" else f"{backend.precision} autocast, fp32 weights"
-        )
+        precision = "fp32"
+        if backend.precision != "no":
+            precision = f"{backend.precision} autocast, fp32 weights"
         name = backend.name if options.mode == "train" else "a whole model in each process"
         log.info(
-            f"backend: {name} | processes: {processes} | device: {hardware} | precision: {precision}"
+            f"backend: {name} | processes: {processes} | device: {hardware} | "
+            f"precision: {precision}"
         )
+
         if options.mode == "train":
             micro_batch = options.batch_size // (processes * backend.accumulation)
             log.info(
-                f"batch: {options.batch_size} = {processes} process(es) x {backend.accumulation} accumulation "
-                f"step(s) x {micro_batch} sample(s)"
+                f"batch: {options.batch_size} = {processes} process(es) x "
+                f"{backend.accumulation} accumulation step(s) x {micro_batch} sample(s)"
             )
-        libraries = ", ".join(
-            f"{name} {version(name)}" for name in ("torch", "torchvision", "accelerate")
-        )
+
+        libraries = [f"{name} {version(name)}" for name in ("torch", "torchvision", "accelerate")]
         log.info(
-            f"environment: Python {platform.python_version()}, {libraries}, {platform.system()} {platform.machine()}, "
-            f"{torch.get_num_threads()} thread(s) and {options.num_workers} loader worker(s) per process"
+            f"environment: Python {platform.python_version()}, {', '.join(libraries)}, "
+            f"{platform.system()} {platform.machine()}, {torch.get_num_threads()} thread(s) "
+            f"and {options.num_workers} loader worker(s) per process"
         )
+
         log.info(f"config: {options.config or 'the defaults'} | output: {self.folder}")
         if options.kept:
-            log.info(
-                "as when this run began: "
-                + " ".join(f"--{name} {value}" for name, value in options.kept.items())
-            )
+            flags = [f"--{name} {value}" for name, value in options.kept.items()]
+            log.info(f"as when this run began: {' '.join(flags)}")
         if options.config == "demo" and options.data == "demo":
             log.info(
-                "This is the demo, on generated data. Pass --data or --config for your own run; see --help."
+                "This is the demo, on generated data. "
+                "Pass --data or --config for your own run; see --help."
             )
 
 
@@ -274,7 +269,8 @@ class _Console(logging.Handler):
 
 class _LogFile(logging.FileHandler):
     def format(self, record: logging.LogRecord) -> str:
-        return f"{logging.Formatter().formatTime(record)} {record.levelname} {printable(record.getMessage())}"
+        when = logging.Formatter().formatTime(record)
+        return f"{when} {record.levelname} {printable(record.getMessage())}"
 
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, by the next save."""
@@ -282,6 +278,13 @@ class _LogFile(logging.FileHandler):
     def close(self) -> None:
         with suppress(OSError):
             super().close()
+
+
+def _is_done(row: Mapping[str, Any], progress: Progress) -> bool:
+    """Return whether a row of metrics.jsonl is of work that the checkpoint holds."""
+    if row["step"] == progress.step:
+        return row["split"] == "train" or progress.evaluated
+    return bool(row["step"] < progress.step)
 
 
 def _means(sums: Mapping[str, list[float]]) -> dict[str, float]:

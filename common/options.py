@@ -28,43 +28,29 @@ class RunOptions:
         "train", "`check` reads --data and lists its problems"
     )
     config: str | None = option(None, "a preset's name or a YAML file; flags override it")
-    data: str | None = option(
-        None, "a benchmark's folder, your own folder or table, a Hub dataset id, or `demo`"
-    )
+    data: str | None = option(None, "a folder, a table, a Hub dataset id, or `demo`")
     columns: list[str] = option([], "your table's column names, as in image=file_name")
-    weights: str | None = option(
-        None, "an exported folder, a Hub id, or the authors' checkpoint file"
-    )
+    weights: str | None = option(None, "an exported folder, a Hub id, or the authors' checkpoint")
     input: str | None = option(None, "a file, folder or table to predict on")
-    output_dir: str | None = option(
-        None, "where results go; the same command resumes there (default: under runs/)"
-    )
-    skip_bad_samples: bool = option(
-        False, "leave out unusable samples, with a counted warning, instead of stopping"
-    )
+    output_dir: str | None = option(None, "where results go and runs resume (default: under runs/)")
+    skip_bad_samples: bool = option(False, "leave out and count unusable samples; do not stop")
 
     # Training
     batch_size: int = option(8, "the global batch of one update, whatever the hardware")
     gradient_accumulation_steps: int | None = option(
-        None, "split each process's share further (default: the launcher's)"
+        None, "split each process's part of the batch further (default: the launcher's)"
     )
     eval_batch_size: int | None = option(None, "per process (default: the training micro-batch)")
     epochs: int = option(1, "passes over the training set")
     max_steps: int | None = option(None, "the run's length in updates, in place of --epochs")
-    patience: int | None = option(
-        None, "stop once more evaluations than this in a row bring no gain"
-    )
-    max_grad_norm: float = option(
-        0.0, "clip the global batch's gradient to this L2 norm; 0 disables"
-    )
+    patience: int | None = option(None, "stop early after more evaluations without gain than this")
+    max_grad_norm: float = option(0.0, "clip the gradient to this L2 norm; 0 disables")
     sync_batchnorm: bool = option(False, "share batch-norm statistics between processes")
     seed: int = option(0, "fixes initial weights, sample order, augmentation and dropout")
     num_workers: int | None = option(
-        None, "loader workers per process (default: up to 8 on a GPU, 0 on a CPU)"
+        None, "loader workers per process (default: up to 8 on CUDA, else 0)"
     )
-    ema_decay: float = option(
-        0.0, "evaluate and export a moving average of the weights, such as 0.999; 0 disables"
-    )
+    ema_decay: float = option(0.0, "score and export the weights' moving average; try 0.999")
 
     # Logs and checkpoints
     log_every: int = option(10, "steps between rows of metrics.jsonl")
@@ -75,61 +61,30 @@ class RunOptions:
     save_every: int | None = option(
         None, "steps between checkpoints (default: an epoch; 0: only at the end)"
     )
-    keep_checkpoints: int = option(
-        3, "how many of the newest checkpoints stay, beside the best one; 0 keeps all"
-    )
-    push_to_hub: str | None = option(
-        None, "a Hub id, to which the best model goes, privately, when training ends"
-    )
+    keep_checkpoints: int = option(3, "newest checkpoints that stay beside the best; 0 keeps all")
+    push_to_hub: str | None = option(None, "a private Hub repository that gets the best model")
     log_with: list[str] = option(["tensorboard"], "Accelerate trackers, or `none`")
 
     # Speed and memory
     _: dataclasses.KW_ONLY
-    compile: bool = option(
-        False, "run the model through torch.compile; the first step then takes minutes"
-    )
-    activation_checkpointing: bool = option(
-        False, "recompute blocks in the backward pass, to save memory"
-    )
-    tf32: bool = option(
-        True, "on a GPU, let fp32 products and convolutions round their inputs to TF32"
-    )
-    profile: bool = option(
-        False, "write a PyTorch profiler trace of three steps or batches to profile/"
-    )
+    compile: bool = option(False, "use torch.compile; the first step then takes minutes")
+    activation_checkpointing: bool = option(False, "save memory by recomputing blocks in backward")
+    tf32: bool = option(True, "on a GPU, let fp32 products and convolutions round to TF32")
+    profile: bool = option(False, "write a profiler trace of three steps or batches to profile/")
 
     # Results and resuming
-    save_pictures: bool = option(
-        True, "in eval and predict, write pictures for viewing to pictures/"
-    )
+    save_pictures: bool = option(True, "in eval and predict, write visualisations to pictures/")
     push_public: bool = option(False, "let --push_to_hub upload to a public repository")
-    allow_overlap: bool = option(
-        False, "train although files are in two splits, and say so in the results"
-    )
+    allow_overlap: bool = option(False, "train although files are in two splits; results say so")
     allow_edits: bool = option(False, "resume although the script or its folder has been edited")
 
     # Options that may change when a run resumes. A change to any other one is refused.
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"mode", "config", "input", "output_dir", "epochs", "max_steps", "patience"}
         | {"gradient_accumulation_steps", "eval_batch_size", "num_workers"}
-        | {
-            "log_every",
-            "eval_every",
-            "eval_first",
-            "save_every",
-            "keep_checkpoints",
-            "log_with",
-            "push_to_hub",
-        }
-        | {
-            "compile",
-            "activation_checkpointing",
-            "tf32",
-            "profile",
-            "save_pictures",
-            "push_public",
-            "allow_edits",
-        }
+        | {"log_every", "eval_every", "eval_first", "save_every", "keep_checkpoints"}
+        | {"log_with", "push_to_hub", "push_public", "save_pictures", "allow_edits"}
+        | {"compile", "activation_checkpointing", "tf32", "profile"}
     )
     # Whether the recipe has a model of its own to evaluate and predict with, given no weights.
     HAS_DEFAULT_MODEL: ClassVar[bool] = False
@@ -139,23 +94,14 @@ class RunOptions:
     def __post_init__(self) -> None:
         self.given: set[str] = set()  # the options that a flag or a config file has set
         self.typed: set[str] = set()  # those of them that were flags
-        self.kept: dict[
-            str, Any
-        ] = {}  # those that have the resumed run's value in place of today's default
-        self.resume_from: str | None = (
-            None  # a folder of the resumed run to build the model from, like an export
-        )
+        self.kept: dict[str, Any] = {}  # a resumed run's values, in place of today's defaults
+        self.resume_from: str | None = None  # a checkpoint to build the model from, like an export
+
         for name, value in self.as_dict().items():
             if isinstance(value, int | float) and not 0 <= value < math.inf:
                 raise UserError(f"--{name} must be finite and not negative, but is {value}")
-        self.require_positive(
-            "batch_size",
-            "gradient_accumulation_steps",
-            "eval_batch_size",
-            "epochs",
-            "max_steps",
-            "log_every",
-        )
+        self.require_positive("batch_size", "gradient_accumulation_steps", "eval_batch_size")
+        self.require_positive("epochs", "max_steps", "log_every")
         if self.ema_decay >= 1:
             raise UserError("--ema_decay must be below 1")
 
@@ -165,7 +111,7 @@ class RunOptions:
                 raise UserError(f"--{name} must be above 0")
 
     def adopt(self, values: Mapping[str, Any], source: object) -> None:
-        """Take the values that `source`, such as an export, decides. None may contradict the user."""
+        """Take the values that `source`, such as an export, decides, unless the user disagrees."""
         for name, value in values.items():
             asked = getattr(self, name)
             if name in self.given and asked not in (None, [], value):

@@ -55,9 +55,8 @@ def make_accelerator(options: RunOptions) -> Accelerator:
         mixed_precision="no" if deepspeed or fsdp else requested_precision(),
         gradient_accumulation_steps=options.gradient_accumulation_steps or 1,
         kwargs_handlers=[
-            # Besides allowing unused parameters, this stops DDP from regrouping its buckets
-            # after the first
-            # step, which would make a resumed run add gradients in another order.
+            # Besides allowing unused parameters, this stops DDP from regrouping its buckets after
+            # the first step, which would make a resumed run add gradients in another order.
             DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
             GradScalerKwargs(
                 enabled=False

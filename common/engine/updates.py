@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,21 +17,18 @@ from ..errors import UserError
 from .backends import Backend
 from .progress import Progress
 from .schedulers import keep_groups, schedulers_of
+from .signals import StopRequest
 
-# Updates done so far -> the factor on the optimizer's rates, for all groups or by group name.
+# Updates done so far -> the factor on the learning rates, for all groups or by group name.
 Schedule = Callable[[int], float | Mapping[str, float]]
+# Each micro-batch's share of the global batch's terms, and the names of its samples.
+_Passes = list[tuple[dict[str, Tensor], list[str]]]
 
 _STEPS_BEFORE_SCALE_DOUBLES = 2000
 
 
 class NonFinite(UserError):
     """Raised on every process, before the weights have changed."""
-
-
-@dataclass
-class Outcome:
-    terms: dict[str, float]  # of the global batch
-    stop_signal: int  # non-zero if any process has been asked to stop
 
 
 class Updater:
@@ -46,92 +42,62 @@ class Updater:
         self.backend = backend
         self.schedulers: list[LRScheduler] = []
         self.group_sizes: dict[str, int] = {}
+        self._pending: _Passes = []
+
         for optimizer in optimizers:
-            # DeepSpeed fails on frozen parameters and on empty groups.
-            for group in optimizer.param_groups:
-                group["params"] = [
-                    parameter for parameter in group["params"] if parameter.requires_grad
-                ]
-            for scheduler in schedulers_of(optimizer, schedulers):
-                keep_groups(scheduler, [bool(group["params"]) for group in optimizer.param_groups])
-                self.schedulers.append(scheduler)
-            optimizer.param_groups[:] = [
-                group for group in optimizer.param_groups if group["params"]
-            ]
-            if not optimizer.param_groups:
-                raise UserError("an optimizer has no trainable parameter")
-            for group in optimizer.param_groups:
-                group.setdefault("name", f"group_{len(self.group_sizes)}")
-                group["base_lr"] = group["lr"]
-                self.group_sizes[group["name"]] = sum(
-                    parameter.numel() for parameter in group["params"]
-                )
-            _settle_gradients(optimizer)
+            self._take(optimizer, schedulers_of(optimizer, schedulers))
         if any(scheduler not in self.schedulers for scheduler in schedulers):
             raise UserError("run.prepare was given a scheduler without its optimizer")
-        self.group_sizes["frozen"] = sum(
-            p.numel() for p in model.parameters() if not p.requires_grad
-        )
+
+        frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+        self.group_sizes["frozen"] = sum(map(torch.numel, frozen))
         backend.prepare(model, optimizers)
-        self._pending: list[tuple[dict[str, Tensor], list[str]]] = []
 
     def backward(
         self, terms: Mapping[str, Tensor], summed: bool, samples: list[str], progress: Progress
     ) -> None:
+        # Every backend averages over micro-batches and processes, which a sum must undo.
         parts = self.backend.accumulation * self.backend.accelerator.num_processes
-        # Every backend averages over micro-batches and processes.
-        self.backend.backward(
-            terms["loss"] * parts if summed else terms["loss"], self._scale(progress)
-        )
-        shares = {
-            name: value.detach().float() / (1 if summed else parts) for name, value in terms.items()
-        }
+        loss = terms["loss"] * parts if summed else terms["loss"]
+        self.backend.backward(loss, self._scale(progress))
+
+        divisor = 1 if summed else parts
+        shares = {name: value.detach().float() / divisor for name, value in terms.items()}
         self._pending.append((shares, samples))
 
     def update(
         self,
         optimizer: Any,
         schedule: Schedule | LRScheduler | None,
-        stop_signal: int,
+        stop: StopRequest,
         progress: Progress,
-    ) -> Outcome:
-        accelerator, (pending, self._pending) = self.backend.accelerator, (self._pending, [])
-        if len(pending) != self.backend.accumulation:
+    ) -> dict[str, float]:
+        """Make one update from the passes since the last, and return the global batch's terms."""
+        passes, self._pending = self._pending, []
+        if len(passes) != self.backend.accumulation:
             raise RuntimeError(
                 "run.update needs exactly one run.backward for each batch of `for batch in step`"
             )
-        if callable(schedule):
-            _apply(schedule(progress.step), optimizer, progress.step)
-        elif schedule is not None and schedule not in self.schedulers:
-            raise UserError(
-                "give the scheduler to run.prepare too, which saves it with the checkpoints"
-            )
-        for group in optimizer.param_groups:
-            group["used_lr"] = float(group["lr"])  # for the log; it is saved with the optimizer
-        norm = self.backend.clip(optimizer, self._scale(progress))
+        self._set_rates(optimizer, schedule, progress.step)
 
-        # The terms, the stop flag and the norm share one exchange and one read from the device.
-        names = list(pending[0][0])
-        local = [torch.stack([terms[name] for terms, _ in pending]).sum() for name in names]
-        local += [local[0].new_full((), stop_signal), local[0].new_full((), stop_signal > 0)]
-        shared = accelerator.reduce(torch.stack(local), "sum")
-        *values, signals, signalled, gradient_norm = torch.cat(
-            [shared, norm.to(shared).view(1)]
-        ).tolist()
-        terms = dict(zip(names, values, strict=True))
+        # The weights change only once the loss and the gradient are known to be finite.
+        scale = self._scale(progress)
+        terms, norm = self._exchange(passes, self.backend.clip(optimizer, scale), stop)
         if not math.isfinite(terms["loss"]):
-            raise NonFinite(_describe(pending, progress.step + 1))
+            raise NonFinite(_describe(passes, progress.step + 1))
+        norm = self.backend.step(optimizer, norm)
 
-        gradient_norm = self.backend.step(optimizer, gradient_norm)
-        if math.isfinite(gradient_norm):
-            terms["grad_norm"] = gradient_norm
-        elif self._scale(progress) <= 1:
-            raise NonFinite(_describe(pending, progress.step + 1))
+        # In fp16 an overflow only lowers the loss scale, as long as there is one to lower.
+        if math.isfinite(norm):
+            terms["grad_norm"] = norm
+        elif scale <= 1:
+            raise NonFinite(_describe(passes, progress.step + 1))
         if self.backend.precision == "fp16":
-            _adapt_scale(progress, overflowed=not math.isfinite(gradient_norm))
+            _adapt_scale(progress, overflowed=not math.isfinite(norm))
+
         if isinstance(schedule, LRScheduler) and not isinstance(schedule, ReduceLROnPlateau):
             schedule.step()
-        return Outcome(terms, round(signals / max(signalled, 1)))
+        return terms
 
     def note_score(self, score: float, higher_is_better: bool) -> None:
         """Step the schedulers that follow the validation score, and not the updates."""
@@ -163,16 +129,65 @@ class Updater:
         yield
         del moments
         self._pending = []
-        groups = [(group, group["lr"]) for group in backend.optimizers[0].param_groups]
-        for group, _ in groups:
+
+        # DeepSpeed lets go of its gradients only in a step, so take one that changes nothing.
+        optimizer = backend.optimizers[0]
+        rates = [(group, group["lr"]) for group in optimizer.param_groups]
+        for group, _ in rates:
             group["lr"] = 0.0
-        backend.step(
-            backend.optimizers[0], 0.0
-        )  # DeepSpeed lets go of its gradients only in a step
-        for group, rate in groups:
+        backend.step(optimizer, 0.0)
+        for group, rate in rates:
             group["lr"] = rate
+
         for buffer, saved in buffers:
             buffer.copy_(saved)
+
+    def _take(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler]) -> None:
+        # DeepSpeed fails on frozen parameters and on empty groups.
+        groups = optimizer.param_groups
+        for group in groups:
+            group["params"] = [tensor for tensor in group["params"] if tensor.requires_grad]
+        for scheduler in schedulers:
+            keep_groups(scheduler, [bool(group["params"]) for group in groups])
+        groups[:] = [group for group in groups if group["params"]]
+        if not groups:
+            raise UserError("an optimizer has no trainable parameter")
+
+        for group in groups:
+            group.setdefault("name", f"group_{len(self.group_sizes)}")
+            group["base_lr"] = group["lr"]
+            self.group_sizes[group["name"]] = sum(map(torch.numel, group["params"]))
+        self.schedulers += schedulers
+        _settle_gradients(optimizer)
+
+    def _set_rates(
+        self, optimizer: Optimizer, schedule: Schedule | LRScheduler | None, done: int
+    ) -> None:
+        if callable(schedule):
+            _apply(schedule(done), optimizer, done)
+        elif schedule is not None and schedule not in self.schedulers:
+            raise UserError(
+                "give the scheduler to run.prepare too, which saves it with the checkpoints"
+            )
+        for group in optimizer.param_groups:
+            group["used_lr"] = float(group["lr"])  # for the log; it is saved with the optimizer
+
+    def _exchange(
+        self, passes: _Passes, norm: Tensor, stop: StopRequest
+    ) -> tuple[dict[str, float], float]:
+        """Return the global batch's terms and the gradient's norm, and agree on any stop signal.
+
+        They share one exchange between the processes, and one read from the device.
+        """
+        names = list(passes[0][0])
+        own = [torch.stack([terms[name] for terms, _ in passes]).sum() for name in names]
+        signal = stop.received()
+        own += [own[0].new_full((), signal), own[0].new_full((), signal > 0)]
+
+        sums = self.backend.accelerator.reduce(torch.stack(own), "sum")
+        *values, signals, signalled, total = torch.cat([sums, norm.to(sums).view(1)]).tolist()
+        stop.agreed = stop.agreed or round(signals / max(signalled, 1))
+        return dict(zip(names, values, strict=True)), total
 
     def _scale(self, progress: Progress) -> float:
         return progress.loss_scale if self.backend.precision == "fp16" else 1.0
@@ -186,9 +201,8 @@ def _apply(factors: float | Mapping[str, float], optimizer: Optimizer, done: int
             group["base_lr"] *= group["lr"] / last
         elif last is None and done == 0 and group["lr"]:
             group["base_lr"] = group["lr"]
-        group["lr"] = group["base_lr"] * (
-            factors[group["name"]] if isinstance(factors, Mapping) else factors
-        )
+        factor = factors[group["name"]] if isinstance(factors, Mapping) else factors
+        group["lr"] = group["base_lr"] * factor
 
 
 def _settle_gradients(optimizer: Optimizer) -> None:
@@ -224,21 +238,19 @@ def _adapt_scale(progress: Progress, overflowed: bool) -> None:
         progress.steps_at_scale = 0
 
 
-def _describe(pending: list[tuple[dict[str, Tensor], list[str]]], step: int) -> str:
-    batches = gather_object(
-        [({name: float(v) for name, v in terms.items()}, samples) for terms, samples in pending]
-    )
-    guilty = [(terms, samples) for terms, samples in batches if not math.isfinite(terms["loss"])]
-    names = dict.fromkeys(
-        name for terms, _ in guilty for name, value in terms.items() if not math.isfinite(value)
-    )
-    cause = (
-        f"the loss is not finite (terms: {', '.join(names)})"
-        if guilty
-        else "the gradient is not finite"
-    )
-    samples = [sample for _, samples in guilty or batches for sample in samples]
-    listed = ", ".join(samples[:32]) + (
-        f" and {len(samples) - 32} more" if len(samples) > 32 else ""
-    )
+def _describe(passes: _Passes, step: int) -> str:
+    """Name the terms and the samples of an update that is not finite."""
+    own = [({name: float(term) for name, term in terms.items()}, names) for terms, names in passes]
+    batches = gather_object(own)
+    guilty = [(terms, names) for terms, names in batches if not math.isfinite(terms["loss"])]
+
+    cause = "the gradient is not finite"
+    if guilty:
+        broken = [name for terms, _ in guilty for name in terms if not math.isfinite(terms[name])]
+        cause = f"the loss is not finite (terms: {', '.join(dict.fromkeys(broken))})"
+
+    samples = [name for _, names in guilty or batches for name in names]
+    listed = ", ".join(samples[:32])
+    if len(samples) > 32:
+        listed += f" and {len(samples) - 32} more"
     return f"step {step}: {cause} on the samples {listed}. No update was made"
