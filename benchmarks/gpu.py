@@ -128,7 +128,7 @@ def _train(parent: Connection, column: str, argv: list[str], operators: Path | N
     """Run a recipe's script in this process, under the parent's control."""
     multiprocessing.set_start_method("fork", force=True)  # as under a launcher
     endless, steps = _Endless(parent, operators), Run.steps
-    replaced = {
+    replaced: dict[str, Any] = {
         "length": lambda run, train_set: (10**6, 10**7),
         "steps": lambda run, *given, **named: endless.serve(steps(run, *given, **named), run),
     }

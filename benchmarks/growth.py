@@ -44,7 +44,7 @@ def launch(recipe: str, flags: str, folder: Path) -> float:
 
 
 def train(recipe: str, folder: Path) -> list[float]:
-    """Return the peak GB after a fifth of the steps and after all, with ten evaluations and saves."""
+    """Return the peak GB after a fifth of the steps and after all, which save and evaluate."""
     every = " ".join(f"--{name}_every {_STEPS // 10}" for name in ("log", "eval", "save"))
     launch(recipe, f"--max_steps {_STEPS} {every}", folder)
     peaks = {

@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def run_loop(run: Run, model: Any, dataset: Any) -> Iterator[None]:
 
 
 def time_all(run: Run, model: Any, dataset: Any, steps: int) -> dict[str, list[float]]:
-    """Return each loop's seconds a step. `Trainer` owns its loop; the others run in its callback."""
+    """Return each loop's seconds a step. The others run in a callback of `Trainer`'s loop."""
     loops = {
         "bare": bare_loop(run, copy.deepcopy(model), dataset),
         "Run": run_loop(run, copy.deepcopy(model), dataset),
@@ -110,13 +111,8 @@ def measure(source: str, batch_size: int, steps: int) -> dict[str, list[float]]:
         options = template.Options(data="demo", output_dir=scratch, model=source, **settings)
         with Run(options) as run:
             table = ImageTable(run, options, ["label"], template.generate)
-            labels = table.distinct("label")
-            model, processor = template.load_model(run, options, labels)
-
-            def sample(image: Any, label: str) -> dict[str, Any]:
-                pixels = processor(template.JITTER(image), return_tensors="pt").pixel_values[0]
-                return {"pixels": pixels, "label": labels.index(label)}
-
+            model, plain = template.load_model(run, options, table)
+            sample = partial(plain, augment=template.augmentation(options))
             return time_all(run, model, table.dataset(sample, "train"), steps)
 
 

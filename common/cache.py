@@ -59,9 +59,8 @@ class ArrayCache:
         if self.folder is None:
             return array
         path = _place(self.folder, key, version)
-        draft = files.partial(
-            path.with_suffix(f".{secrets.token_hex(8)}")
-        )  # others may be writing the same entry
+        # Others may be writing the same entry.
+        draft = files.partial(path.with_suffix(f".{secrets.token_hex(8)}"))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             try:

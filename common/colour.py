@@ -1,8 +1,8 @@
 """Colour jitter in two halves: a loader draws it, and the device applies it to a whole batch.
 
 A sample's draw is a small tensor, with a row for each step in its own order, in which zeros change
-nothing. So all
-samples pass through the same operations, and a GPU never has to tell the host what to do next.
+nothing. So all samples pass through the same operations, and a GPU never has to tell the host what
+to do next.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def _statistics(device: torch.device) -> Tensor:
 
 
 def jitter_of(steps: Iterable[tuple[str, float]] = ()) -> Tensor:
-    """Return the draw [7, 3] of steps under torchvision's names. Without hue, three rows will do."""
+    """Return the draw [7, 3] of steps under torchvision's names. Without hue it has 3 rows."""
     rows, position = [[0.0] * 3 for _ in range(2 * _HUE_ROW + 1)], 0
     for name, amount in steps:
         if name == "hue":

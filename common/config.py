@@ -169,7 +169,7 @@ class _Parser(HfArgumentParser):
         return vars(values)
 
     def read_entry(self, name: str, node: yaml.Node) -> Any:
-        """Convert by the option's type, not YAML's guess: `1e-4` is a number, a folder `007` text."""
+        """Convert by the option's type, not YAML's guess: `1e-4` is a number, and `007` a name."""
         if name not in self.types:
             raise UserError(f"unknown option {name}{_suggest(name, self.types)}")
         is_list = typing.get_origin(self.types[name]) is list

@@ -52,12 +52,9 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
         except KeyboardInterrupt:
             _leave(130)
         except SystemExit as stop:
-            if (
-                torch.distributed.is_initialized()
-                and isinstance(stop.code, int)
-                and stop.code > 128
-            ):  # a signal
-                _leave_group(stop.code)
+            status = stop.code if isinstance(stop.code, int) else 0
+            if status > 128 and torch.distributed.is_initialized():  # stopped by a signal
+                _leave_group(status)
             raise
         except UserError as error:
             _complain(str(error))

@@ -34,9 +34,8 @@ _guards: list[Callable[[Path, bool], bool]] = []
 def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
     try:
         status = path.stat()
-        if not (
-            stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
-        ):  # a pipe or device may never end
+        # A pipe or device may never end.
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             raise UserError(f"{path}: not an ordinary file")
         if status.st_size > most:
             raise UserError(

@@ -39,9 +39,9 @@ def uncropped(processor: Any, config: Any) -> Any:
     if config.model_type == "timm_wrapper":
         config.pretrained_cfg = config.pretrained_cfg | {"crop_mode": "squash", "crop_pct": 1.0}
         return type(processor)(config.pretrained_cfg, architecture=config.architecture)
-    height, width = processor(Image.new("RGB", (64, 64)), return_tensors="pt").pixel_values.shape[
-        -2:
-    ]
+
+    example = processor(Image.new("RGB", (64, 64)), return_tensors="pt")
+    height, width = example.pixel_values.shape[-2:]
     if getattr(processor, "crop_pct", None):  # ConvNeXt's and ResNet's crop whatever they are told
         statistics = {"image_mean": processor.image_mean, "image_std": processor.image_std}
         return transformers.ViTImageProcessor(size={"height": height, "width": width}, **statistics)
@@ -52,9 +52,8 @@ def uncropped(processor: Any, config: Any) -> Any:
 def open_unfilled(kind: Any, name: str) -> Any:
     """Return the model of a folder's config with random weights, for a checkpoint to fill."""
     model = kind.from_config(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
-    if (
-        model.config.model_type == "timm_wrapper"
-    ):  # only a model that was loaded under timm's names saves under them
+    # Only a model that was loaded under timm's names saves under them.
+    if model.config.model_type == "timm_wrapper":
         return type(model).from_pretrained(
             None, config=model.config, state_dict=model.timm_model.state_dict()
         )
@@ -71,11 +70,9 @@ def open_whole(kind: Any, name: str, new_head: bool = False, **config: Any) -> A
     model, report = kind.from_pretrained(name, ignore_mismatched_sizes=True, **settings, **config)
     unfilled = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     head = [key for key, _ in model.named_parameters()][-1].rpartition(".")[0] + "."
-    wrong = (
-        [key for key in unfilled if not key.startswith(head)]
-        if new_head
-        else [*unfilled, *report["unexpected_keys"]]
-    )
+    wrong = [*unfilled, *report["unexpected_keys"]]
+    if new_head:
+        wrong = [key for key in unfilled if not key.startswith(head)]
     if wrong:
         raise UserError(
             f"{name} does not fit its model: "

@@ -240,4 +240,4 @@ def _draw_row(image: Image.Image, *cells: Any) -> tuple[Image.Image, str]:
     masks = [cell for cell in cells if isinstance(cell, Image.Image)]
     panels = [image, *(with_mask(image, mask) for mask in masks)]
     caption = ", ".join(str(cell) for cell in cells if not isinstance(cell, Image.Image))
-    return Image.fromarray(np.hstack(panels)), caption
+    return Image.fromarray(np.hstack([np.asarray(panel) for panel in panels])), caption

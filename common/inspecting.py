@@ -30,9 +30,8 @@ class _Memory:
     folder: Path
     accelerator: Accelerator
     kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
-    contents: dict[ImageSource, str | None] = field(
-        default_factory=dict
-    )  # of this launch, which asks several times
+    # Files' digests, for which one launch asks several times.
+    contents: dict[ImageSource, str | None] = field(default_factory=dict)
 
     def recall(self, kind: str) -> dict[str, Any]:
         if self.accelerator.in_turns:  # each process reads what those before it have found
@@ -79,9 +78,9 @@ def inspect_all(
 ) -> list[Any]:
     """Return `inspect(item)` for each item, as JSON would, or the `UserError` that it raised.
 
-    `about(item)` lists all that the result depends on: files, and text or bytes.
-    `kind` names the inspection, and
-    must change when its meaning does. Inside a `Run`, every process must make the same call.
+    `about(item)` lists all that the result depends on: files, and text or bytes. `kind` names the
+    inspection, and must change when its meaning does. Inside a `Run`, every process must make the
+    same call.
     """
     memory = _memories[-1] if _memories else None
     rank, processes = 0, 1
@@ -92,9 +91,8 @@ def inspect_all(
     # Machines may see one file with other times, so the first process's view counts.
     keys = [digest(map(_version, about(item))) for item in items] if rank == 0 else []
     keys = broadcast_object_list([keys])[0] if processes > 1 else keys
-    new = list(
-        {key: item for key, item in zip(keys, items, strict=True) if key not in known}.items()
-    )
+    unknown = {key: item for key, item in zip(keys, items, strict=True) if key not in known}
+    new = list(unknown.items())
 
     failed: dict[str, UserError] = {}
     for start in range(0, len(new), _ROUND * processes):
@@ -121,9 +119,8 @@ def content_digests(sources: Sequence[ImageSource]) -> list[str | None]:
     """Return a digest of each file's bytes, or None if unreadable. Every process must call this."""
     known = _memories[-1].contents if _memories else {}
     new = [source for source in sources if source not in known]
-    for source, found in zip(
-        new, inspect_all(new, _content_digest, "content 1", lambda file: [file]), strict=True
-    ):
+    digests = inspect_all(new, _content_digest, "content 1", lambda file: [file])
+    for source, found in zip(new, digests, strict=True):
         known[source] = None if isinstance(found, UserError) else found
     return [known[source] for source in sources]
 

@@ -39,9 +39,8 @@ def read_plain_pickle(path: Path) -> Any:
 
 
 def _load(stream: io.BytesIO) -> Any:
-    return _PlainUnpickler(
-        stream, encoding="latin-1"
-    ).load()  # the one encoding that keeps Python 2's raw bytes
+    # The one encoding that keeps Python 2's raw bytes.
+    return _PlainUnpickler(stream, encoding="latin-1").load()
 
 
 class _Dtype:

@@ -17,22 +17,19 @@ from .engine.record import read_record
 from .errors import UserError, first_line
 from .weights import download, is_foreign_file, looks_like_hub_id
 
-SAMPLES_FILE = (
-    "training_samples.npy"  # never uploaded: it would tell whether a given file was trained on
-)
+# Never uploaded: it would tell whether a given file was trained on.
+SAMPLES_FILE = "training_samples.npy"
 
 
 @dataclass
 class Provenance:
-    facts: dict[str, str] = field(
-        default_factory=dict
-    )  # for the card and the report: class, protocol, licence
+    # For the card and the report: class, protocol, licence.
+    facts: dict[str, str] = field(default_factory=dict)
     baseline: Any = None  # the trivial predictor as fitted on the training data, in plain values
     data: str | None = None  # the last name of --data
     val_size: float | None = None
-    samples: set[int] | None = (
-        None  # the training files' digests, also those of the weights that it started from
-    )
+    # The training files' digests, also those of the weights that it started from.
+    samples: set[int] | None = None
 
     def has_seen(self, contents: Iterable[str]) -> bool:
         return self.samples is not None and any(
@@ -73,9 +70,8 @@ class Provenance:
         if is_foreign_file(path) or not folder.is_dir():
             return cls()
 
-        config = (
-            files.read_json(folder / "config.json") if (folder / "config.json").is_file() else None
-        )
+        path = folder / "config.json"
+        config = files.read_json(path) if path.is_file() else None
         entry = config.get("provenance") if isinstance(config, dict) else None
         try:
             found = cls._from_format_1(folder) if entry is None else cls(**entry)

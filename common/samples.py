@@ -22,7 +22,7 @@ _collectors: list[list[str]] = []
 
 @contextmanager
 def collecting_problems() -> Iterator[list[str]]:
-    """Yield a list that takes single samples' problems meanwhile, so that none stops the reading."""
+    """Yield a list that takes single samples' problems meanwhile, so that reading goes on."""
     _collectors.append([])
     try:
         yield _collectors[-1]
@@ -46,9 +46,8 @@ def attempt_all(
         try:
             return work(item)
         except UserError as error:
-            return UserError(
-                str(error)
-            )  # without the frames, and the images, that the first one holds
+            # A new error lets go of the frames, and the images, that the first one holds.
+            return UserError(str(error))
 
     # Decoders release the interpreter's lock. A task for each of a million rows would take
     # gigabytes.
@@ -115,15 +114,13 @@ def hold_out(
             f"--val_size {size:g} leaves none of the {len(groups)} sample(s) for training"
         )
     held = set(groups[:count])
-    return [item for item in items if group(item) not in held], [
-        item for item in items if group(item) in held
-    ]
+    training = [item for item in items if group(item) not in held]
+    return training, [item for item in items if group(item) in held]
 
 
 def digest(parts: Iterable[str | bytes]) -> str:
     hasher = hashlib.blake2b(digest_size=8)
     for part in parts:
-        hasher.update(
-            (part.encode(errors="backslashreplace") if isinstance(part, str) else part) + b"\0"
-        )
+        raw = part.encode(errors="backslashreplace") if isinstance(part, str) else part
+        hasher.update(raw + b"\0")
     return hasher.hexdigest()

@@ -29,9 +29,8 @@ _MOST_SPLITS = 12  # different words in a column of splits
 def split_named(name: str, more_splits: Sequence[str] = ()) -> str | None:
     """Return "train", "val", "test" or one of `more_splits`, for spellings such as `Test_set`."""
     word = name.strip().lower()
-    return next((split for split in more_splits if split.lower() == word), None) or _usual_split(
-        word
-    )
+    own = next((split for split in more_splits if split.lower() == word), None)
+    return own or _usual_split(word)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,8 +53,8 @@ def splits_of_paths(names: Sequence[str], source: object) -> list[str | None]:
 def unclear_split(source: object, stray: str) -> UserError:
     return UserError(
         f"{source}: {stray} is beside the training split, and no split's name marks it, "
-        "so it is unclear whether to "
-        "train on it. Put it in train, val or test, or move it out of the data"
+        "so it is unclear whether to train on it. "
+        "Put it in train, val or test, or move it out of the data"
     )
 
 

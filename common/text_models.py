@@ -21,9 +21,8 @@ def describe_text_model(source: str) -> tuple[dict[str, Any], Any]:
     with opening(source, "a text model") as name:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(tokenizer) <= len(
-        tokenizer.all_special_ids
-    ):  # transformers makes one up when the files are missing
+    # Transformers makes one up when the files are missing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(
             f"--text_encoder {source}: it has no vocabulary (vocab.txt or {TOKENIZER_FILE})"
         )

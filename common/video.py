@@ -21,12 +21,8 @@ VIDEO_SUFFIXES = frozenset(
     {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
 )
 _PATIENCE_SECONDS = 60.0  # for one read, after which the file counts as unreadable
-_SEEK_RETREATS = (
-    0,
-    2,
-    16,
-    math.inf,
-)  # some containers land after the time asked for, and need a longer run-up
+# Some containers land after the time asked for, and need a longer run-up.
+_SEEK_RETREATS = (0, 2, 16, math.inf)
 _thread = threading.local()
 
 
@@ -136,9 +132,8 @@ def opened(path: Path) -> Iterator[Any]:
         ) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise UserError(f"{path}: holds no video frames")
-            container.streams.video[
-                0
-            ].codec_context.thread_count = 1  # loader workers are the parallelism
+            # Loader workers are the parallelism.
+            container.streams.video[0].codec_context.thread_count = 1
             yield container.streams.video[0]
     except av.FFmpegError as error:
         raise UserError(f"{path}: not a readable video ({first_line(error)})") from None

@@ -50,9 +50,8 @@ class Checkpoints:
     ) -> None:
         """Write a checkpoint. `describe` makes it open as a model. Every process must call this."""
         path, main = self.path(progress.step), self.accelerator.is_main_process
-        if (
-            progress.step == self._saved_step
-        ):  # the tensors are there already, and only an evaluation is new
+        # The tensors are there already, and only an evaluation is new.
+        if progress.step == self._saved_step:
             if main:
                 files.write_json(
                     path / STATE, self._state(progress, files.read_json(path / STATE)["files"])

@@ -17,8 +17,8 @@ def compile_parts(model: nn.Module, device: torch.device) -> int:
     """Compile each child that is made of further layers, in place, and return how many there are.
 
     The root stays Python, so its switches cause no recompiling, its other methods gain too, and
-    tensors keep their
-    names. Members of a list are compiled one by one, and those of one kind share their code.
+    tensors keep their names. Members of a list are compiled one by one, and those of one kind share
+    their code.
     """
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     if device.type == "cpu" and shutil.which(compiler) is None:

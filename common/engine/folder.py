@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
 import secrets
@@ -66,11 +67,9 @@ class OutputFolder:
         self._identity = record.identity(
             self.options, samples, fingerprint, describe_code(self.options)
         )
-        found = (
-            record.read_record(self.path)
-            if self.accelerator.is_main_process and self.holds_training()
-            else None
-        )
+        found = None
+        if self.accelerator.is_main_process and self.holds_training():
+            found = record.read_record(self.path)
         stored = broadcast_object_list([found])[0]
         if stored is None:
             return None
@@ -110,9 +109,8 @@ class OutputFolder:
     def own_score(self) -> Path | None:
         """Return the folder with the run's own results, which an evaluation may have moved."""
         for folder in (self.path, *sorted(self.path.glob(f"earlier/*_{TRAINING}"), reverse=True)):
-            if (folder / "results.json").is_file() and "step" in files.read_json(
-                folder / "results.json"
-            ):
+            results = folder / "results.json"
+            if results.is_file() and "step" in files.read_json(results):
                 return folder
         return None
 
@@ -120,13 +118,9 @@ class OutputFolder:
 
     def may_replace(self, path: Path, writing: bool) -> bool:
         """The guard of `files`: return whether `path` is ours, and claim it for writing."""
-        parts = path.absolute().parts
-        if (
-            parts[: len(self._absolute.parts)] != self._absolute.parts
-            or parts == self._absolute.parts
-        ):
+        if self._absolute not in path.absolute().parents:
             return True
-        name = parts[len(self._absolute.parts)]
+        name = path.absolute().parts[len(self._absolute.parts)]
         if name.startswith("."):
             return True
         if not writing:
@@ -142,9 +136,8 @@ class OutputFolder:
             return
         self._has_room = True
         training, note = self.holds_training(), self.path / ".result"
-        present = (
-            "" if (self.path / "predictions.jsonl").exists() else TRAINING
-        )  # format 1 left no note
+        # Format 1 left no note.
+        present = "" if (self.path / "predictions.jsonl").exists() else TRAINING
         if note.is_file():
             present = note.read_text()
         if subject == present and (training or subject != TRAINING):
@@ -152,12 +145,8 @@ class OutputFolder:
 
         patterns = [*RESULT, *CHECK]
         if not training:
-            patterns += [
-                *LAUNCH,
-                "last_good",
-                "metrics.jsonl",
-                "tensorboard",
-            ]  # of a launch that saved nothing
+            # A launch that saved nothing may have left these.
+            patterns += [*LAUNCH, "last_good", "metrics.jsonl", "tensorboard"]
         has_own_score = training and self.own_score() == self.path
         if not has_own_score:
             patterns += SCORE
@@ -170,9 +159,8 @@ class OutputFolder:
         note.write_text(subject or "")
 
     def _move_aside(self, names: set[str], kind: str) -> None:
-        draft = (
-            self.path / "earlier" / f".{kind}"
-        )  # what a kill leaves here joins the rest next time
+        # What a kill leaves here joins the rest next time.
+        draft = self.path / "earlier" / f".{kind}"
         if not names and not draft.exists():
             return
         for flag in ("input", "data", "weights"):
@@ -213,17 +201,14 @@ class OutputFolder:
     def _take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / ".lock").touch()
-        except OSError as error:
-            raise UserError(f"--output_dir {self.path}: {error.strerror}") from None
-
-        try:
             self._lock.acquire(timeout=LOCK_PATIENCE_SECONDS)
         except filelock.Timeout:
             raise UserError(
                 f"{self.path} is in use by another launch; wait, or use a new --output_dir"
             ) from None
-        except (OSError, NotImplementedError):
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise UserError(f"--output_dir {self.path}: {error.strerror}") from None
             log.warning(f"{self.path} cannot be locked: start only one launch at a time there")
 
     def _check_shared(self) -> None:

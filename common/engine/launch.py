@@ -14,7 +14,7 @@ import torch
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.commands.config.config_args import default_config_file, load_config_from_file
 from accelerate.commands.launch import launch_command_parser
-from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs
+from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs
 
 from ..errors import UserError
 from ..options import RunOptions
@@ -58,12 +58,13 @@ def make_accelerator(options: RunOptions) -> Accelerator:
             # Besides allowing unused parameters, this stops DDP from regrouping its buckets after
             # the first step, which would make a resumed run add gradients in another order.
             DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
-            GradScalerKwargs(
-                enabled=False
-            ),  # updates.py scales fp16 losses, alike on every backend
             InitProcessGroupKwargs(backend=None, timeout=_PATIENCE),
         ],
     )
+    # updates.py scales fp16 losses, alike on every backend. Accelerate's scaler would also demand
+    # a file of its own from every checkpoint.
+    accelerator.scaler = None
+
     _check_processes(accelerator, launcher, deepspeed or fsdp)
     if accelerator.device.type == "cpu" and launcher and _launcher_chose_one_thread(launcher):
         torch.set_num_threads(max(1, cores_per_process()))
@@ -78,12 +79,11 @@ def tune_gpu(tf32: bool) -> None:
 
 
 def cores_per_process() -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    return min(cores, psutil.cpu_count(logical=False) or cores) // int(
-        os.environ.get("LOCAL_WORLD_SIZE", 1)
-    )
+    allowed = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        allowed = len(os.sched_getaffinity(0))
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _is_set(variable: str) -> bool:
@@ -99,9 +99,8 @@ def _precision_was_chosen() -> bool:
     launcher = launcher_arguments()
     if launcher is None:
         return "ACCELERATE_MIXED_PRECISION" in os.environ
-    return launcher.mixed_precision is not None or _has_config(
-        launcher
-    )  # it sets the variable in any case
+    # The launcher sets the variable even if nobody chose.
+    return launcher.mixed_precision is not None or _has_config(launcher)
 
 
 def _has_config(launcher: argparse.Namespace) -> bool:
@@ -134,26 +133,20 @@ def _connect_cpu_processes(deepspeed: bool, fsdp: bool) -> None:
     if (deepspeed or fsdp) and not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo", timeout=_PATIENCE)
     if fsdp:
-        state.distributed_type = (
-            DistributedType.MULTI_GPU
-        )  # the only type that Accelerate promotes to FSDP
+        # The only type that Accelerate promotes to FSDP.
+        state.distributed_type = DistributedType.MULTI_GPU
     if deepspeed:
         from deepspeed import ops
 
-        ops.__compatible_ops__["deepspeed_shm_comm"] = (
-            False  # optional, and takes minutes to compile
-        )
+        # This operator is optional, and takes minutes to compile.
+        ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def _check_processes(
     accelerator: Accelerator, launcher: argparse.Namespace | None, sharded: bool
 ) -> None:
-    asked = (
-        int(os.environ.get("WORLD_SIZE", 0))
-        or (launcher and launcher.num_processes)
-        or accelerator.num_processes
-    )
-    if asked != accelerator.num_processes:
+    asked = int(os.environ.get("WORLD_SIZE", 0)) or (launcher and launcher.num_processes)
+    if asked and asked != accelerator.num_processes:
         raise UserError(
             f"the launch asks for {asked} processes, "
             f"but this one would run as one of {accelerator.num_processes}. "

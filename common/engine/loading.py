@@ -29,8 +29,7 @@ class Samples(Protocol):
 
     Three attributes are used if present: `names` (one per sample, for messages), `fingerprint`
     (a digest of files and labels, with which a run can tell changed data from moved data) and
-    `contents` (its files' digests from
-    `Splitter.all_contents`, which an export remembers).
+    `contents` (its files' digests from `Splitter.all_contents`, which an export remembers).
     """
 
     def __len__(self) -> int: ...
@@ -71,10 +70,8 @@ def training_requests(
     for step in steps:
         epoch, position = divmod(step, size // batch_size)
         if epoch != ordered_epoch:
-            order, ordered_epoch = (
-                np.random.default_rng([seed, ORDER, epoch]).permutation(size),
-                epoch,
-            )
+            order = np.random.default_rng([seed, ORDER, epoch]).permutation(size)
+            ordered_epoch = epoch
         batch = order[position * batch_size : (position + 1) * batch_size]
         for indices in batch.reshape(processes, accumulation, -1)[process]:
             yield Request(epoch, indices.tolist())
@@ -135,14 +132,11 @@ class _Batches(Dataset[Any]):
     def __getitem__(self, request: Request) -> tuple[list[int], Any]:
         states = random.getstate(), np.random.get_state(), torch.get_rng_state()
         try:
-            return request.indices, self.collate(
-                [self._draw(request.epoch, index) for index in request.indices]
-            )
+            samples = [self._draw(request.epoch, index) for index in request.indices]
+            return request.indices, self.collate(samples)
         except UserError as error:
-            return (
-                request.indices,
-                error,
-            )  # raised in a worker, its message would arrive wrapped in a traceback
+            # Raised in a worker, its message would arrive wrapped in a traceback.
+            return request.indices, error
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 class Progress:
     step: int = 0  # updates done
     evaluated: bool = False  # whether this step's evaluation, if it is due one, has been completed
-    best: dict[str, dict[str, float]] = field(
-        default_factory=dict
-    )  # export folder -> its step and score
+    # Export folder -> its step and score.
+    best: dict[str, dict[str, float]] = field(default_factory=dict)
     evaluations_without_gain: int = 0
     loss_scale: float = 2.0**16  # fp16 only, like the next two
     steps_at_scale: int = 0

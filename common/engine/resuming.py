@@ -39,10 +39,8 @@ class Resumption:
         source = options.resume_from or options.weights
         provenance = Provenance.read(source) if source else Provenance()
         if options.mode == "train":
-            provenance.data, provenance.val_size = (
-                data_name(options.data),
-                getattr(options, "val_size", None),
-            )
+            provenance.data = data_name(options.data)
+            provenance.val_size = getattr(options, "val_size", None)
             if options.weights:
                 provenance.facts["started from"] = weights_name(options.weights)
         return provenance

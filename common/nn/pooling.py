@@ -32,10 +32,8 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        blank, places = (
-            torch.empty_like(ctx.like, device=gradient.device),
-            ctx.saved_tensors[0].long(),
-        )
+        blank = torch.empty_like(ctx.like, device=gradient.device)
+        places = ctx.saved_tensors[0].long()
         return torch.ops.aten.max_pool2d_with_indices_backward(
             gradient, blank, 3, 2, 1, 1, False, places
         )

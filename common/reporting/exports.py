@@ -26,9 +26,8 @@ class Exports:
     provenance: Provenance = field(default_factory=Provenance)
     beside: list[Any] = field(default_factory=list)  # things with a `save_pretrained`
     average: MovingAverage | None = None
-    scored: nn.Module | None = (
-        None  # the recipe's own copy of the model, if that is what it evaluates
-    )
+    # The recipe's own copy of the model, if that is what it evaluates.
+    scored: nn.Module | None = None
 
     def weights(self) -> dict[str, Tensor]:
         """Return the weights that are evaluated. Every process must call this."""

@@ -49,12 +49,10 @@ class Outcome:
     def __init__(
         self, options: RunOptions, folder: OutputFolder, monitor: Monitor, provenance: Provenance
     ) -> None:
-        self.options, self.folder, self.monitor, self.provenance = (
-            options,
-            folder,
-            monitor,
-            provenance,
-        )
+        self.options = options
+        self.folder = folder
+        self.monitor = monitor
+        self.provenance = provenance
         self.path = folder.path
         self.title = Path(sys.argv[0]).stem.replace("_", " ").capitalize()
 
@@ -110,10 +108,8 @@ class Outcome:
         """Return the summary of the training run's last evaluation."""
         if (folder := self.folder.own_score()) is None:
             return None
-        stored, names = (
-            files.read_json(folder / "results.json"),
-            [f.name for f in dataclasses.fields(Evaluation)],
-        )
+        stored = files.read_json(folder / "results.json")
+        names = [field.name for field in dataclasses.fields(Evaluation)]
         return Evaluation(**{name: stored[name] for name in names if name in stored}).summary()
 
     def log_own_score(self) -> None:

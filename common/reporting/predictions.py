@@ -39,19 +39,15 @@ class Predictions:
         journal: Path | None,
         skip_bad: bool,
     ) -> None:
-        self._loader, self._load, self._skip_bad = (
-            _Tolerant(samples, collate or default_collate),
-            load,
-            skip_bad,
-        )
+        self._loader = _Tolerant(samples, collate or default_collate)
+        self._load = load
+        self._skip_bad = skip_bad
         self._journal = journal  # a folder; in training, rows stay in memory
-        self._entries: list[
-            tuple[int, Row, Any]
-        ] = []  # a sample's index, a row, and its picture's name and caption
+        # A sample's index, a row, and its picture's name and caption.
+        self._entries: list[tuple[int, Row, Any]] = []
         self._problems: dict[int, UserError] = {}
-        self._sharp: dict[
-            str, Image.Image
-        ] = {}  # for the report, where a file's budget need not hold
+        # For the report, where a file's budget need not hold.
+        self._sharp: dict[str, Image.Image] = {}
 
     def batches(self) -> Iterator[tuple[list[int], Any]]:
         """Yield the sample indices and content of those of this process's batches that remain."""

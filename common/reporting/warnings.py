@@ -36,9 +36,7 @@ class Warnings(logging.Handler):
             counted.append(
                 f"{self.progress.skipped_steps} update(s) were skipped after an fp16 overflow"
             )
-        more = (
-            ["log.txt has more warnings"]
-            if max(self._counts.values(), default=0) > _MOST_OF_ONE_KIND
-            else []
-        )
+        more = []
+        if max(self._counts.values(), default=0) > _MOST_OF_ONE_KIND:
+            more = ["log.txt has more warnings"]
         return [*counted, *self.progress.warnings, *more]

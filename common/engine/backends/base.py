@@ -102,9 +102,7 @@ class Backend:
     def step(self, optimizer: Any, norm: float) -> float:
         """Update unless the gradient is not finite, clear all gradients, and return the norm."""
         if math.isfinite(norm):
-            getattr(
-                optimizer, "optimizer", optimizer
-            ).step()  # Accelerate's wrapper searches the disk at each step
+            optimizer.step()
         self.module.zero_grad()
         return norm
 
@@ -121,10 +119,8 @@ class Backend:
     def joined(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return unsharded CPU copies of tensors like `shards()`. Every process must call this."""
         if self.accelerator.num_processes > 1:
-            for (
-                name,
-                _,
-            ) in self.module.named_buffers():  # the first process's batch-norm statistics count
+            # The first process's batch-norm statistics count.
+            for name, _ in self.module.named_buffers():
                 if name in shards:
                     torch.distributed.broadcast(shards[name], 0)
         return {name: self._whole(shard).to("cpu", copy=True) for name, shard in shards.items()}
@@ -140,9 +136,8 @@ class Backend:
         It is the model itself, or a copy with `weights()` if that is sharded or averaged.
         """
         if self.optimizers and self.accelerator.num_processes > 1:
-            for (
-                buffer
-            ) in self.module.buffers():  # exports hold the first process's batch-norm statistics
+            # Exports hold the first process's batch-norm statistics.
+            for buffer in self.module.buffers():
                 torch.distributed.broadcast(buffer, 0)
         model = self.module
         if self._replica is not None:

@@ -35,24 +35,31 @@ class DeepSpeed(Backend):
         self.config = accelerator.deepspeed_plugin.deepspeed_config
         zero = self.config.setdefault("zero_optimization", {"stage": 0})
         self.stage = zero["stage"]
+        self.layout = f"DeepSpeed ZeRO-{self.stage} shards of {accelerator.num_processes} processes"
+
+        self.name = f"DeepSpeed ZeRO-{self.stage}"
         offloaded = [
             part
             for part in ("optimizer", "param")
             if zero.get(f"offload_{part}", {}).get("device") == "cpu"
         ]
-        self.name = f"DeepSpeed ZeRO-{self.stage}" + (
-            f" (offloading {' and '.join(offloaded)})" if offloaded else ""
-        )
-        self.layout = f"DeepSpeed ZeRO-{self.stage} shards of {accelerator.num_processes} processes"
-        if options.gradient_accumulation_steps is None and isinstance(
-            self.config.get("gradient_accumulation_steps"), int
-        ):
-            self.accumulation = self.config["gradient_accumulation_steps"]
+        if offloaded:
+            self.name += f" (offloading {' and '.join(offloaded)})"
+
+        # A DeepSpeed JSON file may set these.
+        accumulation = self.config.get("gradient_accumulation_steps")
+        if options.gradient_accumulation_steps is None and isinstance(accumulation, int):
+            self.accumulation = accumulation
         for precision in ("bf16", "fp16"):
             if self.config.get(precision, {}).get("enabled") is True:
                 accelerator.precision = precision
 
     def prepare(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._refuse_unsupported(optimizers)
+        self._configure(model)
+        super().prepare(model, optimizers)
+
+    def _refuse_unsupported(self, optimizers: Sequence[Optimizer]) -> None:
         if len(optimizers) > 1:
             raise UserError(
                 "DeepSpeed holds one optimizer and this model trains with several: "
@@ -72,12 +79,15 @@ class DeepSpeed(Backend):
             raise UserError(
                 "fp16 needs ZeRO stage 1, 2 or 3; stage 0 is what accelerate_configs/ddp.yaml does"
             )
+
+    def _configure(self, model: nn.Module) -> None:
         clipping = self.config.get("gradient_clipping")
         if isinstance(clipping, int | float) and clipping not in (0, self.options.max_grad_norm):
             log.warning(
                 f"--max_grad_norm {self.options.max_grad_norm} "
                 f"replaces DeepSpeed's gradient_clipping {clipping}"
             )
+
         self.accelerator.gradient_accumulation_steps = self.accumulation
         parts = self.accumulation * self.accelerator.num_processes
         self.config.update(
@@ -89,23 +99,20 @@ class DeepSpeed(Backend):
             bf16={"enabled": False},
             fp16={"enabled": False},
         )
+
         # The default buckets take 2 GB each, whatever the model's size.
-        bucket = (
-            min(sum(parameter.numel() for parameter in model.parameters()) + 1, 25_000_000) // 2 * 2
-        )
+        size = sum(map(torch.numel, model.parameters()))
+        bucket = min(size + 1, 25_000_000) // 2 * 2
         zero = self.config["zero_optimization"]
-        for key, size in {
-            "reduce_bucket_size": bucket,
-            "stage3_prefetch_bucket_size": bucket,
-        }.items():
-            zero[key] = size if zero.get(key, "auto") == "auto" else zero[key]
+        for key in ("reduce_bucket_size", "stage3_prefetch_bucket_size"):
+            if zero.get(key, "auto") == "auto":
+                zero[key] = bucket
+
         if self.accelerator.device.type == "cuda":
-            zero.setdefault(
-                "overlap_comm", True
-            )  # DDP and FSDP reduce during the backward pass by themselves
+            # DDP and FSDP reduce during the backward pass by themselves.
+            zero.setdefault("overlap_comm", True)
         if zero.get("stage3_param_persistence_threshold") == "auto":
             del zero["stage3_param_persistence_threshold"]
-        super().prepare(model, optimizers)
 
     def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
         self.model.set_gradient_accumulation_boundary(last)
@@ -121,11 +128,9 @@ class DeepSpeed(Backend):
 
     def step(self, optimizer: Any, norm: float) -> float:
         self.model.step()
-        return (
-            float(self.model.get_global_grad_norm() or 0)
-            if self.model.was_step_applied()
-            else math.inf
-        )
+        if not self.model.was_step_applied():
+            return math.inf
+        return float(self.model.get_global_grad_norm() or 0)
 
     def weights(self) -> dict[str, Tensor]:
         from deepspeed import zero
@@ -165,9 +170,8 @@ class DeepSpeed(Backend):
         from deepspeed.runtime.zero.config import ZeroStageEnum
         from deepspeed.utils.tensor_fragment import fragment_address
 
-        with torch.serialization.safe_globals(
-            [LossScaler, ZeroStageEnum, fragment_address, set]
-        ):  # all that it stores
+        stored_classes = [LossScaler, ZeroStageEnum, fragment_address, set]
+        with torch.serialization.safe_globals(stored_classes):
             Accelerator.load_state(self.accelerator, str(folder))
 
     def _partitioned(self) -> dict[str, Any]:

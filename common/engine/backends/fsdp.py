@@ -32,9 +32,8 @@ class Fsdp(Backend):
         super().__init__(accelerator, options)
         self.name = "FSDP2"
         self.plugin = accelerator.state.fsdp_plugin
-        self.plugin.cpu_ram_efficient_loading = (
-            False  # every process has built the whole model already
-        )
+        # Every process has built the whole model already.
+        self.plugin.cpu_ram_efficient_loading = False
         if self.plugin.activation_checkpointing:
             raise UserError(
                 "turn fsdp_activation_checkpointing off, "
@@ -51,21 +50,19 @@ class Fsdp(Backend):
             # Accelerate's version of this policy fails on containers without a forward.
             self.plugin.auto_wrap_policy = None
             for module in reversed(list(model.modules())[1:]):
-                unsharded = sum(
-                    p.numel() for p in module.parameters() if not hasattr(p, "full_tensor")
-                )
-                if (
-                    unsharded > (self.plugin.min_num_params or math.inf)
-                    and type(module).forward != nn.Module.forward
-                ):
+                unsharded = [p for p in module.parameters() if not hasattr(p, "full_tensor")]
+                large = sum(map(torch.numel, unsharded)) > (self.plugin.min_num_params or math.inf)
+                if large and type(module).forward != nn.Module.forward:
                     reshard, offload = self.plugin.reshard_after_forward, self.plugin.cpu_offload
                     fully_shard(module, reshard_after_forward=reshard, offload_policy=offload)
+
         if hasattr(model, "get_input_embeddings"):
             # Accelerate would take it for a language model, and fail to find its word embeddings.
             vars(model)["get_input_embeddings"] = lambda: None
             if self.plugin.auto_wrap_policy is None:  # and would shard its last norm a second time
                 fully_shard(model, offload_policy=self.plugin.cpu_offload)
         wrapped = Accelerator.prepare(self.accelerator, model)
+
         # Accelerate can point one optimizer at the shards, but not several that share parameters.
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
             group["params"] = [
@@ -92,9 +89,8 @@ class Fsdp(Backend):
     def load(self, folder: Path) -> None:
         self.module.load_state_dict(self.split(load_file(folder / "model.safetensors")))
         for number, registered in enumerate(self.accelerator._custom_objects):
-            if (
-                folder / f"custom_checkpoint_{number}.pkl"
-            ).is_file():  # format 1 has none under FSDP
+            # Format 1 has none under FSDP.
+            if (folder / f"custom_checkpoint_{number}.pkl").is_file():
                 load_custom_state(registered, str(folder), number)
         for number, optimizer in enumerate(self.optimizers):
             saved = torch.load(
@@ -114,11 +110,9 @@ class Fsdp(Backend):
         return folder / (f"optimizer_{number}.bin" if number else "optimizer.bin")
 
     def _whole(self, tensor: Any) -> Tensor:
-        return (
-            tensor.to(self.accelerator.device).full_tensor()
-            if hasattr(tensor, "full_tensor")
-            else tensor
-        )
+        if hasattr(tensor, "full_tensor"):
+            tensor = tensor.to(self.accelerator.device).full_tensor()
+        return tensor
 
     def _like(self, shard: Any, whole: Tensor) -> Tensor:
         from torch.distributed.tensor import DTensor, distribute_tensor
