@@ -55,7 +55,7 @@ def machines(config, command_of):
 @pytest.mark.parametrize(
     ("recipe", "config"),
     [
-        pytest.param(RECIPES[0], "ddp_multi_node", id="ddp"),
+        pytest.param(RECIPES[0], "ddp_multi_node", id="ddp", marks=slow),
         pytest.param(RECIPES[0], "deepspeed_zero2", id="zero2", marks=slow),
         *(
             pytest.param(recipe, "ddp_multi_node", id=recipe.name, marks=slow)
@@ -198,6 +198,7 @@ def test_three_processes_under_torchrun_resume_to_the_same_bits(tmp_path):
     assert_identical(tmp_path / "resumed", tmp_path / "unbroken", extra_evaluations=[5])
 
 
+@slow
 def test_a_config_that_would_quietly_run_one_process_is_refused(tmp_path):
     start = write_config(tmp_path, {"distributed_type": "MULTI_CPU", "use_cpu": True})
     output = complete(*start, "--quiet", *TOY, "--output_dir", tmp_path / "run", status=1)

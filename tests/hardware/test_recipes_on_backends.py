@@ -1,7 +1,6 @@
 """Every recipe on every backend, against one process. A backend has one launch for all.
 
-`make test` has each engine on the first recipe, and DDP with resuming on each; `make test-all` has
-the whole table.
+`make test` has DDP, with a resume for each recipe; `make test-all` has the whole table.
 """
 
 import functools
@@ -49,9 +48,8 @@ def jobs_of(recipe):
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
     @functools.cache
-    def of(recipe):
-        jobs = {name: calls for name, calls in jobs_of(recipe).items() if name in ("plain", "sgd")}
-        return run_all(jobs, tmp_path_factory.mktemp("reference"))
+    def of(recipe, job):
+        return run_all({job: jobs_of(recipe)[job]}, tmp_path_factory.mktemp("reference")) / job
 
     return of
 
@@ -78,12 +76,6 @@ def first_recipe(recipe, config):
 
 def each_recipe(recipe, config):
     return config == "ddp" or first_recipe(recipe, config)
-
-
-def each_recipe_and_engine(recipe, config):
-    return each_recipe(recipe, config) or (
-        recipe is RECIPES[0] and config in ("deepspeed_zero3", "fsdp")
-    )
 
 
 @pytest.fixture(scope="session")
@@ -118,7 +110,7 @@ def cell(request, launched):
     return recipe, config, root / recipe.name
 
 
-@on_cells("plain", quick=each_recipe_and_engine)
+@on_cells("plain", quick=each_recipe)
 def test_the_real_engine_runs(cell):
     _, config, root = cell
     for job in {root / "plain", *(path.parent for path in root.glob("*/seen.json"))}:
@@ -130,24 +122,24 @@ def test_the_real_engine_runs(cell):
         assert seen["stage"] == (int(config.partition("zero")[2][0]) if "zero" in config else None)
 
 
-@on_cells("plain", quick=each_recipe_and_engine)
+@on_cells("plain", quick=each_recipe)
 def test_same_losses_rates_and_scores(cell, reference):
     recipe, _, root = cell
-    assert_same_run(root / "plain", reference(recipe) / "plain")
+    assert_same_run(root / "plain", reference(recipe, "plain"))
 
 
-@on_cells("accumulated", quick=each_recipe_and_engine)
+@on_cells("accumulated", quick=first_recipe)
 def test_same_weights_under_plain_sgd_with_accumulation(cell, reference):
     recipe, _, root = cell
-    assert_same_run(root / "accumulated", reference(recipe) / "sgd")
-    assert_close_weights(root / "accumulated", reference(recipe) / "sgd")
+    assert_same_run(root / "accumulated", reference(recipe, "sgd"))
+    assert_close_weights(root / "accumulated", reference(recipe, "sgd"))
 
 
 @on_cells("sgd", quick=first_recipe)
 def test_same_weights_under_plain_sgd(cell, reference):
     recipe, _, root = cell
-    assert_same_run(root / "sgd", reference(recipe) / "sgd")
-    assert_close_weights(root / "sgd", reference(recipe) / "sgd")
+    assert_same_run(root / "sgd", reference(recipe, "sgd"))
+    assert_close_weights(root / "sgd", reference(recipe, "sgd"))
 
 
 @on_cells("unbroken", "resumed", quick=each_recipe)
@@ -187,7 +179,7 @@ def test_mixed_precision_is_in_force_and_close(cell, precision):
 @on_cells("plain", "bf16", quick=first_recipe)
 def test_the_export_is_whole_and_opens_in_one_process(cell, reference, job, tmp_path):
     recipe, _, root = cell
-    exported, expected = weights(root / job), weights(reference(recipe) / "plain")
+    exported, expected = weights(root / job), weights(reference(recipe, "plain"))
     assert {n: (t.shape, t.dtype) for n, t in exported.items()} == {
         n: (t.shape, t.dtype) for n, t in expected.items()
     }
@@ -221,4 +213,4 @@ def test_loader_workers_change_no_bit(recipe, reference, tmp_path):
         {"workers": [call(recipe.module, *recipe.flags, "--max_steps", 6, "--num_workers", 2)]},
         tmp_path,
     )
-    assert_identical(tmp_path / "workers", reference(recipe) / "plain")
+    assert_identical(tmp_path / "workers", reference(recipe, "plain"))

@@ -46,7 +46,7 @@ def case(recipe, config, *values, quick=False):
 FIRST = RECIPES[0]
 SIGNALS = [
     case(FIRST, None, "SIGINT", "everyone", quick=True),
-    case(FIRST, "ddp", "SIGTERM", "everyone", quick=True),
+    case(FIRST, "ddp", "SIGTERM", "everyone"),
     case(FIRST, "cpu", "SIGTERM", "launcher"),
     case(FIRST, "cpu", "SIGINT", "group"),
     case(FIRST, "ddp", "SIGINT", "group"),
