@@ -1,1 +1,1 @@
-"""Self-supervised monocular depth estimation: the methods of the SMDE-Pytorch toolbox, on shared parts."""
+"""Self-supervised monocular depth estimation: the methods of the SMDE-Pytorch toolbox."""

@@ -39,10 +39,10 @@ def _entries(
     lists: Lists, found: Iterable[Path], line_of: Callable[[Path], str]
 ) -> dict[str, list[tuple[str, str]]]:
     """Return the lists' lines by split. Without lists, all that was found is the test split."""
+    if lists:
+        return {split: read_list(path) for split, path in lists.items()}
     visible = sorted(path for path in found if not path.name.startswith("."))
-    return {s: read_list(path) for s, path in lists.items()} or {
-        "test": [(str(p), line_of(p)) for p in visible]
-    }
+    return {"test": [(str(path), line_of(path)) for path in visible]}
 
 
 def _kitti2015(root: Path, lists: Lists) -> Splits:
@@ -66,7 +66,8 @@ def _cityscapes(root: Path, lists: Lists) -> Splits:
         def sibling(kind: str, suffix: str = ".png") -> Path:
             return (root / line.replace("leftImg8bit", kind)).with_suffix(suffix)
 
-        calibration = files.read_json(path := sibling("camera", ".json"))
+        path = sibling("camera", ".json")
+        calibration = files.read_json(path)
         try:
             fx, fy, cx, cy = (
                 float(calibration["intrinsic"][key]) for key in ("fx", "fy", "u0", "v0")
@@ -99,7 +100,7 @@ def _cityscapes(root: Path, lists: Lists) -> Splits:
         if found and split not in entries:
             entries[split] = [(str(path), path.relative_to(root).as_posix()) for path in found]
     if "test" not in lists and "test" in entries and (root / "gt_depths").is_dir():
-        # These maps are numbered by a list's lines, and another order would score against the wrong ones.
+        # These maps are numbered by a list's lines, so no other order can be scored.
         del entries["test"]
     return {
         split: [
@@ -193,24 +194,15 @@ def _middlebury(root: Path, lists: Lists) -> Splits:
             truth = Truth(old, _middlebury2003_disparity, is_disparity=True)
         else:
             left, right = scene / "im0.png", scene / "im1.png"
-            truth = Truth(
-                scene / ("disp0GT.pfm" if (scene / "disp0GT.pfm").is_file() else "disp0.pfm"),
-                _pfm,
-                True,
-            )
+            name = "disp0GT.pfm" if (scene / "disp0GT.pfm").is_file() else "disp0.pfm"
+            truth = Truth(scene / name, _pfm, is_disparity=True)
         return Frame(
             scene.resolve().name, where, left, other=right, truth=truth, protocol="middlebury"
         )
 
-    maps = [
-        p
-        for pattern in ("disp*", "*/disp*")
-        for p in root.glob(pattern)
-        if re.match(r"disp(2|0|0GT)\.", p.name)
-    ]
-    entries = _entries(
-        lists, {path.parent for path in maps}, lambda path: str(path.relative_to(root))
-    )
+    found = [*root.glob("disp*"), *root.glob("*/disp*")]
+    scenes = {path.parent for path in found if re.match(r"disp(2|0|0GT)\.", path.name)}
+    entries = _entries(lists, scenes, lambda path: str(path.relative_to(root)))
     return {split: [frame(*entry) for entry in lines] for split, lines in entries.items()}
 
 

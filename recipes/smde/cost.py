@@ -1,4 +1,4 @@
-"""What one picture costs through each output: parameters, multiply-adds and frames per second."""
+"""What one image costs through each output: parameters, multiply-adds and frames per second."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from common.nn.convolution import plainly
 
-from .model import DepthModel
+from .inference import DepthEstimator
 
 
 @torch.no_grad()
-def measure_cost(model: DepthModel, output: str, most_seconds: float) -> dict[str, float]:
-    """Timing ends after 1,000 runs, once the last 100 vary by under 0.5%, or after `most_seconds`."""
+def measure_cost(model: DepthEstimator, output: str, most_seconds: float) -> dict[str, float]:
+    """Timing ends after 1,000 runs, after `most_seconds`, or once 100 runs vary by under 0.5%."""
     device = next(model.parameters()).device
     image = torch.rand(1, 3, model.config.height, model.config.width, device=device)
+
+    # Count only the modules that this output runs.
     used: set[nn.Module] = set()
     hooks = [
         module.register_forward_pre_hook(lambda module, _: used.add(module))
@@ -30,23 +32,23 @@ def measure_cost(model: DepthModel, output: str, most_seconds: float) -> dict[st
         model(image, image, output)
     for hook in hooks:
         hook.remove()
+    parameters = [own for module in used for own in module.parameters(recurse=False)]
 
     def run() -> float:
         start = time.perf_counter()
         model(image, image, output).sum().item()  # reading a number waits for the device
         return time.perf_counter() - start
 
-    times = [run(), run()][1:]  # the first is a warm-up
+    run()  # a warm-up
+    times = [run()]
     while len(times) < 1000 and sum(times) < most_seconds:
         times.append(run())
-        if len(times) >= 100 and statistics.pstdev(times[-100:]) < 0.005 * statistics.fmean(
-            times[-100:]
-        ):
+        recent = times[-100:]
+        if len(recent) == 100 and statistics.pstdev(recent) < 0.005 * statistics.fmean(recent):
             break
+
     return {
-        "parameters": sum(
-            parameter.numel() for module in used for parameter in module.parameters(recurse=False)
-        ),
+        "parameters": sum(parameter.numel() for parameter in parameters),
         "multiply_adds": counter.get_total_flops() // 2,
         "frames_per_second": 1 / statistics.fmean(times[-100:]),
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -23,14 +24,17 @@ from common.samples import check_all, digest
 
 from . import transforms
 from .camera import Camera, rig_ratio
-from .frame import Frame, check, inspect_pictures
-from .model import DepthConfig, Needs
+from .config import DepthConfig
+from .frame import Frame, check, check_with_truth, inspect_pictures
+from .model import Needs
 from .splits import FrameSplitter
 from .transforms import Augmentation, to_bytes
 
+log = logging.getLogger(__name__)
+
 
 def usual_camera(frames: Sequence[Frame]) -> Camera:
-    """Return the camera of most frames of the first dataset, which the model's metres then refer to."""
+    """Return the camera of most frames of the first dataset, which the model's metres refer to."""
     cameras = Counter(frame.camera for frame in frames if frame.protocol == frames[0].protocol)
     camera = cameras.most_common(1)[0][0]
     if camera is None:
@@ -46,16 +50,43 @@ def usual_size(frames: Sequence[Frame], camera: Camera) -> str:
     return sizes.most_common(1)[0][0] if sizes else ""
 
 
+def every_nth(frames: Sequence[Frame], stride: int) -> list[Frame]:
+    """Return the first frame of each sequence, and every `stride`-th after it."""
+    positions: Counter[str] = Counter()
+    kept = []
+    for frame in frames:
+        if positions[frame.sequence] % stride == 0:
+            kept.append(frame)
+        positions[frame.sequence] += 1
+
+    if len(kept) < len(frames):
+        log.warning(f"--frame_stride {stride} keeps {len(kept)} of {len(frames)} frames")
+    return kept
+
+
+def readable(frames: Sequence[Frame], sources: Sequence[str], skip_bad: bool) -> list[Frame]:
+    """Return the frames whose image and `sources` decode."""
+    inspected = inspect_pictures(frames, sources)
+    return check_all(frames, lambda frame: check(frame, sources, inspected), skip_bad)
+
+
+def readable_with_truth(frames: Sequence[Frame]) -> list[Frame]:
+    """Return the frames of which both views and the ground truth decode, where they have them."""
+    inspected = inspect_pictures(frames, ["other"])
+    return check_all(frames, lambda frame: check_with_truth(frame, inspected), skip_bad=True)
+
+
 def checked(frames: Sequence[Frame], sources: Sequence[str], skip_bad: bool) -> list[Frame]:
-    """Return the frames that can be warped from `sources`. The ends of a sequence serve only as neighbours."""
-    inner = [
-        frame
-        for frame in frames
-        if all(getattr(frame, name) for name in sources if name != "other")
-    ]
+    """Return the frames that can be warped from `sources`.
+
+    The ends of a sequence serve only as neighbours.
+    """
+    neighbours = [name for name in sources if name != "other"]
+    inner = [frame for frame in frames if all(getattr(frame, name) for name in neighbours)]
     if not inner:
         raise UserError(
-            f"{frames[0].where}: learning from video needs sequences of over twice --frame_stride frames"
+            f"{frames[0].where}: learning from video needs sequences "
+            "of over twice --frame_stride frames"
         )
     inspected = inspect_pictures(inner, sources)
 
@@ -65,7 +96,8 @@ def checked(frames: Sequence[Frame], sources: Sequence[str], skip_bad: bool) -> 
             raise _no_camera(frame)
         if "other" in sources and frame.camera.baseline is None:
             raise UserError(
-                f"{frame.where}: its camera file needs `baseline`, the metres between the two cameras"
+                f"{frame.where}: its camera file needs `baseline`, "
+                "the metres between the two cameras"
             )
         return frame
 
@@ -74,15 +106,17 @@ def checked(frames: Sequence[Frame], sources: Sequence[str], skip_bad: bool) -> 
 
 def _no_camera(frame: Frame) -> UserError:
     return UserError(
-        f"{frame.where}: no camera.yaml beside or above it, and no --camera. It needs `fx`, in pixels"
+        f"{frame.where}: no camera.yaml beside or above it, and no --camera. "
+        "It needs `fx`, in pixels"
     )
 
 
 @dataclass
 class TrainingSet:
-    """A sample holds `image` and each source, plain and as `_aug`, with `intrinsics` and the signed `baseline`.
+    """A sample holds `image` and each source, plain and as `_aug`, and its camera's numbers.
 
-    With `on_device` it holds a `recolouring` instead, from which `to_floats` makes the `_aug` views of a whole batch.
+    With `on_device` it holds a `recolouring` in place of the `_aug` views, which `to_floats` then
+    makes for a whole batch.
     """
 
     frames: list[Frame]
@@ -96,32 +130,34 @@ class TrainingSet:
     def __post_init__(self) -> None:
         self.names = [frame.name for frame in self.frames]
         self.fingerprint = digest(frame.checksum for frame in self.frames)
-        asked, needs, (height, width) = (
-            self.augmentation,
-            self.needs,
-            (self.config.height, self.config.width),
-        )
+
+        asked = self.augmentation
         self.cropped = bool(asked.crop_height or asked.crop_width)
-        self.crop = asked.crop_height or height, asked.crop_width or width
-        fits = self.crop[0] <= int(height * asked.min_zoom) and self.crop[1] <= int(
-            width * asked.min_zoom
-        )
-        rules = {
-            "--min_zoom must not exceed --max_zoom": asked.min_zoom <= asked.max_zoom,
-            f"the crop does not fit into {height}x{width} pixels at --min_zoom {asked.min_zoom}": (
-                fits or not self.cropped
-            ),
-            f"this method trains on sides that are multiples of {needs.crop_multiple} and at least "
-            f"{needs.smallest_side}, not on {self.crop[0]}x{self.crop[1]}": all(
-                side % needs.crop_multiple == 0 and side >= needs.smallest_side
-                for side in self.crop
-            ),
-            "--mirror swap goes only with training on stereo pairs alone": (
-                asked.mirror != "swap" or needs.sources == ("other",)
-            ),
-        }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise UserError(broken[0])
+        self.crop = asked.crop_height or self.config.height, asked.crop_width or self.config.width
+        self._check_augmentation()
+
+    def _check_augmentation(self) -> None:
+        asked, needs = self.augmentation, self.needs
+        height, width = self.config.height, self.config.width
+        rows, columns = self.crop
+
+        if asked.min_zoom > asked.max_zoom:
+            raise UserError("--min_zoom must not exceed --max_zoom")
+
+        fits = rows <= int(height * asked.min_zoom) and columns <= int(width * asked.min_zoom)
+        if self.cropped and not fits:
+            raise UserError(
+                f"the crop does not fit into {height}x{width} pixels at --min_zoom {asked.min_zoom}"
+            )
+
+        if any(side % needs.crop_multiple or side < needs.smallest_side for side in self.crop):
+            raise UserError(
+                f"this method trains on sides that are multiples of {needs.crop_multiple} "
+                f"and at least {needs.smallest_side}, not on {rows}x{columns}"
+            )
+
+        if asked.mirror == "swap" and needs.sources != ("other",):
+            raise UserError("--mirror swap goes only with training on stereo pairs alone")
 
     @functools.cached_property
     def contents(self) -> list[str]:
@@ -132,104 +168,124 @@ class TrainingSet:
             paths = dict.fromkeys(getattr(frame, role) for frame in self.frames for role in used)
             return set(filter(None, content_digests(list(paths))))
 
-        # A validation frame next to a training frame is warped, but its own depth is never learned.
-        neighbours = digests("previous", "next") - set(
-            FrameSplitter().all_contents(self.validation)
-        )
-        in_order = digest(
-            frame.content for frame in self.frames
-        )  # so that a resume notices any change
+        # A validation frame next to a training frame is warped, but its depth is never learned.
+        held_out = set(FrameSplitter().all_contents(self.validation))
+        neighbours = digests("previous", "next") - held_out
+
+        in_order = digest(frame.content for frame in self.frames)  # a resume notices any change
         return [*sorted(digests("image", "other") | neighbours), in_order]
 
     def __len__(self) -> int:
         return len(self.frames)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        frame, asked, config = self.frames[index], self.augmentation, self.config
+        frame = self.frames[index]
+        asked = self.augmentation
         assert frame.camera is not None
-        paths = {name: getattr(frame, name) for name in ("image", *self.needs.sources)}
+
+        # Mirrored, a pair's left view is its right one.
         mirrored = asked.mirror != "none" and random.random() < 0.5
         is_left = frame.is_left != mirrored
-        if not is_left if self.needs.left_first else mirrored and asked.mirror == "swap":
-            paths, is_left = {"image": paths["other"], "other": paths["image"]}, not is_left
+        paths = {name: getattr(frame, name) for name in ("image", *self.needs.sources)}
+        if self._swaps_views(is_left, mirrored):
+            paths = {"image": paths["other"], "other": paths["image"]}
+            is_left = not is_left
 
-        height, width, top, left = config.height, config.width, 0, 0
+        # Zoom, crop and mirror the views. The intrinsics follow.
+        height, width = self.config.height, self.config.width
+        top = left = 0
         if self.cropped:
-            height, width, top, left = transforms.draw_crop(
-                height, width, self.crop, (asked.min_zoom, asked.max_zoom)
-            )
-        intrinsics = frame.camera.matrix(height, width)
-        intrinsics[0, 2] -= left
-        intrinsics[1, 2] -= top
+            zooms = asked.min_zoom, asked.max_zoom
+            height, width, top, left = transforms.draw_crop(height, width, self.crop, zooms)
         views = {
             name: self._load(frame, path, height, width, top, left) for name, path in paths.items()
         }
+        intrinsics = frame.camera.matrix(height, width)
+        intrinsics[0, 2] -= left
+        intrinsics[1, 2] -= top
         if mirrored:
-            views = {
-                name: view.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-                for name, view in views.items()
-            }
+            flip = Image.Transpose.FLIP_LEFT_RIGHT
+            views = {name: view.transpose(flip) for name, view in views.items()}
             intrinsics[0, 2] = self.crop[1] - 1 - intrinsics[0, 2]
 
-        recolour = transforms.draw_colour(
-            "jitter" if frame.always_jitter and asked.colour != "none" else asked.colour
-        )
+        # All views get the same recolouring.
+        style = asked.colour
+        if frame.always_jitter and style != "none":
+            style = "jitter"
+        recolour = transforms.draw_colour(style)
         if not self.on_device:
             views |= {f"{name}_aug": recolour(view) for name, view in views.items()}
-        level = views["image"]
-        for scale in range(1, self.needs.pyramid + 1):
-            size = -(-level.width // 2), -(-level.height // 2)
-            level = (level if self.needs.chained_pyramid else views["image"]).resize(
-                size, Image.Resampling.LANCZOS
-            )
-            views[f"image_{scale}"] = level
+        views |= self._pyramid(views["image"])
 
-        # A longer lens shows what the model's camera would see from nearer, so the model is taught that nearer depth.
-        baseline = (frame.camera.baseline or 0.0) / rig_ratio(frame.camera.fx, config.camera.fx)
+        sample: dict[str, Any] = {name: to_bytes(view) for name, view in views.items()}
+        sample["intrinsics"] = intrinsics
+        sample |= self._rig(frame.camera, is_left, width)
+        if self.on_device:
+            sample["recolouring"] = recolour
+        return sample
+
+    def _swaps_views(self, is_left: bool, mirrored: bool) -> bool:
+        if self.needs.left_first:
+            return not is_left
+        return mirrored and self.augmentation.mirror == "swap"
+
+    def _pyramid(self, image: Image.Image) -> dict[str, Image.Image]:
+        """Return the halved copies `image_1`, `image_2` and so on."""
+        levels = {}
+        level = image
+        for scale in range(1, self.needs.pyramid + 1):
+            size = (level.width + 1) // 2, (level.height + 1) // 2
+            source = level if self.needs.chained_pyramid else image
+            level = source.resize(size, Image.Resampling.LANCZOS)
+            levels[f"image_{scale}"] = level
+        return levels
+
+    def _rig(self, camera: Camera, is_left: bool, zoomed_width: int) -> dict[str, torch.Tensor]:
+        """Return the signed `baseline` to the other camera, and what scales its disparities."""
+        config = self.config
+
+        # A longer lens, or a zoom, shows what the model's camera would see from nearer.
+        # So the model is taught that nearer depth.
+        baseline = (camera.baseline or 0.0) / rig_ratio(camera.fx, config.camera.fx)
+        signed = -baseline if is_left else baseline
         numbers = {
-            "baseline": (-baseline if is_left else baseline)
-            * config.width
-            / width,  # and likewise for a zoom
-            "focal_baseline": frame.camera.fx
-            * config.width
-            * baseline,  # as in the original, this ignores the zoom
-            "baseline_ratio": rig_ratio(frame.camera.baseline, config.camera.baseline),
+            "baseline": signed * config.width / zoomed_width,
+            "focal_baseline": camera.fx * config.width * baseline,  # no zoom, as in the original
+            "baseline_ratio": rig_ratio(camera.baseline, config.camera.baseline),
         }
-        sample = {name: to_bytes(view) for name, view in views.items()} | {"intrinsics": intrinsics}
-        sample |= {name: torch.tensor(value) for name, value in numbers.items()}
-        return sample | ({"recolouring": recolour} if self.on_device else {})
+        return {name: torch.tensor(value) for name, value in numbers.items()}
 
     def _load(
         self, frame: Frame, path: Path, height: int, width: int, top: int, left: int
     ) -> Image.Image:
-        if self.cropped:  # resample only the part that is kept
-            image = self._cached(path, "whole", lambda: frame.open(path))
-            x, y, (rows, columns) = image.width / width, image.height / height, self.crop
-            box = (
-                left * x,
-                top * y,
-                min((left + columns) * x, image.width),
-                min((top + rows) * y, image.height),
-            )
-            return image.resize((columns, rows), frame.resample, box)
-        return self._cached(
-            path,
-            f"{height}x{width}",
-            lambda: frame.open(path).resize((width, height), frame.resample),
-        )
+        """Return a view as resized to `height` and `width`, and cropped at `top` and `left`."""
+        if not self.cropped:
+
+            def resized() -> Image.Image:
+                return frame.open(path).resize((width, height), frame.resample)
+
+            return self._cached(path, f"{height}x{width}", resized)
+
+        # Resample only the part that is kept.
+        image = self._cached(path, "whole", lambda: frame.open(path))
+        rows, columns = self.crop
+        scale_x, scale_y = image.width / width, image.height / height
+        right = min((left + columns) * scale_x, image.width)
+        bottom = min((top + rows) * scale_y, image.height)
+        box = left * scale_x, top * scale_y, right, bottom
+        return image.resize((columns, rows), frame.resample, box)
 
     def _cached(self, path: Path, form: str, make: Callable[[], Image.Image]) -> Image.Image:
         if self.cache is None:
             return make()
         key = f"{path.resolve()} {form}"
-        return Image.fromarray(
-            ArrayCache(self.cache).get(key, stamp([path]), lambda: np.asarray(make()))
-        )
+        pixels = ArrayCache(self.cache).get(key, stamp([path]), lambda: np.asarray(make()))
+        return Image.fromarray(pixels)
 
 
 @dataclass
 class EvaluationSet:
-    """A sample holds `image` and each source at the model's size, and `truth` [H, W] at its own."""
+    """A sample holds `image` and each source at the model's size, and `truth` at its own."""
 
     frames: list[Frame]
     size: tuple[int, int]  # height, width
@@ -245,27 +301,29 @@ class EvaluationSet:
         return len(self.frames)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        frame, (height, width) = self.frames[index], self.size
+        frame = self.frames[index]
         sample: dict[str, Any] = {"index": index}
         for name in ("image", *self.sources):
-            image = frame.open(getattr(frame, name))
-            if (
-                frame.resample == Image.Resampling.NEAREST
-            ):  # the benchmarks' kind, without Pillow's half-pixel shift
-                sample[name] = F.interpolate(to_bytes(image)[None], self.size)[0]
-            else:
-                sample[name] = to_bytes(image.resize((width, height), frame.resample))
-            del image  # a large one should be gone before the next is decoded
-        return sample | {
-            "truth": torch.from_numpy(frame.truth.read())
-            if self.labelled and frame.truth
-            else torch.zeros(0)
-        }
+            sample[name] = self._load(frame, getattr(frame, name))
+
+        sample["truth"] = torch.zeros(0)
+        if self.labelled and frame.truth:
+            sample["truth"] = torch.from_numpy(frame.truth.read())
+        return sample
+
+    def _load(self, frame: Frame, path: Path) -> torch.Tensor:
+        image = frame.open(path)
+        if frame.resample == Image.Resampling.NEAREST:
+            # The benchmarks' kind, without Pillow's half-pixel shift
+            return F.interpolate(to_bytes(image)[None], self.size)[0]
+        height, width = self.size
+        return to_bytes(image.resize((width, height), frame.resample))
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """Stack an `EvaluationSet`'s samples. `truth` stays a list, because its size varies."""
-    batch: dict[str, Any] = default_collate(
-        [{k: v for k, v in s.items() if k != "truth"} for s in samples]
-    )
-    return batch | {"truth": [sample["truth"] for sample in samples]}
+    batch = {}
+    for name in samples[0]:
+        values = [sample[name] for sample in samples]
+        batch[name] = values if name == "truth" else default_collate(values)
+    return batch

@@ -1,4 +1,4 @@
-"""Generated scenes in the layout of a user's own recordings: a stereo rig passes textured boards before a wall."""
+"""Generated scenes, laid out as a user's recordings: a stereo rig passes boards before a wall."""
 
 from __future__ import annotations
 
@@ -8,64 +8,65 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter, map_coordinates
 
-HEIGHT, WIDTH, FOCAL, CENTRE, BASELINE = 48, 128, 76.0, (63.5, 15.5), 0.5
+HEIGHT, WIDTH = 48, 128
+FOCAL = 76.0
+CENTRE = 63.5, 15.5
+BASELINE = 0.5
 _EYE_LEVEL = 1.5
 
 
 def generate(folder: Path, train: int, held_out: int, frames: int) -> None:
-    """Write `train` scenes of `frames` pairs without depth, and `held_out` single pairs with it for val and test."""
+    """Write `train` scenes of `frames` pairs, and for val and test `held_out` pairs with depth."""
     folder.mkdir(parents=True)
-    (folder / "camera.yaml").write_text(
-        f"fx: {FOCAL}\ncx: {CENTRE[0]}\ncy: {CENTRE[1]}\nbaseline: {BASELINE}\n"
-    )
-    for stream, (split, count) in enumerate(
-        {"train": train, "val": held_out, "test": held_out}.items()
-    ):
+    camera = f"fx: {FOCAL}\ncx: {CENTRE[0]}\ncy: {CENTRE[1]}\nbaseline: {BASELINE}\n"
+    (folder / "camera.yaml").write_text(camera)
+
+    counts = {"train": train, "val": held_out, "test": held_out}
+    for stream, (split, count) in enumerate(counts.items()):
+        length = frames if split == "train" else 1
         for index in range(count):
             scene = Scene(np.random.default_rng([stream, index]))
-            for number in range(frames if split == "train" else 1):
-                x, z = scene.velocity * (number - (frames // 2 if split == "train" else 0))
-                left, depth = scene.render(x, z)
-                pictures = {"left": left, "right": scene.render(x + BASELINE, z)[0]}
-                if split != "train":
-                    pictures["depth"] = Image.fromarray(np.rint(256 * depth).astype(np.uint16))
-                for name, picture in pictures.items():
-                    path = folder / split / f"scene_{index:04d}" / name / f"{number:03d}.png"
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    picture.save(path, compress_level=1)
+            _record(scene, folder / split / f"scene_{index:04d}", length, split != "train")
+
+
+def _record(scene: Scene, folder: Path, frames: int, with_depth: bool) -> None:
+    for number in range(frames):
+        x, z = scene.velocity * (number - frames // 2)
+        left, depth = scene.render(x, z)
+        right, _ = scene.render(x + BASELINE, z)
+        images = {"left": left, "right": right}
+        if with_depth:
+            images["depth"] = Image.fromarray(np.rint(256 * depth).astype(np.uint16))
+
+        for name, image in images.items():
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            image.save(folder / name / f"{number:03d}.png", compress_level=1)
 
 
 class Scene:
-    """Upright rectangles on a floor. Where each meets the floor is what tells its distance from one picture."""
+    """Upright rectangles on a floor. Where each meets the floor tells its distance in one image."""
 
     def __init__(self, rng: np.random.Generator) -> None:
         self.velocity = np.array([0.3, 0.2]) * rng.uniform(0.8, 1.2)
-        self.boards = [
-            (rng.uniform(11, 18), 0.0, 100.0, 100.0)
-        ]  # distance, middle, half width, height
+
+        # A board is its distance, middle, half width and height. The first is the wall.
+        self.boards = [(rng.uniform(11, 18), 0.0, 100.0, 100.0)]
         for distance in rng.uniform(3.8, 9, rng.integers(2, 5)):
-            self.boards.append(
-                (
-                    distance,
-                    distance * rng.uniform(-0.7, 0.7),
-                    rng.uniform(0.5, 1),
-                    rng.uniform(1.4, 2.6),
-                )
-            )
-        floor, wall = (
-            rng.uniform(0.4, 0.6) * np.array([1, 0.9, 0.7]),
-            rng.uniform(0.6, 0.8) * np.array([0.7, 0.85, 1]),
-        )
-        self.colours = np.array(
-            [floor, wall, *(rng.permutation([0.85, 0.2, rng.random()]) for _ in self.boards[1:])]
-        )
+            middle = distance * rng.uniform(-0.7, 0.7)
+            self.boards.append((distance, middle, rng.uniform(0.5, 1), rng.uniform(1.4, 2.6)))
+
+        floor = rng.uniform(0.4, 0.6) * np.array([1, 0.9, 0.7])
+        wall = rng.uniform(0.6, 0.8) * np.array([0.7, 0.85, 1])
+        painted = [rng.permutation([0.85, 0.2, rng.random()]) for _ in self.boards[1:]]
+        self.colours = np.array([floor, wall, *painted])
+
         layers = [
             gaussian_filter(rng.normal(size=(64, 64)), blur, mode="wrap") for blur in (1.2, 4)
         ]
         self.texture = sum(layer / layer.std() for layer in layers)
 
     def render(self, x: float, z: float) -> tuple[Image.Image, np.ndarray]:
-        """Return the picture and the depth [H, W] of a camera at (x, z)."""
+        """Return the image and the depth [H, W] of a camera at (x, z)."""
         right, down = np.meshgrid(
             (np.arange(WIDTH) - CENTRE[0]) / FOCAL, (np.arange(HEIGHT) - CENTRE[1]) / FOCAL
         )

@@ -24,9 +24,7 @@ from .frame import Frame, Truth, picture_size, read_depth_file
 
 @dataclass(frozen=True)
 class Footage:
-    scratch: (
-        Path | None
-    )  # videos are unpacked here to be read in any order; without it, they are read in order
+    scratch: Path | None  # videos are unpacked here; without it, they must be read in order
     camera: str | None = None
     frame_stride: int = 1
     skip_bad: bool = False
@@ -43,7 +41,7 @@ class Footage:
         return splits
 
     def read(self, source: Path, root: Path, right: Path | None = None) -> list[Frame]:
-        """Return the frames of a picture, a video, or every sequence in a folder."""
+        """Return the frames of an image, a video, or every sequence in a folder."""
         for path in (source, right):
             if path and not path.exists():
                 raise UserError(f"{path}: no such file or folder")
@@ -59,7 +57,7 @@ class Footage:
                 damaged.append(UserError(str(error)))
         settle_problems(damaged, len(frames) + len(damaged), self.skip_bad)
         if not frames:
-            raise UserError(f"{source}: no pictures or videos in this folder")
+            raise UserError(f"{source}: no images or videos in this folder")
         return frames
 
     def _sequence(
@@ -69,81 +67,86 @@ class Footage:
         root: Path,
         depths_in: Callable[[Path], dict[str, Path]],
     ) -> Iterator[Frame]:
-        pictures = self._pictures(left)
-        if not pictures:
+        """Yield the frames of one folder, video or image."""
+        images = self._images(left)
+        if not images:
             return
-        others = (
-            _partners(pictures, self._pictures(right), right) if right else [None] * len(pictures)
-        )
+        others = _partners(images, self._images(right), right) if right else [None] * len(images)
+
+        # The camera file and `depth/` are beside `left/`, or else among the images.
         home = left if left.is_dir() and left.name.lower() != "left" else left.parent
         depths = depths_in(home) or _depths_beside_left(home, root)
-        camera, stride = self._camera(home, root, pictures), self.frame_stride
-        sequence = (
-            left.relative_to(root) if left != root else Path(left.name if left.is_file() else "")
-        )
-        gaps = _gaps(pictures)
-        shared = functools.partial(Frame, sequence=sequence.as_posix(), open=self.playback)
+        camera = self._camera(home, root, images)
+        gaps = _gaps(images)
 
-        def neighbour(index: int, other: int) -> Path | None:
-            if not 0 <= other < len(pictures):
-                return None
-            return next(
-                (gaps[i] for i in range(min(index, other), max(index, other)) if i in gaps),
-                pictures[other],
-            )
+        sequence = left.relative_to(root)
+        if left == root and left.is_file():
+            sequence = Path(left.name)
 
-        for index, (picture, other) in enumerate(zip(pictures, others, strict=True)):
-            name, where = (
-                (sequence if picture == left else sequence / picture.name).as_posix(),
-                str(picture),
-            )
+        for index, (image, other) in enumerate(zip(images, others, strict=True)):
             if is_video(left):
-                name, where = (
-                    f"{sequence.with_suffix('').as_posix()}_{picture.name}",
-                    f"{left}, frame {index}",
-                )
-            truth = Truth(depths[picture.stem], read_depth_file) if picture.stem in depths else None
-            before, after = neighbour(index, index - stride), neighbour(index, index + stride)
-            yield shared(name, where, picture, camera, other, True, before, after, truth)
+                name = f"{sequence.with_suffix('').as_posix()}_{image.name}"
+                where = f"{left}, frame {index}"
+            else:
+                name = (sequence if image == left else sequence / image.name).as_posix()
+                where = str(image)
 
-    def _pictures(self, source: Path) -> list[Path]:
-        if source.is_dir():
-            return sorted(
-                filter(is_image, files.visible(source)), key=lambda path: files.natural(path.name)
+            yield Frame(
+                name=name,
+                where=where,
+                image=image,
+                camera=camera,
+                other=other,
+                previous=_neighbour(images, gaps, index, index - self.frame_stride),
+                next=_neighbour(images, gaps, index, index + self.frame_stride),
+                truth=Truth(depths[image.stem], read_depth_file) if image.stem in depths else None,
+                sequence=sequence.as_posix(),
+                open=self.playback,
             )
+
+    def _images(self, source: Path) -> list[Path]:
+        if source.is_dir():
+            images = filter(is_image, files.visible(source))
+            return sorted(images, key=lambda path: files.natural(path.name))
         if not is_video(source):
             return [source]
         if self.scratch is None:
             return videos.list_frames(source)
-        return self._pictures(videos.unpack(source, self.scratch))
+        return self._images(videos.unpack(source, self.scratch))
 
-    def _camera(self, home: Path, root: Path, pictures: list[Path]) -> Camera | None:
-        """Return the camera of --camera, or else of the nearest camera file between the sequence and the root."""
+    def _camera(self, home: Path, root: Path, images: list[Path]) -> Camera | None:
+        """Return the camera of --camera, or else of the nearest camera file up to the root."""
         folders = [home, *(folder for folder in home.parents if folder.is_relative_to(root))]
-        found = (
-            folder / name
-            for folder in folders
-            for name in CAMERA_FILES
-            if (folder / name).is_file()
-        )
-        path = Path(self.camera).expanduser() if self.camera else next(found, None)
+        candidates = (folder / name for folder in folders for name in CAMERA_FILES)
+        nearest = next((path for path in candidates if path.is_file()), None)
+        path = Path(self.camera).expanduser() if self.camera else nearest
         if path is None:
             return None
-        if video := videos.video_of(pictures[0]):
+
+        video = videos.video_of(images[0])
+        if video:
             return read_camera(path, videos.describe(video)["size"])
-        for (
-            picture
-        ) in pictures:  # a damaged one is reported by the frames' check, which can also skip it
+        for image in images:
             try:
-                size = picture_size(picture)
-            except UserError:
+                size = picture_size(image)
+            except UserError:  # the frames' check reports it, and can also skip it
                 continue
             return read_camera(path, size)
         return None
 
 
+def _neighbour(images: list[Path], gaps: dict[int, Path], index: int, other: int) -> Path | None:
+    """Return the image at `other`, or else the first file that is missing on the way there."""
+    if not 0 <= other < len(images):
+        return None
+    for between in range(min(index, other), max(index, other)):
+        if between in gaps:
+            return gaps[between]
+    return images[other]
+
+
 def _splits_of(sequences: Sequence[str], root: Path) -> list[str | None]:
-    """Return the split that each sequence's folders mark, or else its name, if videos are named train and the like."""
+    """Return the split that each sequence's folders mark, or a video's name such as train.mp4."""
     video_names = {split_named(Path(name).stem) for name in sequences if is_video(Path(name))}
     named_videos = "train" in video_names and not video_names.isdisjoint({"val", "test"})
 
@@ -153,7 +156,7 @@ def _splits_of(sequences: Sequence[str], root: Path) -> list[str | None]:
             paths.append(f"{name}/")
         else:
             paths.append(f"{Path(name).with_suffix('')}/" if named_videos else name)
-    return splits_of_paths(["a picture" if path == "./" else path for path in paths], root)
+    return splits_of_paths(["an image" if path == "./" else path for path in paths], root)
 
 
 def _sequences(folder: Path) -> Iterator[tuple[Path, Path | None]]:
@@ -202,14 +205,11 @@ def _maps_in(folder: Path | None) -> dict[str, Path]:
 
 
 def _child(folder: Path, name: str) -> Path | None:
-    return next(
-        (
-            p
-            for p in files.visible(folder)
-            if p.stem.lower() == name and (p.is_dir() or is_video(p))
-        ),
-        None,
-    )
+    """Return the folder or video of that name, in any case."""
+    for path in files.visible(folder):
+        if path.stem.lower() == name and (path.is_dir() or is_video(path)):
+            return path
+    return None
 
 
 def _listing(folder: Path | None) -> list[Path]:
@@ -227,22 +227,29 @@ def _partners(lefts: list[Path], rights: list[Path], source: Path) -> list[Path 
         return [by_name.get(key(path), source / path.name) for path in lefts]
     if len(lefts) != len(rights):
         raise UserError(
-            f"{source}: its {len(rights)} picture(s) match the {len(lefts)} left ones in no name or count"
+            f"{source}: its {len(rights)} image(s) match the {len(lefts)} left ones "
+            "in no name or count"
         )
     return list(rights)
 
 
-def _gaps(pictures: list[Path]) -> dict[int, Path]:
-    """Where frames are numbered in even steps, map the index before each gap to the file that is missing."""
-    matches = [m for path in pictures if (m := re.fullmatch(r"(.*?)(\d+)(\D*)", path.name))]
-    steps = [int(after[2]) - int(before[2]) for before, after in pairwise(matches)]
-    if len(matches) < len(pictures) or not steps:
+def _gaps(images: list[Path]) -> dict[int, Path]:
+    """Where frames are numbered in even steps, map the index before a gap to the missing file."""
+    matches = [re.fullmatch(r"(.*?)(\d+)(\D*)", path.name) for path in images]
+    names = [match.groups() for match in matches if match]
+    if len(names) < len(images) or len(names) < 2:
         return {}
+
+    numbers = [int(digits) for _, digits, _ in names]
+    steps = [after - before for before, after in pairwise(numbers)]
     usual, count = Counter(steps).most_common(1)[0]
-    return {
-        index: pictures[index].with_name(
-            f"{match[1]}{int(match[2]) + usual:0{len(match[2])}d}{match[3]}"
-        )
-        for index, (match, step) in enumerate(zip(matches, steps, strict=False))
-        if 2 * count > len(steps) and step > 1.5 * usual > 0
-    }
+    if usual <= 0 or 2 * count <= len(steps):  # the steps are not even
+        return {}
+
+    gaps = {}
+    for index, step in enumerate(steps):
+        if step > 1.5 * usual:
+            prefix, digits, suffix = names[index]
+            missing = str(numbers[index] + usual).zfill(len(digits))
+            gaps[index] = images[index].with_name(prefix + missing + suffix)
+    return gaps

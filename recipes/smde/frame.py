@@ -1,4 +1,4 @@
-"""One sample as every reader describes it, and the check that it passes before anything is trained."""
+"""One sample as every reader describes it, and the check that it passes before it is used."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .camera import Camera
 
 MOST_MAP_PIXELS = 25_000_000  # scoring holds several copies of a map, in double precision
 _ROLES = {
-    "other": "the other camera's picture",
+    "other": "the other camera's image",
     "previous": "the previous frame",
     "next": "the next frame",
 }
@@ -50,21 +50,14 @@ class Truth:
         """Return [H, W] in float32, with 0 where nothing was measured."""
         try:
             values = np.squeeze(np.array(self.reader(self.path), dtype=np.float32))
-        except (
-            OSError,
-            ValueError,
-            TypeError,
-            KeyError,
-            IndexError,
-            EOFError,
-            SyntaxError,
-        ) as error:
+        except (OSError, ValueError, TypeError, LookupError, EOFError, SyntaxError) as error:
             raise UserError(
                 f"{self.path}: not readable as ground truth ({first_line(error)})"
             ) from None
         if values.ndim != 2:
             raise UserError(
-                f"{self.path}: ground truth needs one value a pixel, but has the shape {values.shape}"
+                f"{self.path}: ground truth needs one value a pixel, "
+                f"but has the shape {values.shape}"
             )
         np.nan_to_num(values, copy=False, nan=0, posinf=0, neginf=0)
         return values.clip(0, out=values)
@@ -82,7 +75,7 @@ class Frame:
     next: Path | None = None
     truth: Truth | None = None
     protocol: str = "plain"
-    sequence: str = ""  # frames of one sequence are never split between training and validation, if there are more
+    sequence: str = ""  # if there are several, none is split between training and validation
     open: Opener = open_image  # also crops, where a benchmark does
     resample: Image.Resampling = Image.Resampling.LANCZOS
     always_jitter: bool = False
@@ -95,13 +88,14 @@ class Frame:
 
 
 def inspect_pictures(frames: Sequence[Frame], sources: Sequence[str]) -> Inspected:
-    """Decode each file of the frames, unless an earlier launch has. Every process must make the same call."""
-    openers = {
-        path: frame.open
-        for frame in frames
-        for name in ("image", *sources)
-        if (path := getattr(frame, name))
-    }
+    """Decode each file of the frames, unless an earlier launch has. Every process must call it."""
+    openers = {}
+    for frame in frames:
+        for name in ("image", *sources):
+            path = getattr(frame, name)
+            if path is not None:
+                openers[path] = frame.open
+
     found = videos.describe_frames(openers)
     stills = [path for path in openers if path not in found]
     results = inspect_all(
@@ -111,29 +105,29 @@ def inspect_pictures(frames: Sequence[Frame], sources: Sequence[str]) -> Inspect
 
 
 def check(frame: Frame, sources: Sequence[str], inspected: Inspected | None = None) -> Frame:
-    """Return the frame with what identifies it, if its picture and those of `sources` decode, and are of one size."""
-    pictures = []
+    """Return the frame with what identifies it, if its image and `sources` decode to one size."""
+    views = []
     for name in ("image", *sources):
-        path, role = getattr(frame, name), _ROLES.get(name, "the picture")
+        path = getattr(frame, name)
+        role = _ROLES.get(name, "the image")
         if path is None:
             raise UserError(f"{frame.where}: {role} is needed, and this data has none")
-        picture = _inspect(path, frame.open) if inspected is None else passed(inspected[path])
-        if picture is None:
+        view = _inspect(path, frame.open) if inspected is None else passed(inspected[path])
+        if view is None:
             raise UserError(f"{frame.where}: {role} is missing ({path})")
-        pictures.append(picture)
+        views.append(view)
 
-        (width, height), first = picture["size"], pictures[0]["size"]
-        if picture["size"] != first:
-            raise UserError(
-                f"{path} has {width}x{height} pixels, but {frame.image} has {first[0]}x{first[1]}"
-            )
+        width, height = views[0]["size"]
+        if view["size"] != views[0]["size"]:
+            found = "x".join(map(str, view["size"]))
+            raise UserError(f"{path} has {found} pixels, but {frame.image} has {width}x{height}")
 
-    marks = b"".join(bytes.fromhex(picture["mark"]) for picture in pictures)
+    marks = b"".join(bytes.fromhex(view["mark"]) for view in views)
     return dataclasses.replace(
         frame,
         size=(width, height),
         checksum=digest([frame.name, str(frame.camera), marks]),
-        content=digest(picture["content"] for picture in pictures),
+        content=digest(view["content"] for view in views),
     )
 
 
@@ -144,16 +138,13 @@ def check_with_truth(frame: Frame, inspected: Inspected | None = None) -> Frame:
 
 
 def picture_size(path: Path) -> tuple[int, int]:
-    """Return the upright (width, height) without decoding the picture."""
+    """Return the upright (width, height) without decoding the image."""
     try:
         with Image.open(path) as image:
             # Asking a PNG for its EXIF decodes it, unless the header has some.
             exif = image.getexif() if image.format != "PNG" or "exif" in image.info else {}
-            return (
-                (image.height, image.width)
-                if exif.get(ExifTags.Base.Orientation, 1) > 4
-                else image.size
-            )
+            is_turned = exif.get(ExifTags.Base.Orientation, 1) > 4
+            return (image.height, image.width) if is_turned else image.size
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return open_image(path).size  # which says what is wrong
 
@@ -172,7 +163,7 @@ def read_depth_file(path: Path) -> np.ndarray:
 
 @contextmanager
 def opened_map(path: Path) -> Iterator[Image.Image]:
-    """Yield a picture of depth or disparity, not yet decoded, if it is within the limit."""
+    """Yield an image of depth or disparity, not yet decoded, if it is within the limit."""
     try:
         image = Image.open(path)
     except Image.DecompressionBombError:

@@ -1,4 +1,4 @@
-"""KITTI raw: split lists, calibration, and ground truth from the laser scans or the improved maps."""
+"""KITTI raw: split lists, calibration, and ground truth from laser scans or improved maps."""
 
 from __future__ import annotations
 
@@ -26,42 +26,22 @@ _FILES = {
     "calib_cam_to_cam.txt": {"P_rect_02": 12, "P_rect_03": 12, "R_rect_00": 9, "S_rect_02": 2},
     "calib_velo_to_cam.txt": {"R": 9, "T": 3},
 }
-# The toolbox's correction of the 0.54 m baseline. A picture's width tells the day that it was recorded.
+# The toolbox's correction of the 0.54 m baseline. An image's width tells its day.
 _BASELINE_BY_WIDTH = {1242: 0.9982, 1241: 0.9848, 1238: 0.9847, 1226: 0.9765, 1224: 1.0144}
 _SIDES = {"l": True, "left": True, "2": True, "r": False, "right": False, "3": False}
 _MOST_SCAN_BYTES = 100_000_000  # fifty times a real one
 # The 28 drives that the frames of Eigen's test list come from.
 _EIGEN_TEST = {
-    "2011_09_26": (
-        2,
-        9,
-        13,
-        20,
-        23,
-        27,
-        29,
-        36,
-        46,
-        48,
-        52,
-        56,
-        59,
-        64,
-        84,
-        86,
-        93,
-        96,
-        101,
-        106,
-        117,
-    ),
-    "2011_09_28": (2,),
-    "2011_09_29": (71,),
-    "2011_09_30": (16, 18, 27),
-    "2011_10_03": (27, 47),
+    "2011_09_26": "2 9 13 20 23 27 29 36 46 48 52 56 59 64 84 86 93 96 101 106 117",
+    "2011_09_28": "2",
+    "2011_09_29": "71",
+    "2011_09_30": "16 18 27",
+    "2011_10_03": "27 47",
 }
 TEST_DRIVES = frozenset(
-    f"{day}_drive_{drive:04d}_sync" for day, drives in _EIGEN_TEST.items() for drive in drives
+    f"{day}_drive_{drive.zfill(4)}_sync"
+    for day, drives in _EIGEN_TEST.items()
+    for drive in drives.split()
 )
 
 
@@ -85,9 +65,8 @@ class Kitti:
             return {split: list(self._listed(path, split)) for split, path in lists.items()}
 
         splits: dict[str, list[Frame]] = {}
-        for picture in sorted(
-            p for p in self.root.glob("*/*_sync/image_02/data/[0-9]*.*") if p.stem.isdecimal()
-        ):
+        found = self.root.glob("*/*_sync/image_02/data/[0-9]*.*")
+        for picture in sorted(path for path in found if path.stem.isdecimal()):
             drive = picture.parents[2].relative_to(self.root)
             split = "test" if drive.name in TEST_DRIVES and not train_on_test_drives else "train"
             frame = self._frame(drive.as_posix(), int(picture.stem), True, str(picture), False)
@@ -95,7 +74,8 @@ class Kitti:
 
         if train_on_test_drives:
             log.warning(
-                "no split lists, so every frame counts as training data, Eigen's test drives included"
+                "no split lists, so every frame counts as training data, "
+                "Eigen's test drives included"
             )
         else:
             tested = len(splits.get("test", []))
@@ -111,49 +91,49 @@ class Kitti:
                 raise UserError(
                     f"{where}: expected `<date>/<drive> <frame> <l or r>`, but found `{line}`"
                 )
-            drive = words[0].strip("/")
-            if not re.fullmatch(r"[^/]+/[^/]+", drive := drive.removeprefix("./")):
+            drive = words[0].strip("/").removeprefix("./")
+            if not re.fullmatch(r"[^/]+/[^/]+", drive):
                 raise UserError(f"{where}: `{words[0]}` is not of the form <date>/<drive>")
-            yield self._frame(
-                drive, int(words[1]), _SIDES[words[2].lower()], where, split == "test"
-            )
+            is_left = _SIDES[words[2].lower()]
+            yield self._frame(drive, int(words[1]), is_left, where, eigen_test=split == "test")
 
     def _frame(self, drive: str, number: int, is_left: bool, where: str, eigen_test: bool) -> Frame:
-        folder, (own, other) = self.root / drive, (2, 3) if is_left else (3, 2)
+        folder = self.root / drive
+        own, other = (2, 3) if is_left else (3, 2)
         suffix = _suffix(folder / f"image_0{own}" / "data")
 
-        def picture(camera: int, offset: int = 0) -> Path:
+        def image(camera: int, offset: int = 0) -> Path:
             return folder / f"image_0{camera}" / "data" / f"{number + offset:010d}{suffix}"
 
-        if self.improved:
-            below = Path(
-                folder.name, "proj_depth", "groundtruth", f"image_0{own}", f"{number:010d}.png"
-            )
-            truth = Truth(_improved_parent(self.improved, drive) / below, read_depth_file)
-        else:
-            # Published figures on the Eigen test list take the scanner's forward coordinate for depth.
-            reader = functools.partial(_read_scan, camera=own, forward=eigen_test)
-            scan = folder / "velodyne_points" / "data" / f"{number:010d}.bin"
-            truth = Truth(
-                scan, reader, also_from=(*_calibration_files(folder.parent), f"{own} {eigen_test}")
-            )
         try:
             camera = _camera(folder.parent, self.camera_rule)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         return Frame(
-            f"{folder.name}_{number:010d}_{'l' if is_left else 'r'}",
-            where,
-            picture(own),
-            camera,
-            picture(other),
-            is_left,
-            picture(own, -self.frame_stride),
-            picture(own, self.frame_stride),
-            truth,
+            name=f"{folder.name}_{number:010d}_{'l' if is_left else 'r'}",
+            where=where,
+            image=image(own),
+            camera=camera,
+            other=image(other),
+            is_left=is_left,
+            previous=image(own, -self.frame_stride),
+            next=image(own, self.frame_stride),
+            truth=self._truth(drive, number, own, eigen_test),
             protocol="kitti",
             sequence=drive,
         )
+
+    def _truth(self, drive: str, number: int, camera: int, eigen_test: bool) -> Truth:
+        folder = self.root / drive
+        if self.improved:
+            maps = _improved_parent(self.improved, drive) / folder.name / "proj_depth/groundtruth"
+            return Truth(maps / f"image_0{camera}" / f"{number:010d}.png", read_depth_file)
+
+        # Published figures on the Eigen test list take the scanner's forward coordinate for depth.
+        reader = functools.partial(_read_scan, camera=camera, forward=eigen_test)
+        scan = folder / "velodyne_points" / "data" / f"{number:010d}.bin"
+        also_from = (*_calibration_files(folder.parent), f"{camera} {eigen_test}")
+        return Truth(scan, reader, also_from=also_from)
 
 
 def project_scan(
@@ -162,32 +142,31 @@ def project_scan(
     """Points [N, 4] (forward, left, up, reflectance) -> sparse depth [H, W] for camera 2 or 3."""
     width, height = calibration["S_rect_02"].astype(int)
     points = points[points[:, 0] >= 0, :3].astype(np.float64)
-    rectified = (points @ calibration["R"].reshape(3, 3).T + calibration["T"]) @ calibration[
-        "R_rect_00"
-    ].reshape(3, 3).T
-    matrix = calibration[f"P_rect_0{camera}"].reshape(3, 4)
-    a, b, z = (rectified @ matrix[:, :3].T + matrix[:, 3]).T
+
+    # From the scanner to the rectified camera, and onto its image
+    in_camera = points @ calibration["R"].reshape(3, 3).T + calibration["T"]
+    rectified = in_camera @ calibration["R_rect_00"].reshape(3, 3).T
+    projection = calibration[f"P_rect_0{camera}"].reshape(3, 4)
+    x, y, z = (rectified @ projection[:, :3].T + projection[:, 3]).T
     with np.errstate(divide="ignore", invalid="ignore"):
-        columns, rows = (
-            np.rint(a / z) - 1,
-            np.rint(b / z) - 1,
-        )  # published figures depend on MATLAB's -1
+        columns = np.rint(x / z) - 1  # published figures depend on MATLAB's -1
+        rows = np.rint(y / z) - 1
+
+    # Of several points in one pixel, the nearest counts.
     inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
+    pixels = rows[inside].astype(int), columns[inside].astype(int)
+    distances = points[:, 0] if forward else z
     depth = np.full((height, width), np.inf)
-    np.minimum.at(
-        depth,
-        (rows[inside].astype(int), columns[inside].astype(int)),
-        (points[:, 0] if forward else z)[inside],
-    )
+    np.minimum.at(depth, pixels, distances[inside])
     return np.nan_to_num(depth, posinf=0).clip(0)
 
 
 def read_calibration(path: Path) -> Calibration:
-    lines = {
-        key.strip(): (n, rest)
-        for n, line in enumerate(files.read_text(path).split("\n"), 1)
-        for key, _, rest in [line.partition(":")]
-    }
+    lines = {}
+    for number, line in enumerate(files.read_text(path).split("\n"), 1):
+        key, _, words = line.partition(":")
+        lines[key.strip()] = number, words
+
     values = {}
     for key, count in _FILES[path.name].items():
         if key not in lines:
@@ -229,9 +208,9 @@ def _camera(day: Path, rule: str) -> Camera:
 
 @functools.cache
 def _suffix(folder: Path) -> str:
-    return (
-        ".jpg" if not any(folder.glob("[0-9]*.png")) and any(folder.glob("[0-9]*.jpg")) else ".png"
-    )
+    if not any(folder.glob("[0-9]*.png")) and any(folder.glob("[0-9]*.jpg")):
+        return ".jpg"
+    return ".png"
 
 
 @functools.cache

@@ -1,7 +1,8 @@
-"""The files that prediction writes for one picture. Large ones are worked on in strips, to keep memory low."""
+"""The files that prediction writes for one image. Large ones go in strips, to keep memory low."""
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,30 +19,76 @@ from common import files
 from .camera import Camera
 from .frame import Frame
 from .geometry import back_project
+from .inference import DepthEstimator
 from .videos import video_of
+
+log = logging.getLogger(__name__)
 
 _STRIP = 2_000_000  # pixels
 _LEAST_PICTURE = 4096  # the bytes that the smallest file takes on a disk
 
 
 def picture_budgets(frames: Sequence[Frame]) -> list[int]:
-    """Return the bytes that each frame's picture may take, or 0 for none: a video has too few for all its frames."""
+    """Return the bytes that each frame's picture may take, or 0 for no picture.
+
+    A video may have too few bytes for a picture of every frame.
+    """
     lengths = Counter(video_of(frame.image) for frame in frames)
+    positions: Counter[Path] = Counter()
     budgets = []
     for frame in frames:
-        if video := video_of(frame.image):
-            share = video.stat().st_size / lengths[video]
-            every = math.ceil(_LEAST_PICTURE / share)
-            budgets.append(0 if int(frame.image.stem) % every else int(every * share))
-        else:
+        video = video_of(frame.image)
+        if video is None:
             budgets.append(frame.image.stat().st_size)
+            continue
+
+        per_frame = video.stat().st_size / lengths[video]
+        every = math.ceil(_LEAST_PICTURE / per_frame)
+        budgets.append(0 if positions[video] % every else int(every * per_frame))
+        positions[video] += 1
     return budgets
+
+
+def known_camera(model: DepthEstimator, frame: Frame) -> tuple[Camera | None, str]:
+    """Return a frame's camera, and whether it is "given", "assumed" or "unknown"."""
+    if frame.camera is not None:
+        return frame.camera, "given"
+    if model.has_training_shape(frame.size):
+        return model.config.camera, "assumed"
+    return None, "unknown"
+
+
+def warn_of_guesses(
+    model: DepthEstimator, frames: Sequence[Frame], output: str, point_cloud: bool
+) -> None:
+    if model.unit != "metres":
+        log.info("depth is relative, not in metres: this model knows no scale")
+
+    units = [model.unit_for(frame.size, frame.camera, output) for frame in frames]
+    relative = len(units) - units.count(model.unit)
+    if relative:
+        log.warning(
+            f"depth is relative for {relative} image(s) "
+            "that do not have the training camera's shape"
+        )
+
+    cameras = Counter(known_camera(model, frame)[1] for frame in frames)
+    if cameras["assumed"] and (model.unit == "metres" or point_cloud):
+        log.warning(
+            f"{cameras['assumed']} image(s) are taken to be from the training camera; "
+            "--camera names another"
+        )
+    if cameras["unknown"] and point_cloud:
+        log.warning(
+            f"no point cloud for {cameras['unknown']} image(s) from an unknown camera; "
+            "give --camera"
+        )
 
 
 def write_depth(
     folder: Path, stem: str, depth: Tensor, unit: str, as_array: bool = True, as_png: bool = True
 ) -> dict[str, Any]:
-    """Write depth [H, W] as floats and as a 16-bit PNG, and return their entries for predictions.jsonl."""
+    """Write depth [H, W] as floats and as a 16-bit PNG, and return the entries of its row."""
     values = depth.cpu().numpy()
     row: dict[str, Any] = {}
     if as_array:
@@ -50,7 +97,7 @@ def write_depth(
             np.save(file, values)
 
     if as_png:
-        # Metres get KITTI's steps of 1/256, and stop at 256 m. Relative depth uses the whole range.
+        # Metres get KITTI's steps of 1/256, and stop at 256 m. Relative depth fills the range.
         row["depth_png"] = f"depth/{stem}.png"
         row["png_scale"] = 256.0 if unit == "metres" else 65535 / float(values.max())
         levels = np.empty(values.shape, np.uint16)
@@ -81,9 +128,8 @@ def write_point_cloud(
 
             vertices = np.empty(len(points), [("position", "<f4", 3), ("colour", "u1", 3)])
             vertices["position"] = points
-            vertices["colour"] = np.asarray(
-                image.crop((0, rows.start, image.width, rows.stop))
-            ).reshape(-1, 3)
+            strip = image.crop((0, rows.start, image.width, rows.stop))
+            vertices["colour"] = np.asarray(strip).reshape(-1, 3)
             file.write(vertices.tobytes())
     return f"depth/{stem}.ply"
 

@@ -19,37 +19,32 @@ from .stages import Batch
 
 TILES = ["image", "depth", "rebuilt", "error", "mask", "normals"]
 _LONGEST = 2048  # pixels of a side
+_COLOUR_MAPS = {"depth": "plasma_r", "disparity": "magma", "error": "inferno", "signed": "coolwarm"}
 
 
 def draw(style: str, values: Tensor, top: float | None = None) -> Image.Image:
     """Draw [C, H, W]. `top` is the value of the last colour, by default the 95th percentile."""
     array = np.nan_to_num(values.float().cpu().numpy())
     if style in ("rgb", "normals", "mask"):
-        colours = np.broadcast_to(
-            (array + 1) / 2 if style == "normals" else array, (3, *array.shape[1:])
-        )
-        colours = colours.transpose(1, 2, 0)
+        if style == "normals":
+            array = (array + 1) / 2
+        colours = np.broadcast_to(array, (3, *array.shape[1:])).transpose(1, 2, 0)
     elif style == "vectors":  # hue is the direction, and saturation the length
-        angle, length = np.arctan2(array[1], array[0]), np.hypot(*array)
-        colours = hsv_to_rgb(
-            np.dstack([angle / math.tau % 1, length / max(length.max(), 1e-9), np.ones_like(angle)])
-        )
+        hue = np.arctan2(array[1], array[0]) / math.tau % 1
+        length = np.hypot(*array)
+        saturation = length / max(length.max(), 1e-9)
+        colours = hsv_to_rgb(np.dstack([hue, saturation, np.ones_like(hue)]))
     else:
-        scaled = array[0] / max(top or float(np.percentile(np.abs(array), 95)), 1e-9)
-        name = {
-            "depth": "plasma_r",
-            "disparity": "magma",
-            "error": "inferno",
-            "signed": "coolwarm",
-        }[style]
-        colours = colormaps[name](((scaled + 1) / 2 if style == "signed" else scaled).clip(0, 1))[
-            ..., :3
-        ]
+        top = top or float(np.percentile(np.abs(array), 95))
+        scaled = array[0] / max(top, 1e-9)
+        if style == "signed":
+            scaled = (scaled + 1) / 2
+        colours = colormaps[_COLOUR_MAPS[style]](scaled.clip(0, 1))[..., :3]
     return Image.fromarray(np.rint(255 * colours.clip(0, 1)).astype(np.uint8))
 
 
 def coloured_depth(depth: Tensor, size: tuple[int, int]) -> Image.Image:
-    """Draw depth [h, w] in the shape of a picture of (width, height), at no more than the size for viewing."""
+    """Draw depth [h, w] in the shape of an image of (width, height), no larger than for viewing."""
     shrink = min(1, _LONGEST / max(size))
     width, height = (max(1, round(side * shrink)) for side in size)
     return draw("depth", depth[None]).resize((width, height), Image.Resampling.BILINEAR)
@@ -62,54 +57,59 @@ def normals(depth: Tensor, intrinsics: Tensor) -> Tensor:
 
 
 def training_grid(batch: Batch, names: Sequence[str]) -> Image.Image:
-    """Return the named inputs and maps of a batch's first sample. One that this step has not made is grey."""
-    tiles = {
-        name: ("rgb", v[0])
-        for name, v in batch.items()
-        if isinstance(v, Tensor) and v.ndim == 4 and v.shape[1] == 3
-    }
+    """Return the named inputs and maps of a batch's first sample. One not made yet is grey."""
+    tiles = {}  # name -> a style and [C, H, W]
+    for name, values in batch.items():
+        if isinstance(values, Tensor) and values.ndim == 4 and values.shape[1] == 3:
+            tiles[name] = "rgb", values[0]
     tiles |= batch.get("tiles", {})
     if "depth" in tiles:
-        tiles["normals"] = "normals", normals(tiles["depth"][1][0].float(), batch["intrinsics"][0])
-    drawn = {
-        name: draw(*tile) for name, tile in tiles.items() if name in (*names, "image", "depth")
-    }
+        _, depth = tiles["depth"]
+        tiles["normals"] = "normals", normals(depth[0].float(), batch["intrinsics"][0])
+
+    wanted = {*names, "image", "depth"}
+    drawn = {name: draw(*tile) for name, tile in tiles.items() if name in wanted}
     if "depth" in drawn:
         drawn["overlay"] = Image.blend(drawn.get("seen", drawn["image"]), drawn["depth"], 0.6)
     return _grid({name: drawn.get(name) for name in names}, drawn["image"].size)
 
 
 def draw_sample(sample: Mapping[str, Tensor]) -> tuple[Image.Image, str]:
-    """Return a dataset's picture beside another view of it, or under its measured depth."""
+    """Return a dataset's image beside another view of it, or under its ground truth."""
     views = [name for name in ("image", "other", "previous", "next") if name in sample]
     tiles = {name: draw("rgb", sample.get(f"{name}_aug", sample[name]) / 255) for name in views[:2]}
-    picture, truth = tiles["image"], sample.get("truth")
+    image = tiles["image"]
+
+    truth = sample.get("truth")
     if truth is not None and truth.any():
-        truth = F.adaptive_max_pool2d(truth[None], picture.size[::-1])
-        tiles["truth"] = Image.composite(
-            draw("depth", truth, float(truth.max())), picture, draw("mask", truth > 0).convert("L")
-        )
-    return _grid(tiles, picture.size), ", ".join(views)
+        truth = F.adaptive_max_pool2d(truth[None], (image.height, image.width))
+        measured = draw("mask", truth > 0).convert("L")
+        tiles["truth"] = Image.composite(draw("depth", truth, float(truth.max())), image, measured)
+    return _grid(tiles, image.size), ", ".join(views)
 
 
 def comparison(image: Tensor, depth: Tensor, truth: Tensor | None) -> Image.Image:
-    """Return image [3, h, w] with its depth [h, w], and truth [H, W] with the relative error if there is some."""
+    """Return an image [3, h, w] and its depth [h, w], with any ground truth [H, W] and error."""
     picture = draw("rgb", image)
     if truth is None:
         return _grid({"image": picture, "depth": draw("depth", depth[None])}, picture.size)
+
     top = float(np.percentile(truth[truth > 0].numpy(), 95))
     error = torch.where(truth > 0, (resize(depth, truth.shape) - truth).abs() / truth, 0)
+
     # Pooling, unlike resizing, keeps the isolated points of a laser scan.
-    truth, error = (
-        F.adaptive_max_pool2d(values[None], image.shape[1:]) for values in (truth, error)
-    )
-    measured, dark = draw("mask", truth > 0).convert("L"), picture.point(lambda value: value // 3)
+    truth = F.adaptive_max_pool2d(truth[None], image.shape[1:])
+    error = F.adaptive_max_pool2d(error[None], image.shape[1:])
+
+    measured = draw("mask", truth > 0).convert("L")
+    dark = picture.point(lambda value: value // 3)
     tiles = {
-        "truth": draw("depth", truth, top),
-        "relative error, to 0.5": draw("error", error, 0.5),
+        "image": picture,
+        "depth": draw("depth", depth[None], top),
+        "truth": Image.composite(draw("depth", truth, top), dark, measured),
+        "relative error, to 0.5": Image.composite(draw("error", error, 0.5), dark, measured),
     }
-    tiles = {name: Image.composite(tile, dark, measured) for name, tile in tiles.items()}
-    return _grid({"image": picture, "depth": draw("depth", depth[None], top)} | tiles, picture.size)
+    return _grid(tiles, picture.size)
 
 
 def _grid(tiles: Mapping[str, Image.Image | None], size: tuple[int, int]) -> Image.Image:

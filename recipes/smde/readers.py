@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import files
+from common.engine.record import read_record
 from common.errors import UserError, first_line
 from common.samples import require_split
 from common.splits import overlap_is_allowed
@@ -47,12 +47,9 @@ class Reading:
 
 
 def read_data(source: str, how: Reading, scratch: Path) -> dict[str, list[Frame]]:
-    """Return unchecked frames by the splits that the data marks. Videos are unpacked into `scratch`."""
-    lists = {
-        split: Path(path).expanduser()
-        for split in SPLITS
-        if (path := getattr(how, f"{split}_list"))
-    }
+    """Return unchecked frames by the splits that the data marks. Videos unpack into `scratch`."""
+    given = {"train": how.train_list, "val": how.val_list, "test": how.test_list}
+    lists = {split: Path(path).expanduser() for split, path in given.items() if path}
     return _read(source, how, lists, scratch)
 
 
@@ -63,42 +60,42 @@ def read_splits(
     training: bool,
     main_first: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> dict[str, list[Frame]]:
-    """Return unchecked frames as training divides them: with a validation split, and with --extra_data.
+    """Return unchecked frames as training divides them: with validation, and with --extra_data.
 
     The processes compare the files together, and all must make the same call.
     """
+    extras = {}
     with main_first():  # it unpacks the videos
         splits = read_data(source, how, scratch)
-        extras = {
-            extra: _read(extra, how, {}, scratch) for extra in how.extra_data if "train" in splits
-        }
+        if "train" in splits:
+            extras = {extra: _read(extra, how, {}, scratch) for extra in how.extra_data}
     if training:
         require_split(splits, "train", source)
     for extra, more in extras.items():
         require_split(more, "train", f"--extra_data {extra}")
 
     splitter = FrameSplitter(next(iter(splits.values())))
-    if (
-        "train" in splits
-        and "val" not in splits
-        and (training or "test" in splits or how.split == "val")
-    ):
+    needs_validation = training or "test" in splits or how.split == "val"
+    if needs_validation and "train" in splits and "val" not in splits:
         splits["train"], splits["val"] = splitter.hold_out(splits["train"], how.val_size)
     _keep_apart(splits, extras, splitter, source)
     for more in extras.values():
         splits["train"] += more["train"]
 
-    log.info(
-        f"data: {', '.join(f'{len(frames)} {split}' for split, frames in splits.items())} from {source}"
-    )
-    if training and (
-        seen := {frame.image for frame in splits["train"]}
-        & {frame.image for frame in splits["val"]}
-    ):
-        log.warning(
-            f"{len(seen)} validation frame(s) are also trained on: their scores say nothing about new scenes"
-        )
+    sizes = ", ".join(f"{len(frames)} {split}" for split, frames in splits.items())
+    log.info(f"data: {sizes} from {source}")
+    if training:
+        _warn_of_overlap(splits["train"], splits["val"])
     return splits
+
+
+def _warn_of_overlap(training: Sequence[Frame], validation: Sequence[Frame]) -> None:
+    shared = {frame.image for frame in training} & {frame.image for frame in validation}
+    if shared:
+        log.warning(
+            f"{len(shared)} validation frame(s) are also trained on: "
+            "their scores say nothing about new scenes"
+        )
 
 
 def read_inputs(
@@ -109,14 +106,14 @@ def read_inputs(
     skip_bad: bool = False,
     in_order: bool = False,
 ) -> list[Frame]:
-    """Return the frames of a picture, video, folder or table, with the right views that `right` or the data gives.
+    """Return the frames of an image, video, folder or table, with their right views if any.
 
-    If they will be opened `in_order`, no video is unpacked, and every process must make the same call.
+    If they will be opened `in_order`, no video is unpacked, and every process must make the call.
     """
     if is_table(source):
-        return [
-            frame for frames in read_frames(source, camera, 1, scratch).values() for frame in frames
-        ]
+        splits = read_frames(source, camera, 1, scratch)
+        return [frame for frames in splits.values() for frame in frames]
+
     path = Path(source).expanduser()
     root = path if path.is_dir() else path.parent
     footage = Footage(None if in_order else scratch, camera, skip_bad=skip_bad)
@@ -124,18 +121,21 @@ def read_inputs(
 
 
 def trained_on_all_of(source: str, weights: str) -> bool:
-    """Return whether an export's run read this KITTI folder without lists, in the format that kept no drive out."""
-    root, home = Path(source).expanduser(), Path(weights).expanduser().resolve()
-    records = [
-        folder / "run.json" for folder in home.parents[:2] if (folder / "run.json").is_file()
-    ]
-    if not records or not is_kitti(root) or (root / "train_list.txt").is_file():
+    """Return whether an export's run read this KITTI folder without lists, keeping no drive out."""
+    root = Path(source).expanduser()
+    if not is_kitti(root) or (root / "train_list.txt").is_file():
         return False
-    options = files.read_json(records[0]).get("options", {})
-    same_data = Path(options.get("data") or "").name == root.resolve().name
-    return bool(
-        same_data and not options.get("train_list") and options.get("train_on_test_drives", True)
-    )
+
+    # An export lies in its run's folder, and a checkpoint one level below.
+    for folder in Path(weights).expanduser().resolve().parents[:2]:
+        record = read_record(folder)
+        if record is None:
+            continue
+        options = record.get("options", {})
+        same_data = Path(options.get("data") or "").name == root.resolve().name
+        all_drives = options.get("train_on_test_drives", True)  # so it was before the option
+        return bool(same_data and all_drives and not options.get("train_list"))
+    return False
 
 
 def _keep_apart(
@@ -144,7 +144,7 @@ def _keep_apart(
     splitter: FrameSplitter,
     source: str,
 ) -> None:
-    """Refuse recordings that are in two splits, and take the few frames that training shares out of validation."""
+    """Refuse recordings in two splits, and drop validation frames that training also has."""
     splitter.require_apart(splits, source)
     for extra, more in extras.items():
         FrameSplitter(more["train"]).require_apart(more, extra)
@@ -163,27 +163,29 @@ def _read(
     source: str, how: Reading, lists: dict[str, Path], scratch: Path
 ) -> dict[str, list[Frame]]:
     root = _fetch(source)
-    beside = {split: path for split in SPLITS if (path := root / f"{split}_list.txt").is_file()}
-    if is_table(str(root)) or (
-        not Path(source).expanduser().exists() and any(root.rglob("*.parquet"))
-    ):
+    from_hub = not Path(source).expanduser().exists()
+    beside = {split: root / f"{split}_list.txt" for split in SPLITS}
+    all_lists = {split: path for split, path in beside.items() if path.is_file()} | lists
+
+    if is_table(str(root)) or (from_hub and any(root.rglob("*.parquet"))):
         splits = read_frames(source, how.camera, how.frame_stride, scratch)
     elif is_kitti(root):
         improved = Path(how.improved_truth).expanduser() if how.improved_truth else None
         kitti = Kitti(root, how.kitti_camera, improved, how.frame_stride)
-        splits = kitti.read_splits(beside | lists, how.train_on_test_drives)
+        splits = kitti.read_splits(all_lists, how.train_on_test_drives)
     elif reader := find_reader(root):
-        splits = reader(root, beside | lists)
+        splits = reader(root, all_lists)
     elif lists:
         raise UserError(
-            f"{source} is not laid out as a benchmark, so split lists do not apply; use train/ and val/"
+            f"{source} is not laid out as a benchmark, so split lists do not apply; "
+            "use train/ and val/"
         )
     else:
-        splits = Footage(scratch, how.camera, how.frame_stride, how.skip_bad_samples).read_splits(
-            root
-        )
+        footage = Footage(scratch, how.camera, how.frame_stride, how.skip_bad_samples)
+        splits = footage.read_splits(root)
+
     if not any(splits.values()):
-        raise UserError(f"{source}: holds no pictures where its layout should have them")
+        raise UserError(f"{source}: holds no images where its layout should have them")
     return splits
 
 

@@ -1,4 +1,4 @@
-"""Keeping recordings apart by their content, although honest ones may share a few black or static frames."""
+"""Keeping recordings apart by content, although they may share a few black or static frames."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from .frame import Frame
 log = logging.getLogger(__name__)
 
 Key = TypeVar("Key", bound=Hashable)
-_FEW, _FEW_SHARE = 3, 0.05  # of a sequence's different pictures; sharing more makes it a copy
+_FEW, _FEW_SHARE = 3, 0.05  # of a sequence's different images; sharing more makes it a copy
 
 
 class FrameSplitter(Splitter[Frame]):
-    """The unit is the sequence. Frames that sequences share without being copies are only left out of scores."""
+    """The unit is the sequence. The few frames that two sequences share are left out of scores."""
 
     def __init__(self, frames: Sequence[Frame] = ()) -> None:
         official = any(frame.protocol != "plain" and not frame.unlisted for frame in frames)
@@ -38,7 +38,10 @@ class FrameSplitter(Splitter[Frame]):
                 sequences[split, frame.sequence].append(contents)
         for (split, sequence), (other, twin), shared in _copies(sequences):
             if split != other:
-                overlap = f"{sequence} in {split} has the same content as {twin} in {other}, in {shared} picture(s)"
+                overlap = (
+                    f"{sequence} in {split} has the same content as {twin} in {other}, "
+                    f"in {shared} image(s)"
+                )
                 refuse(UserError(f"{source}: {overlap}. Keep each recording in one split"))
 
     def hold_out(self, items: Sequence[Frame], size: float) -> tuple[list[Frame], list[Frame]]:
@@ -78,9 +81,8 @@ class FrameSplitter(Splitter[Frame]):
         chosen = super().for_evaluation(splits, asked, val_size, model, source)
         if asked is None and list(splits) == ["train"] and model.samples:
             trained = {views[0] for views in self.contents(chosen.training) if views}
-            if len(trained) <= min(
-                _FEW, len(chosen.items) // 2
-            ):  # a black frame does not make this the training data
+            # A black frame does not make this the training data.
+            if len(trained) <= min(_FEW, len(chosen.items) // 2):
                 return Chosen("all", chosen.items, [])
         return chosen
 
@@ -95,11 +97,15 @@ class FrameSplitter(Splitter[Frame]):
         ]
         if validation and not kept:
             raise UserError(
-                f"{validation[0].where}: every validation frame has the same content as a training frame"
+                f"{validation[0].where}: every validation frame has the same content "
+                "as a training frame"
             )
-        if twins := len(validation) - len(kept):
+
+        twins = len(validation) - len(kept)
+        if twins:
             log.warning(
-                f"left out {twins} of {len(validation)} val frames, of which training has identical copies"
+                f"left out {twins} of {len(validation)} val frames, "
+                "of which training has identical copies"
             )
         return kept
 
@@ -107,7 +113,7 @@ class FrameSplitter(Splitter[Frame]):
 def hold_out_sequences(
     frames: Sequence[Frame], size: float, groups: Mapping[str, str] | None = None
 ) -> tuple[list[Frame], list[Frame]]:
-    """Hold out whole sequences, or the end of the only one: frames next to each other are nearly the same."""
+    """Hold out whole sequences, or the end of the only one: neighbouring frames are too alike."""
     groups = groups or {frame.sequence: frame.sequence for frame in frames}
     if len(set(groups.values())) > 1:
         return hold_out(frames, size, lambda frame: groups[frame.sequence])
@@ -131,7 +137,10 @@ def _views(frame: Frame) -> list[Path]:
 
 
 def _copies(sequences: Mapping[Key, list[list[str]]]) -> Iterator[tuple[Key, Key, int]]:
-    """From the digests of each frame's views, yield a sequence, another that has much of it, and how many pictures."""
+    """Yield a sequence, another that has much of it, and the number of images that they share.
+
+    `sequences` holds the digests of each frame's views.
+    """
     holders: dict[str, list[Key]] = defaultdict(list)
     for key, frames in sequences.items():
         for content in {content for views in frames for content in views}:

@@ -1,4 +1,4 @@
-"""How a method tells the loop what to optimise: stages, each with its own loss, optimizer and parameter groups."""
+"""How a method tells the loop what to optimise: stages, each with a loss and parameter groups."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ from common.errors import UserError
 
 Batch = dict[str, Any]
 Terms = dict[str, Tensor]
+
+# The entries of a `Plan` that only some methods read.
+OPTIONAL_SETTINGS = frozenset(
+    {"automask", "min_reprojection", "tie_noise"}
+    | {"stereo_epoch", "stereo_lr_drops", "distill_epoch", "distill_lr_drops", "shared_lr_factor"}
+)
 
 
 @dataclass
@@ -33,7 +39,7 @@ class Plan:
     tie_noise: float = 1e-5
 
     def drops_from(self, start: int, own: Sequence[int]) -> Sequence[int]:
-        """Return a late starter's drops: its own if it has any, or else the common ones that it lives to see."""
+        """Return a later stage's `own` drops, or else the common ones from its start on."""
         return own or [epoch for epoch in self.lr_drops if epoch >= start]
 
 
@@ -41,14 +47,17 @@ class Plan:
 class Group:
     name: str
     parameters: list[nn.Parameter] = field(repr=False)
-    drops: Sequence[int]  # the rate drops after each of these epochs
+    drops: Sequence[int]  # the learning rate drops after each of these epochs
     start: int = 1  # frozen before this epoch
     factor: float = 1.0  # on the learning rate
 
 
 @dataclass
 class Stage:
-    """One forward pass, backward pass and update on each batch. It may leave detached tensors there for later ones."""
+    """One forward pass, backward pass and update on each batch.
+
+    Its loss may leave detached tensors in the batch for the stages after it.
+    """
 
     groups: list[Group]
     loss: Callable[[Any, Batch, int], Terms]  # (the prepared model, batch, epoch)
@@ -60,7 +69,7 @@ class Stage:
     def optimizer(
         self, lr: float, beta1: float, weight_decay: float = 0.0
     ) -> torch.optim.Optimizer:
-        """Return this stage's own Adam. Stages that share a parameter keep separate moments for it."""
+        """Return this stage's own Adam. Stages that share a parameter keep separate moments."""
         groups = [
             {"name": group.name, "params": group.parameters, "lr": lr * group.factor}
             for group in self.groups
@@ -70,23 +79,26 @@ class Stage:
         )
 
     def schedule(self, epoch: int, drop: float) -> Callable[[int], dict[str, float]]:
-        """Return the schedule of one epoch, in which each group's rate is constant."""
-        factors = {
-            g.name: (epoch >= g.start) * drop ** sum(epoch > after for after in g.drops)
-            for g in self.groups
-        }
+        """Return the schedule of one epoch, in which each group's learning rate is constant."""
+        factors = {}
+        for group in self.groups:
+            drops_so_far = sum(epoch > after for after in group.drops)
+            factors[group.name] = drop**drops_so_far if epoch >= group.start else 0.0
         return lambda step: factors
 
 
 def show(batch: Batch, style: str, **maps: Tensor) -> None:
-    """Offer the first sample of each [B, C, H, W] to the picture grid, in one of the styles of pictures.py."""
-    batch.setdefault("tiles", {}).update(
-        {name: (style, values[0].detach()) for name, values in maps.items()}
-    )
+    """Offer the first sample of each [B, C, H, W] to the training grid, in a style of `draw`."""
+    tiles = batch.setdefault("tiles", {})
+    for name, values in maps.items():
+        tiles[name] = style, values[0].detach()
 
 
 def read_weights(defaults: Mapping[str, float], entries: Sequence[str]) -> dict[str, float]:
-    """Return a method's loss weights with `name=weight` entries applied. `perceptual` stands for its three terms."""
+    """Return a method's loss weights with `name=weight` entries applied.
+
+    A name stands for its numbered terms too, as `perceptual` does for `perceptual_1` to `_3`.
+    """
     weights = dict(defaults)
     for entry in entries:
         name, _, number = (part.strip() for part in entry.partition("="))

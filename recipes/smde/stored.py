@@ -22,11 +22,12 @@ log = logging.getLogger(__name__)
 
 
 def read_stored(path: Path, frames: Sequence[Frame]) -> dict[str, Any]:
-    """Return the map or file for each frame's name, from one array [N, h, w] or a folder of `.npy` files."""
+    """Return each frame's map or file by its name, from an array [N, h, w] or `.npy` files."""
     maps: Any
     if path.is_dir():
         maps = [file for file in files.walk(path) if file.suffix.lower() == ".npy"]
-        if named := _by_name(maps, path, frames):
+        named = _by_name(maps, path, frames)
+        if named:
             return named
         maps.sort(key=lambda file: natural(file.relative_to(path).as_posix()))
     else:
@@ -40,17 +41,17 @@ def read_stored(path: Path, frames: Sequence[Frame]) -> dict[str, Any]:
         raise UserError(f"{path}: holds {len(maps)} depth map(s) for {len(frames)} frame(s)")
     if path.is_dir():
         log.warning(
-            f"the maps are not named as the frames, and go by order: {maps[-1].name} for {frames[-1].name}"
+            f"the maps are not named as the frames, and go by order: "
+            f"{maps[-1].name} for {frames[-1].name}"
         )
     return {frame.name: entry for frame, entry in zip(frames, maps, strict=True)}
 
 
 def open_stored(entry: Any, frame: Frame) -> Tensor:
-    depth = (
-        Truth(entry, read_depth_file).read()
-        if isinstance(entry, Path)
-        else np.array(entry, np.float32).squeeze()
-    )
+    if isinstance(entry, Path):
+        depth = Truth(entry, read_depth_file).read()
+    else:
+        depth = np.array(entry, np.float32).squeeze()
     if depth.ndim != 2 or not (np.isfinite(depth) & (depth > 0)).all():
         raise UserError(
             f"--stored_depth: the map for {frame.name} must hold one positive number for each pixel"
@@ -59,7 +60,7 @@ def open_stored(entry: Any, frame: Frame) -> Tensor:
 
 
 def _by_name(maps: Sequence[Path], folder: Path, frames: Sequence[Frame]) -> dict[str, Path] | None:
-    """Give each frame the map that has most of the end of its path, if that leaves each with one of its own."""
+    """Give each frame the map named most like the end of its path, if no two then share one."""
     by_words = {_words(file.relative_to(folder).as_posix()): file for file in maps}
     named = {}
     for frame in frames:

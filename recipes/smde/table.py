@@ -1,4 +1,7 @@
-"""A table with a row for each frame: `image`, and any of `right`, `previous`, `next`, `depth`, `camera`, `sequence`."""
+"""A table with a row for each frame.
+
+It has `image`, and any of `right`, `previous`, `next`, `depth`, `camera` and `sequence`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import functools
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import files
 from common.errors import UserError
@@ -19,14 +22,22 @@ from .frame import Frame, Truth, picture_size, read_depth_file
 _FILES = ("image", "left", "right", "previous", "next", "depth", "camera")
 
 
+class _Entry(NamedTuple):
+    where: str
+    name: str
+    paths: dict[str, Path]  # by column
+
+
 def read_frames(
     source: str, camera: str | None, stride: int, scratch: Path
 ) -> dict[str, list[Frame]]:
-    """Without `previous` and `next`, neighbours are the rows of one `sequence`, or else one folder, in their order."""
+    """Return the frames by split. A sequence is the rows of one `sequence`, or else one folder."""
     table = Path(source).expanduser()
     folder = table if table.is_dir() else table.parent
     beside = next((folder / name for name in CAMERA_FILES if (folder / name).is_file()), None)
-    sequences: dict[tuple[str, str], list[tuple[str, str, dict[str, Path]]]] = defaultdict(list)
+    default_camera = Path(camera).expanduser() if camera else beside
+
+    sequences: dict[tuple[str, str], list[_Entry]] = defaultdict(list)
     for number, (where, split, cells) in enumerate(read_records(source, _FILES[:2]), 1):
         paths = {name: _file(cells[name], folder, scratch) for name in _FILES if cells.get(name)}
         column = "image" if "image" in paths else "left"
@@ -34,45 +45,57 @@ def read_frames(
             refuse(UserError(f"{where}: `image` must name a file"))
             continue
         paths["image"] = paths[column]
-        name = (
-            cells[column].replace("\\", "/") if isinstance(cells[column], str) else f"row_{number}"
-        )
-        sequences[split or "train", str(cells.get("sequence") or Path(name).parent)].append(
-            (where, name, paths)
-        )
+
+        cell = cells[column]
+        name = cell.replace("\\", "/") if isinstance(cell, str) else f"row_{number}"
+        sequence = str(cells.get("sequence") or Path(name).parent)
+        sequences[split or "train", sequence].append(_Entry(where, name, paths))
 
     splits: dict[str, list[Frame]] = defaultdict(list)
-    for (split, sequence), rows in sequences.items():
-        listed = any(paths.keys() & {"previous", "next"} for *_, paths in rows)
-
-        @functools.cache
-        def camera_of(path: Path, rows: Any = rows) -> Camera | None:
-            for (
-                *_,
-                paths,
-            ) in rows:  # a damaged picture is reported by the frames' check, which can also skip it
-                if (size := _size(paths["image"])) and paths.get("camera", path) == path:
-                    return read_camera(path, size)
-            return None
-
-        for index, (where, name, paths) in enumerate(rows):
-            near = (
-                rows[at][2]["image"] if 0 <= at < len(rows) else None
-                for at in (index - stride, index + stride)
-            )
-            before, after = (paths.get("previous"), paths.get("next")) if listed else near
-            lens = paths.get("camera") or (Path(camera).expanduser() if camera else beside)
-            truth = Truth(paths["depth"], read_depth_file) if "depth" in paths else None
-            views = (
-                paths["image"],
-                camera_of(lens) if lens else None,
-                paths.get("right"),
-                True,
-                before,
-                after,
-            )
-            splits[split].append(Frame(name, where, *views, truth, sequence=sequence))
+    for (split, sequence), entries in sequences.items():
+        splits[split] += _frames(entries, sequence, default_camera, stride)
     return dict(splits)
+
+
+def _frames(
+    entries: list[_Entry], sequence: str, default_camera: Path | None, stride: int
+) -> list[Frame]:
+    """Without `previous` and `next`, a frame's neighbours are the rows `stride` away."""
+    names_neighbours = any(entry.paths.keys() & {"previous", "next"} for entry in entries)
+
+    def neighbour(column: str, index: int, offset: int) -> Path | None:
+        if names_neighbours:
+            return entries[index].paths.get(column)
+        if 0 <= index + offset < len(entries):
+            return entries[index + offset].paths["image"]
+        return None
+
+    @functools.cache
+    def camera_of(path: Path) -> Camera | None:
+        for entry in entries:
+            if entry.paths.get("camera", path) != path:
+                continue
+            size = _size(entry.paths["image"])
+            if size:  # the frames' check reports a damaged image, and can also skip it
+                return read_camera(path, size)
+        return None
+
+    frames = []
+    for index, (where, name, paths) in enumerate(entries):
+        camera_file = paths.get("camera") or default_camera
+        frame = Frame(
+            name=name,
+            where=where,
+            image=paths["image"],
+            camera=camera_of(camera_file) if camera_file else None,
+            other=paths.get("right"),
+            previous=neighbour("previous", index, -stride),
+            next=neighbour("next", index, stride),
+            truth=Truth(paths["depth"], read_depth_file) if "depth" in paths else None,
+            sequence=sequence,
+        )
+        frames.append(frame)
+    return frames
 
 
 def _size(picture: Path) -> tuple[int, int] | None:
@@ -82,7 +105,7 @@ def _size(picture: Path) -> tuple[int, int] | None:
 
 
 def _file(cell: Any, folder: Path, scratch: Path) -> Path:
-    """Return the path that a cell names. A picture inside the table is written out."""
+    """Return the path that a cell names. An image inside the table is written out."""
     if not isinstance(cell, dict) or not cell.get("bytes"):
         name = cell.get("path") if isinstance(cell, dict) else cell
         return files.spelled(folder / str(name).strip().replace("\\", "/"))

@@ -1,4 +1,4 @@
-"""Augmentation. Every picture of a sample gets the same draw."""
+"""Augmentation. Every image of a sample gets the same draw."""
 
 from __future__ import annotations
 
@@ -34,21 +34,21 @@ class Augmentation:
 def draw_crop(
     height: int, width: int, crop: tuple[int, int], zooms: tuple[float, float]
 ) -> tuple[int, int, int, int]:
-    """Return the zoomed picture's height and width, and the crop's top and left in it."""
+    """Return the zoomed image's height and width, and the crop's top and left in it."""
     zoom = random.uniform(*zooms)
-    sides = [math.floor(side * zoom) for side in (height, width)]
-    top, left = (
-        min(
-            math.floor(random.randrange(max(1, side - math.floor(part / zoom))) * zoom),
-            zoomed - part,
-        )
-        for side, part, zoomed in zip((height, width), crop, sides, strict=True)
-    )
-    return sides[0], sides[1], top, left
+
+    def draw_start(side: int, kept: int) -> int:
+        room = side - math.floor(kept / zoom)  # in pixels before the zoom
+        start = math.floor(random.randrange(max(1, room)) * zoom)
+        return min(start, math.floor(side * zoom) - kept)
+
+    top = draw_start(height, crop[0])
+    left = draw_start(width, crop[1])
+    return math.floor(height * zoom), math.floor(width * zoom), top, left
 
 
 class Recolouring(NamedTuple):
-    """A sample's draw, or a batch's with one more dimension. Calling a sample's recolours a picture at once."""
+    """A sample's draw, which recolours an image when called; or a batch's, for `apply`."""
 
     jitter: Tensor  # as in common/colour.py
     curve: Tensor  # [5]: an exponent, a gain, and a further gain for each channel
@@ -67,19 +67,21 @@ class Recolouring(NamedTuple):
 
 def draw_colour(style: str) -> Recolouring:
     """Return a recolouring, which does nothing half of the time."""
-    steps, curve = [], [1.0] * 5
-    if style != "none" and random.random() >= 0.5:
-        if style == "gamma":
-            curve = [
-                random.uniform(*limits) for limits in [(0.8, 1.2), (0.5, 2), *[(0.8, 1.2)] * 3]
-            ]
-        else:
-            steps = [
-                (name, random.uniform(*((-0.1, 0.1) if name == "hue" else (0.8, 1.2))))
-                for name in STEPS
-            ]
-            random.shuffle(steps)
-    return Recolouring(jitter_of(steps), torch.tensor(curve))
+    if style == "none" or random.random() < 0.5:
+        return Recolouring(jitter_of([]), torch.ones(5))
+
+    if style == "gamma":
+        exponent = random.uniform(0.8, 1.2)
+        gain = random.uniform(0.5, 2)
+        channel_gains = [random.uniform(0.8, 1.2) for _ in range(3)]
+        return Recolouring(jitter_of([]), torch.tensor([exponent, gain, *channel_gains]))
+
+    steps = []
+    for name in STEPS:
+        limits = (-0.1, 0.1) if name == "hue" else (0.8, 1.2)
+        steps.append((name, random.uniform(*limits)))
+    random.shuffle(steps)
+    return Recolouring(jitter_of(steps), torch.ones(5))
 
 
 def to_bytes(image: Image.Image) -> Tensor:
@@ -88,16 +90,14 @@ def to_bytes(image: Image.Image) -> Tensor:
 
 
 def to_floats(batch: Batch) -> Batch:
-    """Turn the batch's pictures into floats from 0 to 1, and carry out its `recolouring`: in place, on its device."""
-    batch.update(
-        {
-            name: v / 255
-            for name, v in batch.items()
-            if isinstance(v, Tensor) and v.dtype == torch.uint8
-        }
-    )
-    if recolouring := batch.pop("recolouring", None):
-        batch.update(
-            {f"{name}_aug": recolouring.apply(batch[name]) for name in VIEWS if name in batch}
-        )
+    """Turn the batch's images into floats from 0 to 1, and apply its `recolouring`, in place."""
+    for name, values in batch.items():
+        if isinstance(values, Tensor) and values.dtype == torch.uint8:
+            batch[name] = values / 255
+
+    recolouring = batch.pop("recolouring", None)
+    if recolouring is not None:
+        for name in VIEWS:
+            if name in batch:
+                batch[f"{name}_aug"] = recolouring.apply(batch[name])
     return batch

@@ -26,21 +26,24 @@ def has_truth(frame: Frame) -> bool:
 
 
 def in_metres(values: Tensor, truth: Truth | None) -> Tensor:
-    return (
-        torch.where(values > 0, truth.focal_baseline / values, 0)
-        if truth and truth.focal_baseline
-        else values
-    )
+    """Turn disparity into depth, if `truth` knows how. 0 stays "not measured"."""
+    if truth is None or not truth.focal_baseline:
+        return values
+    return torch.where(values > 0, truth.focal_baseline / values, 0)
 
 
 def inspect_truths(frames: Sequence[Frame], protocol: str) -> list[Any]:
-    """Return the `content` and `medians` of each frame's truth, or its error. Every process must make the same call."""
+    """Return the `content` and `medians` of each frame's ground truth, or its error.
+
+    Every process must make the same call.
+    """
 
     def inspect(frame: Frame) -> dict[str, Any]:
         if frame.truth is None or not has_truth(frame):
             missing = f" ({frame.truth.path})" if frame.truth else ""
             raise UserError(
-                f"{frame.where}: its ground truth is missing{missing}, though other frames have theirs"
+                f"{frame.where}: its ground truth is missing{missing}, "
+                "though other frames have theirs"
             )
         with _turns:
             return _describe(frame.truth, metrics.PROTOCOLS[protocol], frame.where)
@@ -52,7 +55,7 @@ def inspect_truths(frames: Sequence[Frame], protocol: str) -> list[Any]:
 
 
 def median_truth(inspected: Sequence[Any]) -> dict[str, float]:
-    """Return the median over pictures of their median `depth`, and `disparity` as a share of the width, if known."""
+    """Return the median of the images' median `depth`, and `disparity` over width, if known."""
     medians = [result["medians"] for result in inspected if not isinstance(result, UserError)]
     kinds = sorted({kind for found in medians for kind in found})
     return {kind: median(found[kind] for found in medians if kind in found) for kind in kinds}

@@ -1,4 +1,4 @@
-"""Video files as lists of pictures: unpacked for reading in any order, or decoded in order as they are needed."""
+"""Video files as lists of images: unpacked to be read in any order, or decoded in order."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def unpack(video: Path, scratch: Path) -> Path:
 
 
 def list_frames(video: Path) -> list[Path]:
-    """Return a path below the video for each of its frames, which `Playback` opens. No such files exist."""
+    """Return a path below the video for each frame, which `Playback` opens. No such file exists."""
     return [video / _frame_name(number) for number in range(describe(video)["frames"])]
 
 
@@ -62,18 +62,17 @@ def describe(video: Path) -> dict[str, Any]:
 
 
 def describe_frames(paths: Iterable[Path]) -> dict[Path, Any]:
-    """Return what `inspect_pictures` would, for those of the paths that are frames within a video."""
+    """Return what `inspect_pictures` would, for those paths that are frames within a video."""
     found: dict[Path, Any] = {}
     known: dict[Path, dict[str, Any]] = {}
     for path in paths:
-        if video := video_of(path):
-            if video not in known:
-                known[video] = describe(video) | {"mark": "", "content": stamp([video])}
-            found[path] = (
-                known[video]
-                if path.stem.isdecimal() and int(path.stem) < known[video]["frames"]
-                else None
-            )
+        video = video_of(path)
+        if video is None:
+            continue
+        if video not in known:
+            known[video] = describe(video) | {"mark": "", "content": stamp([video])}
+        exists = path.stem.isdecimal() and int(path.stem) < known[video]["frames"]
+        found[path] = known[video] if exists else None
     return found
 
 
@@ -90,7 +89,7 @@ class _Decoder:
 
 
 class Playback:
-    """Opens pictures, and the paths of `list_frames`. Asked for those in order, it decodes each frame once."""
+    """Opens images, and the paths of `list_frames`. In order, each frame is decoded only once."""
 
     def __init__(self) -> None:
         self._decoders: list[_Decoder] = []  # the last used comes last
@@ -106,11 +105,10 @@ class Playback:
             for decoder in self._decoders
             if decoder.video == video and decoder.position <= number
         ]
-        decoder = (
-            max(before, key=lambda decoder: decoder.position)
-            if before
-            else _Decoder(video, read_frames(video))
-        )
+        if before:
+            decoder = max(before, key=lambda decoder: decoder.position)
+        else:
+            decoder = _Decoder(video, read_frames(video))
         self._decoders = [other for other in self._decoders if other is not decoder]
 
         image = next(islice(decoder.frames, number - decoder.position, None), None)

@@ -1,4 +1,4 @@
-"""The base of methods in which each pixel chooses between fixed disparities, on Swin and the SDFA decoder."""
+"""The base of methods in which each pixel chooses between fixed disparities: Swin and SDFA."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from common.errors import UserError
 from common.weights import load_strictly, rename
 
 from .decoders import FusionDecoder
@@ -38,21 +39,24 @@ class VolumeConfig(DepthConfig):
     max_disparity: float = 300.0
     drop_path: float = 0.3
 
-    def rules(self) -> dict[str, bool]:
-        return {
-            f"this method's encoder must be one of {', '.join(ARCHITECTURES)}": self.architecture
-            in ARCHITECTURES,
-            "height and width must be above 16": min(self.height, self.width) > 16,
-            "levels must be at least 2": self.levels >= 2,
-            "min_disparity must be above 0 and below max_disparity": 0
-            < self.min_disparity
-            < self.max_disparity,
-            "drop_path must be below 1": self.drop_path < 1,
-        }
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.architecture not in ARCHITECTURES:
+            raise UserError(f"this method's encoder must be one of {', '.join(ARCHITECTURES)}")
+        if min(self.height, self.width) <= 16:
+            raise UserError("height and width must be above 16")
+        if self.levels < 2:
+            raise UserError("levels must be at least 2")
+        if not 0 < self.min_disparity < self.max_disparity:
+            raise UserError("min_disparity must be above 0 and below max_disparity")
+        if self.drop_path >= 1:
+            raise UserError("drop_path must be below 1")
 
 
 class VolumeModel(DepthModel):
-    config_class, default_backbone = VolumeConfig, "swin_t"
+    config_class = VolumeConfig
+    default_backbone = "swin_t"
+
     config: VolumeConfig
     trained: Tensor
     disparities: Tensor
@@ -65,17 +69,20 @@ class VolumeModel(DepthModel):
         self, config: VolumeConfig, mean: Sequence[float], widths: Sequence[int], style: str
     ) -> None:
         super().__init__()
-        self.config, self.widths = (
-            config,
-            (32, 32, 16, 16) if config.architecture == "tiny" else widths,
-        )
-        self.encoder = encoder = SwinEncoder(config.architecture, config.drop_path)
+        self.config = config
+        self.widths = (32, 32, 16, 16) if config.architecture == "tiny" else widths
+
+        encoder = SwinEncoder(config.architecture, config.drop_path)
+        self.encoder = encoder
         self.decoder = FusionDecoder(encoder.channels, self.widths, config.levels, style)
+
         steps = torch.linspace(-1, 0, config.levels, dtype=torch.float64)
         disparities = config.max_disparity * (config.max_disparity / config.min_disparity) ** steps
         self.register_buffer("disparities", disparities.float(), persistent=False)
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)
-        # Which outputs training has reached. It is saved, so that an early export does not answer with a random head.
+
+        # Which outputs training has reached. It is saved, so that an early export does not answer
+        # with a random head.
         self.register_buffer("trained", torch.eye(len(self.outputs))[0].clone())
 
     def trained_outputs(self) -> list[str]:
@@ -94,6 +101,11 @@ class VolumeModel(DepthModel):
     def encode(self, image: Tensor) -> list[Tensor]:
         features: list[Tensor] = self.encoder((image - self.mean) / 0.225)
         return features
+
+    def decode(self, features: list[Tensor], size: Sequence[int], distilled: bool) -> Tensor:
+        """One view's features -> logits [B, N, H, W] of the raw or the distilled branch."""
+        logits: Tensor = self.decoder([features], size, distilled)[0][0]
+        return logits
 
     def expectation(self, probabilities: Tensor) -> Tensor:
         """[B, N, H, W] -> disparity [B, 1, H, W]."""
@@ -119,7 +131,7 @@ class VolumeModel(DepthModel):
         plan: Plan,
         offset: Any = 0,
     ) -> Terms:
-        """Rebuild `target` from `source` and its logits. A disparity d moves rho [B] times d pixels."""
+        """Rebuild `target` from `source` and its logits. A disparity d moves rho [B] * d pixels."""
         rebuilt = synthesise(source, logits, rho[:, None] * self.disparities)
         error = (rebuilt - target).abs()
         show(batch, "rgb", rebuilt=rebuilt)
@@ -152,16 +164,16 @@ class VolumeModel(DepthModel):
     ) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         if cls.authors_mark not in tensors:
             return None
-        architecture, encoder = convert_swin(
-            rename(tensors, {r"^(?!0\.)": None, r"^0\.": ""}), source
-        )
+
+        # The toolbox's module 0 is the encoder, and its module 1 the decoder.
+        swin = rename(tensors, {r"^(?!0\.)": None, r"^0\.": ""})
+        architecture, encoder = convert_swin(swin, source)
         decoder = rename(tensors, {r"^0\.": None, r"^1\._convs\.": ""})
         ours = rename(decoder, {**cls.authors_names, **_LAYER_NAMES})
+        ours |= {f"encoder.{name}": tensor for name, tensor in encoder.items()}
+
         # The distilled offsets start at zero, and stay there until that stage begins.
         last = ours.get("decoder.levels.0.distilled_offset.3.weight")
-        trained = torch.ones(len(cls.outputs))
-        trained[-1] = float(last is not None and bool(last.any()))
-        ours |= {f"encoder.{name}": tensor for name, tensor in encoder.items()} | {
-            "trained": trained
-        }
+        ours["trained"] = torch.ones(len(cls.outputs))
+        ours["trained"][-1] = float(last is not None and bool(last.any()))
         return ours, {"architecture": architecture}

@@ -34,6 +34,23 @@ class MODEL(Monodepth2):
         return self.config.gain * super().to_depth(sigmoid)
 """
 
+PREDICT_ONLY = """
+import torch
+from ..config import DepthConfig
+from ..inference import DepthEstimator
+
+class MODEL(DepthEstimator):
+    model_type, config_class, unit = "wall", DepthConfig, "metres"
+
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+        self.distance = torch.nn.Parameter(torch.tensor(6.0))
+
+    def depth(self, image, other, output):
+        return self.distance * torch.ones_like(image[:, :1])
+"""
+
 
 def run(*flags, output):
     return jobs.run(MODULE, *flags, output=output)
@@ -122,7 +139,7 @@ def test_the_distilled_branch_waits_for_its_stage(tmp_path):
     for epochs, outputs in {1: ["raw"], 2: ["raw", "distilled"]}.items():
         folder = run(*flags, "--epochs", epochs, output=tmp_path / "run")
         assert DepthModel.from_pretrained(folder / "final").trained_outputs() == outputs
-        # Adam's first step is as long as its rate, which it would exceed if its count had run since stage 1.
+        # Adam's first step is as long as its learning rate, unless its count has run since stage 1.
         assert weights(folder)[offsets].abs().max() <= (epochs - 1) * 8e-5
     assert weights(folder)[offsets].any()
 
@@ -241,11 +258,65 @@ def test_a_new_method_is_one_file(tmp_path, monkeypatch):
         run(*flags, "gain=much", output=tmp_path / "other")
 
 
+def test_a_model_that_only_predicts_joins_with_depth_and_unit(tmp_path, monkeypatch):
+    layouts.save(PREDICT_ONLY, tmp_path / "methods" / "wall.py")
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path / "methods")])
+    kind = methods.find_method("wall")
+    export = tmp_path / "export"
+    kind(kind.config_class("none", 8, 16)).save_pretrained(export)
+
+    data = tmp_path / "data"
+    image = layouts.save(layouts.texture(0, (106, 32)), data / "0.png")  # KITTI's shape
+    layouts.save(layouts.constant(256 * 4, (106, 32)), data / "depth" / "0.png")
+    (row,) = predict(export, image, "--post_processing", "multiscale", output=tmp_path / "out")
+    assert row["unit"] == "metres" and 4 <= row["median_depth"] <= 6
+    results = evaluate(export, data, output=tmp_path / "out")
+    assert results["metrics"]["abs_rel"] == pytest.approx(0.5)
+
+    pairs = layouts.pairs(tmp_path / "pairs")
+    for flags in (("--weights", export), ("--method", "wall")):
+        with pytest.raises(UserError, match="wall cannot be trained"):
+            run("--data", pairs, *flags, output=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (("--levels", 9), "monodepth2 has no such setting"),
+        (("--distill_epoch", 2), "monodepth2 has no such setting"),
+        (("--min_depth", 1, "--config", "smoke_sdfa_net"), "sdfa_net has no such setting"),
+        (("--stereo_epoch", 2, "--config", "smoke_sdfa_net"), "sdfa_net has no such setting"),
+        (("--automask", "false", "--config", "smoke_tio_depth"), "tio_depth has no such setting"),
+        (("--vgg", "vgg.pth"), "the loss has no perceptual term"),
+        (("--frame_stride", 2, "--supervision", "stereo"), "training on stereo pairs alone"),
+        (("--max_zoom", 2), "only crops are zoomed"),
+        (("--kitti_camera", "fixed"), "the data is not KITTI raw"),
+        (("--median_scaling", "--supervision", "stereo"), "the val split has no ground truth"),
+        (("--point_cloud",), "it is for --mode predict"),
+        (("--split", "test"), "it is for --mode eval"),
+        (("--protocol", "nyu", "--mode", "predict", "--input", "a", "--weights", "b"), "--mode"),
+        (("--output", "mono", "--mode", "eval", "--stored_depth", "maps"), "--stored_depth"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(flags, reason, tmp_path):
+    with pytest.raises(UserError, match=f"{flags[0]} would have no effect: {reason}"):
+        run(*TINY, "--data", layouts.pairs(tmp_path / "data"), *flags, output=tmp_path / "run")
+
+
+def test_frame_stride_thins_each_predicted_sequence(from_video, tmp_path):
+    layouts.video(tmp_path / "a.mp4", 4)
+    layouts.video(tmp_path / "b.mp4", 2)
+    flags = ("--frame_stride", 3, "--lr", 1)  # a training option stays accepted
+    found = predict(from_video / "best", tmp_path, *flags, output=tmp_path / "out")
+    assert [row["image"] for row in found] == ["a_000000.jpg", "a_000003.jpg", "b_000000.jpg"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (("--min_depth", 1), "tio_depth has no such setting"),
         (("--output", "best"), "tio_depth has mono, stereo, refine"),
-        (("--output", "stereo"), "the other camera's picture is needed"),
+        (("--output", "stereo"), "the other camera's image is needed"),
         (("--output", "stereo", "--post_processing", "flip"), "no meaning for the stereo output"),
         (("--levels", 9), "has levels 4, but the options ask for 9"),
     ],
@@ -291,8 +362,6 @@ def test_the_papers_presets_take_a_step_at_full_size(preset, manifest, tmp_path)
         preset,
         "--weights",
         tmp_path / "model.pth",
-        "--vgg",
-        tmp_path / "vgg.pth",
         "--max_steps",
         1,
     )
@@ -307,6 +376,7 @@ def test_the_papers_presets_take_a_step_at_full_size(preset, manifest, tmp_path)
     flags += ("--first_epoch", 31, "--eval_first", "false")
     if preset != "toolbox_mono":  # scoring one output is enough
         flags += ("--output", "raw" if preset == "sdfa_net" else "mono")
+        flags += ("--vgg", tmp_path / "vgg.pth")
     step = rows(run(*flags, output=tmp_path / "run"), "train")[0]
     assert step["grad_norm"] > 0 and (
         preset == "toolbox_mono" or min(step["perceptual_3"], step["distill"]) > 0

@@ -1,4 +1,4 @@
-"""What the depth recipe does for a user who sets no option: honest scores, real metres, and no work lost."""
+"""What the depth recipe does by default: honest scores, real metres, and no work lost."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from PIL import Image
 from common import images
 from common.errors import UserError
 from recipes import depth_estimation
-from recipes.smde import outputs, videos
+from recipes.smde import checkpoint, outputs, videos
 from recipes.smde.camera import Camera, read_camera
 from recipes.smde.frame import Frame, Truth, read_depth_file
 from recipes.smde.kitti import TEST_DRIVES
@@ -234,7 +234,7 @@ def test_a_recording_in_two_splits_is_refused(tmp_path):
 
     for name in ("train/walk.mp4", "val/stroll.mp4"):
         film(tmp_path / "films" / name, 0)
-    with pytest.raises(UserError, match=r"same content as val/stroll.mp4 in val, in 5 picture"):
+    with pytest.raises(UserError, match=r"same content as val/stroll.mp4 in val, in 5 image"):
         divided(tmp_path / "films")
 
 
@@ -277,7 +277,7 @@ def test_names_outrank_the_order_of_stored_maps(tmp_path):
 def test_an_export_names_its_backbone(tmp_path):
     torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "resnet.pth")
     with mock.patch("recipes.smde.checkpoint.fetch_file", return_value=tmp_path / "resnet.pth"):
-        model = depth_estimation.build_model(depth_estimation.Options(supervision="stereo"))
+        model = checkpoint.build_model(depth_estimation.Options(supervision="stereo"))
     model.save_pretrained(tmp_path / "export")
     assert (
         r"Backbone: timm/resnet18.tv_in1k (BSD-3-Clause)"
@@ -297,7 +297,7 @@ def test_only_the_training_cameras_shape_gives_metres(model, tmp_path):
         (row["unit"], row["camera"], "point_cloud" in row, "focal_baseline" in row) for row in found
     ]
     assert facts == [unknown, ("metres", "assumed", True, True), unknown]
-    assert "relative for 2 picture(s)" in warnings(tmp_path / "out")
+    assert "relative for 2 image(s)" in warnings(tmp_path / "out")
 
 
 def test_a_released_export_knows_its_shape_from_its_camera(model):

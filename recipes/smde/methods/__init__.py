@@ -9,21 +9,21 @@ from pathlib import Path
 from common import files
 from common.errors import UserError
 
-from ..model import DepthModel
+from ..inference import DepthEstimator
 
 
 def method_names() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__))
 
 
-def find_method(name: str) -> type[DepthModel]:
+def find_method(name: str) -> type[DepthEstimator]:
     if name not in method_names():
         raise UserError(f"there is no depth method `{name}`, only {', '.join(method_names())}")
-    kind: type[DepthModel] = importlib.import_module(f"{__name__}.{name}").MODEL
+    kind: type[DepthEstimator] = importlib.import_module(f"{__name__}.{name}").MODEL
     return kind
 
 
-def method_of(folder: Path) -> type[DepthModel]:
+def method_of(folder: Path) -> type[DepthEstimator]:
     """Return the method of an exported model."""
     stored = files.read_json(folder / "config.json")
     if not isinstance(stored, dict) or stored.get("model_type") not in method_names():

@@ -1,5 +1,5 @@
 # accelerate launch recipes/depth_estimation.py --config small --data recordings/
-# Stereo Monodepth2 at a size that a CPU can train. Set --height and --width to your pictures' shape.
+# Stereo Monodepth2 at a size that a CPU can train. Set --height and --width to your images' shape.
 supervision: stereo
 backbone: timm/resnet18.a1_in1k
 height: 96

@@ -1,5 +1,5 @@
 # accelerate launch recipes/depth_estimation.py --config tio_depth --data KITTI/
-# All three stages in one run. The toolbox reports abs_rel 0.085 from one picture, and 0.063 from a pair.
+# All three stages in one run. The toolbox reports abs_rel 0.085 from one image, and 0.063 from a pair.
 extends: sdfa_net
 method: tio_depth
 crop_height: 256

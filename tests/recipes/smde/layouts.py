@@ -53,7 +53,7 @@ def pairs(root, frames=6, first_seed=0):
 
 
 def kitti(root):
-    """Frames 0 to 4. Each scan has a point 10 m ahead of the scanner, which is 0.5 m behind the camera."""
+    """Frames 0 to 4. Each scan has a point 10 m ahead of the scanner, 0.5 m behind the camera."""
     day, drive = root / DRIVE.partition("/")[0], root / DRIVE
     projections = "".join(
         f"P_rect_0{n}: 60 0 48 {x} 0 60 20 0 0 0 1 0\n" for n, x in ((2, 0), (3, -32.4))

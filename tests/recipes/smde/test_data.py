@@ -175,7 +175,7 @@ def test_validation_holds_out_whole_sequences(tmp_path):
     [
         (lambda root: (root / "camera.yaml").unlink(), "no camera.yaml"),
         (lambda root: save("fx: 60", root / "camera.yaml"), "needs `baseline`"),
-        (lambda root: (root / "right/2.png").unlink(), "the other camera's picture is missing"),
+        (lambda root: (root / "right/2.png").unlink(), "the other camera's image is missing"),
         (lambda root: save(layouts.texture(0, (50, 40)), root / "right/2.png"), "has 50x40 pixels"),
         (
             lambda root: (root / "left/2.png").write_bytes(

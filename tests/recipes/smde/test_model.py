@@ -14,6 +14,7 @@ from recipes.smde.camera import Camera
 from recipes.smde.cost import measure_cost
 from recipes.smde.loss import Perceptual
 from recipes.smde.methods import find_method
+from recipes.smde.methods.monodepth2 import photometric_terms
 from recipes.smde.model import DepthModel
 from recipes.smde.stages import Plan, read_weights
 from tests.reference import seeded
@@ -31,7 +32,7 @@ def tiny(method, **settings):
 
 
 def authors_tensors(manifest):
-    """Return a checkpoint's tensors in the authors' layout, with the buffers that real files hold."""
+    """Return a checkpoint's tensors in the authors' layout, with a real file's buffers."""
     layout = json.loads(
         (Path(seeded.__file__).parent / "cases/smde/weights" / f"{manifest}.json").read_text()
     )
@@ -79,7 +80,9 @@ def test_monodepth2s_loss_has_the_plain_formulas_gradient(variant, tricks):
         for n in ("previous", "next")
     }
     plan = Plan(model.loss_weights, automask=tricks, min_reprojection=tricks, tie_noise=0)
-    found = model.loss({"sigmoids": sigmoids, "motions": motions}, batch, plan)["loss"]
+    found = photometric_terms(model, plan, {"sigmoids": sigmoids, "motions": motions}, batch)[
+        "loss"
+    ]
 
     stereo, expected = torch.eye(3, 4).double().repeat(2, 1, 1), 0
     stereo[:, 0, 3] = batch["baseline"] / 5.4
@@ -154,10 +157,17 @@ def test_loss_weights():
 
 
 @pytest.mark.parametrize("method", ["monodepth2", "sdfa_net", "tio_depth"])
-def test_any_size_and_a_graph_export(method):
+def test_any_size(method):
     model, image = tiny(method), torch.rand(1, 3, 37, 70)
     with torch.no_grad():
         assert all(model(image, image, output).shape == (1, 1, 37, 70) for output in model.outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["monodepth2", "sdfa_net", "tio_depth"])
+def test_a_graph_export(method):
+    model, image = tiny(method), torch.rand(1, 3, 37, 70)
+    with torch.no_grad():
         settings = {"output": model.outputs[-1]}
         exported = torch.export.export(model, (image,), settings).module()
         torch.testing.assert_close(

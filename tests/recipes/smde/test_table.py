@@ -39,7 +39,11 @@ def test_a_table_gives_the_frames_that_its_folder_does(recordings):
 
 
 def test_rows_name_their_neighbours_cameras_and_faults(recordings):
-    rows = "left/001.png,left/000.png,left/004.png,wide.yaml,\nleft/002.png,left/000.png,gone.png,,\nleft/003.png,,,,val"
+    rows = (
+        "left/001.png,left/000.png,left/004.png,wide.yaml,\n"
+        "left/002.png,left/000.png,gone.png,,\n"
+        "left/003.png,,,,val"
+    )
     (recordings / "t.csv").write_text(f"image,previous,next,camera,split\n{rows}")
     splits = read(recordings / "t.csv")
     assert [(frame.next.name, frame.camera.fx) for frame in splits["train"]] == [
