@@ -430,7 +430,7 @@ def write_cost(run: Run, options: Options, model: DepthEstimator) -> None:
     log.info(f"cost of one {model.config.height}x{model.config.width} image: {costs}")
 
 
-def dataset_to_check(
+def as_trained(
     options: Options, split: str, frames: list[Frame]
 ) -> data.TrainingSet | data.EvaluationSet:
     """Return a split as training would see it. A tiny model tells the size and the views."""
@@ -465,7 +465,7 @@ def main() -> None:
                 predict(run, options)
             case "check":
                 read = partial(read_for_training, run, options, data_source(run, options))
-                check_data(run, read, partial(dataset_to_check, options), pictures.draw_sample)
+                check_data(run, read, partial(as_trained, options), pictures.draw_sample)
 
 
 if __name__ == "__main__":

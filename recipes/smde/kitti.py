@@ -132,8 +132,8 @@ class Kitti:
         # Published figures on the Eigen test list take the scanner's forward coordinate for depth.
         reader = functools.partial(_read_scan, camera=camera, forward=eigen_test)
         scan = folder / "velodyne_points" / "data" / f"{number:010d}.bin"
-        also_from = (*_calibration_files(folder.parent), f"{camera} {eigen_test}")
-        return Truth(scan, reader, also_from=also_from)
+        calibration = _calibration_files(folder.parent)
+        return Truth(scan, reader, also_from=(*calibration, f"{camera} {eigen_test}"))
 
 
 def project_scan(
