@@ -13,10 +13,9 @@ _PHRASE_LENGTHS = (4, 9, 5, 6, 5, 7, 5)  # in tokens; RefCOCO's mean is about 6
 
 def _batch(pictures: int, phrases: int, device: torch.device) -> dict[str, Any]:
     mask = torch.arange(max(_PHRASE_LENGTHS)) < torch.tensor(_PHRASE_LENGTHS[:phrases])[:, None]
+    channels_last = torch.randint(256, (pictures, 640, 640, 3), dtype=torch.uint8)
     inputs = {
-        "images": torch.randint(256, (pictures, 640, 640, 3), dtype=torch.uint8).permute(
-            0, 3, 1, 2
-        ),
+        "images": channels_last.permute(0, 3, 1, 2),
         "regions": torch.tensor([[80, 0, 480, 640]] * pictures),
         "tokens": torch.randint(1000, 20000, mask.shape) * mask,
         "token_mask": mask,
@@ -36,9 +35,8 @@ def _training(device: torch.device, compiled: bool, frozen: bool) -> Work:
     inputs, target = _batch(2, 2, device), torch.tensor([[0.4, 0.5, 0.3, 0.2]] * 2, device=device)
 
     def step() -> None:
-        grounding_loss(model(**inputs, frozen=PRETRAINED if frozen else ()), target, 5, 2)[
-            "loss"
-        ].backward()
+        boxes = model(**inputs, frozen=PRETRAINED if frozen else ())
+        grounding_loss(boxes, target, 5, 2)["loss"].backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Box geometry: overlap, and the way between a picture's pixels and its canvas."""
+"""Box geometry: overlap, and the way between an image's pixels and its canvas."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from torchvision.ops import box_convert
 
 
 def overlap(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the IoU and the GIoU [...] of paired boxes [..., 4] as x1, y1, x2, y2. `second` must have an area.
+    """Return the IoU and the GIoU [...] of paired boxes [..., 4] as x1, y1, x2, y2.
 
-    torchvision's paired version adds an epsilon, and waits for the GPU.
+    `second` must have an area. torchvision's paired version adds an epsilon, and waits for the GPU.
     """
-    (start, end), (other_start, other_end) = first.chunk(2, -1), second.chunk(2, -1)
+    start, end = first.chunk(2, -1)
+    other_start, other_end = second.chunk(2, -1)
     shared = _area((torch.minimum(end, other_end) - torch.maximum(start, other_start)).clamp(min=0))
     union = _area(end - start) + _area(other_end - other_start) - shared
     hull = _area(torch.maximum(end, other_end) - torch.minimum(start, other_start))
@@ -20,9 +21,10 @@ def overlap(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def to_canvas(boxes: Tensor, sizes: Tensor, regions: Tensor, canvas: int) -> Tensor:
-    """Return cx, cy, w, h in fractions of the canvas, from boxes [..., 4] as x1, y1, x2, y2 in a picture's pixels.
+    """Boxes [..., 4] as x1, y1, x2, y2 in pixels -> cx, cy, w, h in fractions of the canvas.
 
-    sizes: [..., 2], the pictures' width and height. regions: [..., 4], their top, left, height and width on the canvas.
+    sizes: [..., 2], the images' width and height.
+    regions: [..., 4], their top, left, height and width on the canvas.
     """
     offset, ratio = _placement(sizes, regions)
     fractions: Tensor = box_convert((boxes * ratio + offset) / canvas, "xyxy", "cxcywh")
@@ -30,7 +32,7 @@ def to_canvas(boxes: Tensor, sizes: Tensor, regions: Tensor, canvas: int) -> Ten
 
 
 def to_picture(boxes: Tensor, sizes: Tensor, regions: Tensor, canvas: int) -> Tensor:
-    """Undo `to_canvas`, in float64, and clip to the picture."""
+    """Undo `to_canvas`, in float64, and clip to the image."""
     offset, ratio = _placement(sizes, regions)
     corners = (box_convert(boxes.double(), "cxcywh", "xyxy") * canvas - offset) / ratio
     return torch.minimum(corners.clamp(min=0), sizes.tile(2))

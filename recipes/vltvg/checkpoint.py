@@ -1,4 +1,4 @@
-"""Where a model's first weights come from: an export, the authors' checkpoint, or a DETR and a BERT."""
+"""Where first weights come from: an export, the authors' checkpoint, or a DETR and a BERT."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from .model import Vltvg, VltvgConfig
 log = logging.getLogger(__name__)
 
 STOCK_DETR = {"resnet50": "facebook/detr-resnet-50", "resnet101": "facebook/detr-resnet-101"}
-# No weight depends on these, so they may differ from those that an exported model was trained with.
+# No weight depends on these, so they may differ from those that an export was trained with.
 _FREE = frozenset({"image_size", "max_tokens", "dropout", "mask_padding", "dilation"})
 
 _TRUNK = "backbone.0.body."
@@ -91,44 +91,32 @@ def build_model(
 
     `phrases` give a `tiny` text encoder its vocabulary.
     """
-    asked = {
-        f.name: getattr(options, f.name)
-        for f in dataclasses.fields(VltvgConfig)
-        if f.name != "bert"
-    }
+    names = [field.name for field in dataclasses.fields(VltvgConfig) if field.name != "bert"]
+    asked = {name: getattr(options, name) for name in names}
     VltvgConfig(**asked)  # a bad option should not wait for a download
+
     source = options.resume_from or options.weights
     path = Path(source or "").expanduser()
     if source is None:
-        model = _from_parts(detr, text_encoder, phrases, asked, "text_layers" in options.given)
+        exact_layers = "text_layers" in options.given
+        model = _from_parts(detr, text_encoder, phrases, asked, exact_layers)
     elif is_foreign_file(path):
         tensors = read_tensors(path, "model")
-        bert, tokenizer = text_models.describe_text_model(
-            text_encoder
-        )  # their files hold no vocabulary
+        bert, tokenizer = text_models.describe_text_model(text_encoder)  # the file has neither
         model = from_authors(tensors, path, tokenizer, **asked, bert=bert)
     else:
         changes = {name: asked[name] for name in _FREE & options.given}
         model = Vltvg.from_pretrained(source, **changes)
-    for name, value in asked.items():
-        if (found := getattr(model.config, name)) != value:
-            if name in options.given:
-                raise UserError(
-                    f"{source or detr} has {name} {found}, but the options ask for {value}"
-                )
-            setattr(options, name, found)
+
+    options.adopt({name: getattr(model.config, name) for name in names}, source or detr)
     return model
 
 
 def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the authors' tensors under our names."""
-    rest = rename(
-        {name: tensor for name, tensor in tensors.items() if not name.startswith(_TRUNK)},
-        _AUTHORS_NAMES,
-    )
-    return {
-        f"backbone.{name}": t for name, t in _trunk(tensors).items()
-    } | split_stacked_projections(rest)
+    backbone = {f"backbone.{name}": tensor for name, tensor in _trunk(tensors).items()}
+    rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(_TRUNK)}
+    return backbone | split_stacked_projections(rename(rest, _AUTHORS_NAMES))
 
 
 def from_authors(
@@ -136,11 +124,8 @@ def from_authors(
 ) -> Vltvg:
     """The tensors tell the backbone, and `settings` give the rest."""
     if "bert_proj.weight" not in tensors:
-        hint = (
-            "; a DETR file goes to --detr"
-            if "input_proj.weight" in rename(tensors, _DETR_NAMES)
-            else ""
-        )
+        is_detr = "input_proj.weight" in rename(tensors, _DETR_NAMES)
+        hint = "; a DETR file goes to --detr" if is_detr else ""
         raise UserError(
             f"{source}: not a VLTVG checkpoint in the authors' layout (no `bert_proj.weight`){hint}"
         )
@@ -160,45 +145,57 @@ def _from_parts(
     detr: str | None,
     text_encoder: str,
     phrases: Iterable[str],
-    settings: dict[str, Any],
+    asked: Mapping[str, Any],
     exact_layers: bool,
 ) -> Vltvg:
+    settings = dict(asked)
     detr = detr or STOCK_DETR.get(settings["backbone"])
     if detr is None:
         raise UserError(
-            f"there is no stock DETR with a {settings['backbone']} backbone: pass --detr FILE or none"
+            f"there is no stock DETR with a {settings['backbone']} backbone: "
+            "pass --detr FILE or none"
         )
+
+    # The DETR decides the backbone, and the BERT the size of the text encoder.
+    visual = None
     if detr != "none":
         try:
             visual = rename(read_tensors(fetch_file(detr), "model"), _DETR_NAMES)
-            settings = settings | {"backbone": architecture_of(_trunk(visual), detr)}
+            settings["backbone"] = architecture_of(_trunk(visual), detr)
         except UserError as error:
             raise UserError(f"--detr {error}") from None
-    bert, tokenizer = (
-        text.tiny_bert(phrases)
-        if text_encoder == "tiny"
-        else text_models.describe_text_model(text_encoder)
-    )
-    if not exact_layers:  # a small BERT may have fewer than the paper averages
-        settings = settings | {"text_layers": min(settings["text_layers"], text.depth(bert))}
-    model = Vltvg(VltvgConfig(**settings, bert=bert), tokenizer)
-    if detr != "none":
-        load_strictly(
-            nn.ModuleDict({"backbone": model.backbone, "encoder": model.encoder}),
-            convert(visual),
-            detr,
-        )
     if text_encoder == "tiny":
-        # At BERT's 0.02, position and segment embeddings are as loud as the words, and all phrases start out alike.
-        nn.init.normal_(model.bert.embeddings.word_embeddings.weight, std=0.2)
+        bert, tokenizer = text.tiny_bert(phrases)
     else:
-        load_strictly(model.bert, text_models.read_text_model(text_encoder), text_encoder)
-    log.info(
-        f"{model.config.backbone} and encoder: {'random' if detr == 'none' else detr}; text: {text_encoder}"
-    )
-    if detr != "none":
-        seen = ", trained on RefCOCO's evaluation images too" if detr in STOCK_DETR.values() else ""
-        model.provenance.facts["detector"] = describe_source(detr) + seen
-    if text_encoder != "tiny":
-        model.provenance.facts["text encoder"] = describe_source(text_encoder)
+        bert, tokenizer = text_models.describe_text_model(text_encoder)
+    if not exact_layers:  # a small BERT may have fewer than the paper averages
+        settings["text_layers"] = min(settings["text_layers"], text.depth(bert))
+
+    model = Vltvg(VltvgConfig(**settings, bert=bert), tokenizer)
+    if visual is not None:
+        _load_detr(model, visual, detr)
+    _load_text_encoder(model, text_encoder)
+
+    origin = "random" if detr == "none" else detr
+    log.info(f"{model.config.backbone} and encoder: {origin}; text: {text_encoder}")
     return model
+
+
+def _load_detr(model: Vltvg, tensors: Mapping[str, Tensor], source: str) -> None:
+    visual = nn.ModuleDict({"backbone": model.backbone, "encoder": model.encoder})
+    load_strictly(visual, convert(tensors), source)
+
+    model.provenance.facts["detector"] = describe_source(source)
+    if source in STOCK_DETR.values():
+        model.provenance.facts["detector"] += ", trained on RefCOCO's evaluation images too"
+
+
+def _load_text_encoder(model: Vltvg, source: str) -> None:
+    if source == "tiny":
+        # At BERT's 0.02, position and segment embeddings are as loud as the words, and all
+        # phrases start out alike.
+        nn.init.normal_(model.bert.embeddings.word_embeddings.weight, std=0.2)
+        return
+
+    load_strictly(model.bert, text_models.read_text_model(source), source)
+    model.provenance.facts["text encoder"] = describe_source(source)

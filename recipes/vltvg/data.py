@@ -1,4 +1,4 @@
-"""Queries as the model sees them: splits, augmented samples, pictures with all their phrases, and batches."""
+"""Queries as a model sees them: splits, augmented samples, images with their phrases, batches."""
 
 from __future__ import annotations
 
@@ -28,29 +28,26 @@ from .text import tokenize
 log = logging.getLogger(__name__)
 
 
-class Pictures(Splitter[Query]):
-    """Splits queries by whole pictures, in the order of their digests."""
+class ImageSplitter(Splitter[Query]):
+    """Splits queries by whole images, in the order of their digests."""
 
     def __init__(self, queries: Sequence[Query], skip_bad: bool = False) -> None:
-        super().__init__(
-            lambda query: query.name,
-            lambda query: [query.image],
-            benchmark=bool(benchmark_of(queries)),
-        )
+        official = bool(benchmark_of(queries))
+        super().__init__(lambda query: query.name, lambda query: [query.image], benchmark=official)
         self.skip_bad = skip_bad
 
     def require_apart(self, splits: Mapping[str, Sequence[Query]], source: object) -> None:
-        repeats = {"trainval"} if "train" in splits else set()
-        super().require_apart(
-            {name: queries for name, queries in splits.items() if name not in repeats}, source
-        )
+        distinct = dict(splits)
+        if "train" in splits:
+            distinct.pop("trainval", None)  # it repeats two others
+        super().require_apart(distinct, source)
 
     def hold_out(self, items: Sequence[Query], size: float) -> tuple[list[Query], list[Query]]:
         return hold_out(checked(items, self.skip_bad), size, lambda query: query.picture_id)
 
 
 def benchmark_of(queries: Iterable[Query]) -> str:
-    """Return the name of the published dataset that the queries are from, or "" for a user's own."""
+    """Return the published dataset that the queries are from, or "" for a user's own."""
     return next((query.benchmark for query in queries if query.benchmark), "")
 
 
@@ -69,28 +66,31 @@ def select(splits: Splits, name: str, source: str, skip_bad: bool) -> list[Query
 def train_and_val(
     splits: Splits, names: tuple[str, str], source: str, val_size: float, skip_bad: bool
 ) -> tuple[list[Query], list[Query]]:
-    """Return the two named splits, checked. If the data lacks "val", whole pictures of the first are held out."""
-    train = named(splits, names[0], source)
-    pictures = Pictures(train, skip_bad)
-    pictures.require_apart(splits, source)
-    if names[1] == "val" and ("val" not in splits or names[0] in ("trainval", "val")):
-        log.info(f"validating on pictures held out of {names[0]} (--val_size {val_size:g})")
-        return pictures.hold_out(train, val_size)
-    if names[1] == names[0]:
+    """Return the two named splits, checked. Without a "val", images of the first are held out."""
+    train_name, val_name = names
+    train = named(splits, train_name, source)
+    splitter = ImageSplitter(train, skip_bad)
+    splitter.require_apart(splits, source)
+
+    has_unseen_val = "val" in splits and train_name not in ("trainval", "val")
+    if val_name == "val" and not has_unseen_val:
+        log.info(f"validating on images held out of {train_name} (--val_size {val_size:g})")
+        return splitter.hold_out(train, val_size)
+
+    if val_name == train_name:
         log.warning(
-            f"validating on {names[0]}, the training split: scores show the fit, not what generalises"
+            f"validating on {train_name}, the training split: "
+            "scores show the fit, not what generalises"
         )
-    elif names[1].startswith("test"):
-        raise UserError(f"--val_split {names[1]} would pick the best model on test data")
-    return checked(train, skip_bad), select(splits, names[1], source, skip_bad)
+    elif val_name.startswith("test"):
+        raise UserError(f"--val_split {val_name} would pick the best model on test data")
+    return checked(train, skip_bad), select(splits, val_name, source, skip_bad)
 
 
 def mean_box(queries: Sequence[Query]) -> list[float]:
-    """Return the mean of checked queries' boxes, as x1, y1, x2, y2 in fractions of the picture."""
-    boxes, sizes = (
-        np.array([query.box for query in queries]),
-        np.array([query.size for query in queries]),
-    )
+    """Return the mean of checked queries' boxes, as x1, y1, x2, y2 in fractions of the image."""
+    boxes = np.array([query.box for query in queries])
+    sizes = np.array([query.size for query in queries])
     fractions: list[float] = (boxes / np.tile(sizes, 2)).mean(0).tolist()
     return fractions
 
@@ -116,13 +116,13 @@ class _Queries:
 
     @functools.cached_property
     def contents(self) -> list[str]:
-        return Pictures(self.queries).all_contents(self.queries)
+        return ImageSplitter(self.queries).all_contents(self.queries)
 
 
 class Canvases(_Queries):
-    """One augmented picture for each checked query, with its `target` box and whether it was `mirrored`.
+    """An augmented image for each checked query, its `target` box, and whether it is `mirrored`.
 
-    With `on_device`, a sample's `colours` are only drawn, and `augmented` applies them to its batch.
+    With `on_device`, a sample's `colours` are only drawn, and `augmented` applies them to a batch.
     """
 
     def __init__(
@@ -133,7 +133,9 @@ class Canvases(_Queries):
         on_device: bool = False,
     ) -> None:
         super().__init__(queries)
-        self.canvas, self.augmentation, self.on_device = canvas, augmentation, on_device
+        self.canvas = canvas
+        self.augmentation = augmentation
+        self.on_device = on_device
         self.names = [f"{query.name} ({query.phrase})" for query in queries]
 
     def __len__(self) -> int:
@@ -142,25 +144,29 @@ class Canvases(_Queries):
     def __getitem__(self, index: int) -> dict[str, Any]:
         query = self.queries[index]
         may_crop = not phrases.names_a_position(query.phrase)
-        arguments = (
-            open_image(query.image),
-            np.array(query.box),
-            self.canvas,
-            self.augmentation,
-            may_crop,
+        placed = transforms.arrange(
+            open_image(query.image), np.array(query.box), self.canvas, self.augmentation, may_crop
         )
-        sample: dict[str, Any] = {"phrase": query.phrase}
+
+        start, end = placed.box[:2], placed.box[2:]
+        target = np.concatenate([(start + end) / 2, end - start]) / self.canvas  # cx, cy, w, h
+        sample = {
+            "phrase": query.phrase,
+            "image": placed.image,
+            "region": placed.region,
+            "target": torch.from_numpy(target).float(),
+            "mirrored": placed.mirrored,
+        }
         if self.on_device:
-            image, region, box, mirrored, sample["colours"] = transforms.arrange(*arguments)
+            sample["colours"] = placed.colours
         else:
-            image, region, box, mirrored = transforms.augment(*arguments)
-        target = torch.from_numpy(
-            np.concatenate([(box[:2] + box[2:]) / 2, box[2:] - box[:2]]) / self.canvas
-        ).float()
-        return sample | {"image": image, "region": region, "target": target, "mirrored": mirrored}
+            sample["image"] = placed.recoloured()
+        return sample
 
 
 class TrainingSet(Canvases):
+    """`Canvases` with the tokens of each phrase, whose sides follow the mirroring."""
+
     def __init__(
         self,
         queries: list[Query],
@@ -169,41 +175,36 @@ class TrainingSet(Canvases):
         on_device: bool = False,
     ) -> None:
         super().__init__(queries, model.config.image_size, augmentation, on_device)
-        self.tokens = tokenize(
-            model.tokenizer, [query.phrase for query in queries], model.config.max_tokens
-        )
-        mirrored = [phrases.mirror(query.phrase) for query in queries]
-        self.mirrored_tokens = tokenize(
-            model.tokenizer, mirrored, model.config.max_tokens, warn=False
-        )
+        plain = [query.phrase for query in queries]
+        mirrored = [phrases.mirror(phrase) for phrase in plain]
+        max_tokens = model.config.max_tokens
+        self.tokens = tokenize(model.tokenizer, plain, max_tokens)
+        self.mirrored_tokens = tokenize(model.tokenizer, mirrored, max_tokens, warn=False)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         sample = super().__getitem__(index)
-        return sample | {
-            "tokens": [(self.mirrored_tokens if sample["mirrored"] else self.tokens)[index]]
-        }
+        tokens = self.mirrored_tokens if sample["mirrored"] else self.tokens
+        return sample | {"tokens": [tokens[index]]}
 
 
-class PictureSet(_Queries):
-    """One sample for each picture, with all of its phrases, so that it is decoded and encoded once."""
+class ImageSet(_Queries):
+    """One sample for each image, with all of its phrases, so that it is decoded and encoded once.
 
-    def __init__(self, queries: list[Query], model: Vltvg) -> None:
+    A model's own preprocessing goes into `sample` and `collate`.
+    """
+
+    def __init__(self, queries: list[Query]) -> None:
         super().__init__(queries)
-        self.canvas = model.config.image_size
-        self.tokens = tokenize(
-            model.tokenizer, [query.phrase for query in queries], model.config.max_tokens
-        )
-        groups: dict[str, list[int]] = defaultdict(list)
-        for index, query in enumerate(queries):
-            groups[query.picture_id].append(index)
-        self.groups = list(groups.values())
-        self.names = [
-            ", ".join(dict.fromkeys(queries[index].name for index in group))
-            for group in self.groups
-        ]
-        self.group_of = {
-            index: number for number, group in enumerate(self.groups) for index in group
-        }
+        by_image: dict[str, list[int]] = defaultdict(list)
+        for number, query in enumerate(queries):
+            by_image[query.picture_id].append(number)
+        self.groups = list(by_image.values())  # each sample's queries
+
+        self.names = []
+        self.group_of = {}  # each query's sample
+        for index, group in enumerate(self.groups):
+            self.names.append(", ".join(dict.fromkeys(queries[number].name for number in group)))
+            self.group_of |= dict.fromkeys(group, index)
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -211,63 +212,82 @@ class PictureSet(_Queries):
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self.sample(self.groups[index])
 
-    def budget(self, index: int) -> int:
-        """Return a query's share of the bytes of its image, which is what its picture for viewing may take."""
-        image = self.queries[index].image
-        return size_on_disk(image) // len(self.groups[self.group_of[index]])
+    def budget(self, number: int) -> int:
+        """Return the bytes that a query's picture may take: its part of its image's."""
+        phrases_on_image = len(self.groups[self.group_of[number]])
+        return size_on_disk(self.queries[number].image) // phrases_on_image
 
-    def sample(self, indices: list[int]) -> dict[str, Any]:
-        """Return the sample of some queries about one picture."""
-        image, region = transforms.centre(open_image(self.queries[indices[0]].image), self.canvas)
-        return {
-            "image": image,
-            "region": region,
-            "tokens": [self.tokens[i] for i in indices],
-            "indices": indices,
-        }
+    def sample(self, numbers: list[int]) -> dict[str, Any]:
+        """Return the sample of some queries about one image."""
+        raise NotImplementedError
+
+    def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class PictureSet(ImageSet):
+    """VLTVG's inputs: each image centred on its canvas, and the tokens of its phrases."""
+
+    def __init__(self, queries: list[Query], model: Vltvg) -> None:
+        super().__init__(queries)
+        self.canvas = model.config.image_size
+        texts = [query.phrase for query in queries]
+        self.tokens = tokenize(model.tokenizer, texts, model.config.max_tokens)
+
+    def sample(self, numbers: list[int]) -> dict[str, Any]:
+        image, region = transforms.centre(open_image(self.queries[numbers[0]].image), self.canvas)
+        tokens = [self.tokens[number] for number in numbers]
+        return {"image": image, "region": region, "tokens": tokens, "indices": numbers}
+
+    def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
+        return collate(samples)
 
 
 def calibration_pixels(queries: list[Query], model: Vltvg) -> Tensor:
-    """Return the backbone's input for a few pictures spread over `queries`: 64 on a small canvas, 4 on the paper's."""
+    """Return the backbone's input for a few of the images: 64 on a small canvas, 4 on a large."""
     canvas = model.config.image_size
     count = min(len(queries), 64, max(4, 512**2 // canvas**2))
     chosen = queries[:: len(queries) // count][:count]
-    images, regions = zip(
-        *(transforms.centre(open_image(query.image), canvas) for query in chosen), strict=True
-    )
-    return model.normalise(torch.stack(images), torch.stack(regions))[0]
+
+    centred = [transforms.centre(open_image(query.image), canvas) for query in chosen]
+    images, regions = zip(*centred, strict=True)
+    pixels, _ = model.normalise(torch.stack(images), torch.stack(regions))
+    return pixels
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return `inputs`, the model's keyword arguments, for B pictures and P phrases, padded to the longest of those.
+    """Return `inputs`, the model's keyword arguments, for B images and P padded phrases.
 
-    Training adds `target` [B, 4]. Evaluation adds each phrase's query, `indices` [P], and picture, `sources` [P].
+    Training adds `target` [B, 4]. Evaluation adds each phrase's query, `indices` [P], and its
+    image, `sources` [P].
     """
+
+    def stack(name: str) -> Tensor:
+        return torch.stack([sample[name] for sample in samples])
+
+    # In memory the channels come last, as the backbone wants them.
+    images = torch.stack([sample["image"].permute(1, 2, 0) for sample in samples])
     tokens = [torch.tensor(ids) for sample in samples for ids in sample["tokens"]]
     padded = pad_sequence(tokens, batch_first=True)
-    inputs: dict[str, Tensor] = {
-        # Stacked with the channels last, as the backbone wants them.
-        "images": torch.stack([sample["image"].permute(1, 2, 0) for sample in samples]).permute(
-            0, 3, 1, 2
-        ),
-        "regions": torch.stack([sample["region"] for sample in samples]),
+    lengths = torch.tensor([len(ids) for ids in tokens])
+    inputs = {
+        "images": images.permute(0, 3, 1, 2),
+        "regions": stack("region"),
         "tokens": padded,
-        "token_mask": torch.arange(padded.shape[1]) < torch.tensor([[len(ids)] for ids in tokens]),
+        "token_mask": torch.arange(padded.shape[1]) < lengths[:, None],
     }
+
     if "target" in samples[0]:
-        stacked = [name for name in ("target", "colours") if name in samples[0]]
-        return {"inputs": inputs} | {
-            name: torch.stack([sample[name] for sample in samples]) for name in stacked
-        }
-    pairs = torch.tensor(
-        [(index, source) for source, sample in enumerate(samples) for index in sample["indices"]]
-    )
-    return {"inputs": inputs, "indices": pairs[:, 0], "sources": pairs[:, 1]}
+        labels = {name: stack(name) for name in ("target", "colours") if name in samples[0]}
+        return {"inputs": inputs, **labels}
+
+    indices = [number for sample in samples for number in sample["indices"]]
+    sources = [source for source, sample in enumerate(samples) for _ in sample["indices"]]
+    return {"inputs": inputs, "indices": torch.tensor(indices), "sources": torch.tensor(sources)}
 
 
 def augmented(batch: dict[str, Any]) -> dict[str, Any]:
-    """Return the model's keyword arguments for a batch of `on_device` samples, with their colour jitter done."""
+    """Return the model's keyword arguments for a batch of `on_device` samples, colour-jittered."""
     inputs: dict[str, Any] = batch["inputs"]
-    return inputs | {
-        "images": transforms.recolour(inputs["images"], inputs["regions"], batch["colours"])
-    }
+    images = transforms.recolour(inputs["images"], inputs["regions"], batch["colours"])
+    return inputs | {"images": images}

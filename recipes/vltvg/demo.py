@@ -1,4 +1,4 @@
-"""Generated scenes in the benchmarks' index layout: shapes named by colour, kind and position, among others."""
+"""Generated scenes in the benchmarks' index layout: shapes named by colour, kind and position."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ _COLOURS = {
 _KINDS = ("circle", "square", "triangle")
 _WIDTH, _HEIGHT = 128, 120
 HELD_OUT_SHAPES = 3  # in each validation and test scene, so picking one blindly scores a third
-# Words reach the box only by steering attention, which is of no use until a cell can tell where its shape is. DETR
-# brings that skill to a real run. Here, scenes with one shape teach it; on crowded ones alone, training stalls.
+# Words reach the box only by steering attention, which is of no use until a cell can tell where
+# its shape is. DETR brings that skill to a real run. Here, scenes with one shape teach it; on
+# crowded ones alone, training stalls.
 _TRAINING_SHAPES = (1, 1, 1, 2, 2, 3)
-_SPARE_POSITION = 0.15  # the share of phrases that name a position although they could do without
+_SPARE_POSITION = 0.15  # the fraction of phrases that name a position without need
 
 
 class _Shape(NamedTuple):
@@ -32,19 +33,18 @@ class _Shape(NamedTuple):
 
 
 def generate(folder: Path, train: int, held_out: int) -> None:
-    """Write `train` training phrases, and `held_out` each for validation and test. No scene is in two splits."""
+    """Write `train` training phrases, and `held_out` each for validation and test."""
     (folder / "images").mkdir(parents=True)
     (folder / "split" / "unc").mkdir(parents=True)
-    for stream, (split, count) in enumerate(
-        {"train": train, "val": held_out, "test": held_out}.items()
-    ):
-        rng = np.random.default_rng(stream)
+
+    counts = {"train": train, "val": held_out, "test": held_out}
+    for stream, (split, count) in enumerate(counts.items()):
+        rng = np.random.default_rng(stream)  # so that no scene is in two splits
         rows: list[tuple[object, ...]] = []
         while len(rows) < count:
+            shape_count = rng.choice(_TRAINING_SHAPES) if split == "train" else HELD_OUT_SHAPES
+            image, shapes = _scene(shape_count, rng)
             name = f"{split}_{len(rows)}.jpg"
-            image, shapes = _scene(
-                rng.choice(_TRAINING_SHAPES) if split == "train" else HELD_OUT_SHAPES, rng
-            )
             image.save(folder / "images" / name, quality=92)
             rows += [(name, "", shape.box, _name(shape, shapes, rng), []) for shape in shapes]
         torch.save(rows[:count], folder / "split" / "unc" / f"unc_{split}.pth")
@@ -54,44 +54,46 @@ def _scene(count: int, rng: np.random.Generator) -> tuple[Image.Image, list[_Sha
     """Each shape lies somewhere in a quarter of its own."""
     image = Image.fromarray(rng.integers(25, 70, (3, 3, 3), dtype=np.uint8))
     image = image.resize((_WIDTH, _HEIGHT), Image.Resampling.BILINEAR)
-    pen, shapes = ImageDraw.Draw(image), []
+    pen = ImageDraw.Draw(image)
+
+    shapes = []
     for quarter in rng.permutation(4)[:count].tolist():
         column, row = divmod(quarter, 2)
-        colour, kind = str(rng.choice(list(_COLOURS))), str(rng.choice(_KINDS))
+        colour = str(rng.choice(list(_COLOURS)))
+        kind = str(rng.choice(_KINDS))
         side = int(rng.integers(36, 53))
         x = column * _WIDTH // 2 + int(rng.integers(1, _WIDTH // 2 - side))
         y = row * _HEIGHT // 2 + int(rng.integers(1, _HEIGHT // 2 - side))
+
         right, bottom = x + side - 1, y + side - 1
         if kind == "triangle":
             pen.polygon([(x, bottom), (right, bottom), ((x + right) / 2, y)], _COLOURS[colour])
+        elif kind == "circle":
+            pen.ellipse((x, y, right, bottom), _COLOURS[colour])
         else:
-            (pen.ellipse if kind == "circle" else pen.rectangle)(
-                (x, y, right, bottom), _COLOURS[colour]
-            )
+            pen.rectangle((x, y, right, bottom), _COLOURS[colour])
+
         sides = ("left", "right")[column], ("top", "bottom")[row]
         shapes.append(_Shape(colour, kind, sides, [float(value) for value in (x, y, side, side)]))
     return image, shapes
 
 
 def _name(target: _Shape, shapes: list[_Shape], rng: np.random.Generator) -> str:
-    """Return a phrase that fits the target alone. Most have no more words of position than that needs."""
+    """Return a phrase that fits the target alone, mostly with the fewest words of position."""
 
-    def words(shape: _Shape) -> set[str]:
-        return {shape.colour, shape.kind, *shape.sides}
+    def is_unique(words: list[str]) -> bool:
+        said = set(words) - {"shape"}
+        return sum(said <= {shape.colour, shape.kind, *shape.sides} for shape in shapes) == 1
 
     looks = [[target.colour, "shape"], [target.kind], [target.colour, target.kind]]
-    choices: list[list[list[str]]] = [
-        [[]],
-        [[side] for side in target.sides],
-        [list(target.sides[::-1])],
-    ]
-    for places in choices[rng.random() < _SPARE_POSITION :]:
-        fitting = [
-            " ".join([*place, *look])
-            for look in looks
-            for place in places
-            if sum({*look, *place} - {"shape"} <= words(shape) for shape in shapes) == 1
-        ]
+    across, down = target.sides
+    by_length: list[list[list[str]]] = [[[]], [[across], [down]], [[down, across]]]
+    if rng.random() < _SPARE_POSITION:
+        del by_length[0]
+
+    for places in by_length:
+        candidates = [[*place, *look] for look in looks for place in places]
+        fitting = [" ".join(words) for words in candidates if is_unique(words)]
         if fitting:
             break
     return str(rng.choice(fitting))

@@ -1,4 +1,4 @@
-"""Answering a batch of phrases about pictures that are each encoded once."""
+"""VLTVG's answers to a batch of phrases, about images that are each encoded once."""
 
 from __future__ import annotations
 
@@ -12,18 +12,16 @@ from .boxes import to_picture
 from .model import Vltvg
 from .query import Query
 
-_PHRASES_AT_ONCE = 64  # a picture may come with any number of them
+_PHRASES_AT_ONCE = 64  # an image may come with any number of them
 
 
 class Answer(NamedTuple):
-    """What the model made of one query, on the CPU."""
+    """What each stage made of one query, on the CPU. The last stage's box is the prediction."""
 
     number: int  # of the query
-    region: Tensor  # [4], the picture's top, left, height and width on the canvas
+    region: Tensor  # [4], the image's top, left, height and width on the canvas
     canvas_box: Tensor  # [4], the last stage's cx, cy, w, h in fractions of the canvas
-    boxes: (
-        Tensor  # [stages, 4] as x1, y1, x2, y2 in the picture's pixels; the last is the prediction
-    )
+    boxes: Tensor  # [stages, 4] as x1, y1, x2, y2 in the image's pixels
     verification: Tensor  # [H, W], over the canvas
     attention: Tensor | None  # [stages, H, W]
 
@@ -32,23 +30,32 @@ def answer(
     model: Vltvg, batch: dict[str, Any], queries: Sequence[Query], attention: bool = False
 ) -> Iterator[Answer]:
     """Yield an answer for each phrase of a collated batch of a `PictureSet` of `queries`."""
-    inputs = {name: tensor.to(model.pixel_mean.device) for name, tensor in batch["inputs"].items()}
+    device = model.pixel_mean.device
+    inputs = {name: tensor.to(device) for name, tensor in batch["inputs"].items()}
     cells = model.encode(inputs["images"], inputs["regions"])
-    columns = batch["indices"], batch["sources"], inputs["tokens"], inputs["token_mask"]
-    for indices, sources, tokens, mask in zip(
-        *(column.split(_PHRASES_AT_ONCE) for column in columns), strict=True
-    ):
-        found = model.ground(cells.select(sources), model.read(tokens, mask), mask, attention)
-        numbers, regions, fractions = (
-            indices.tolist(),
-            inputs["regions"][sources].cpu(),
-            found.boxes.cpu(),
-        )
+
+    for start in range(0, len(batch["indices"]), _PHRASES_AT_ONCE):
+        chunk = slice(start, start + _PHRASES_AT_ONCE)
+        sources = batch["sources"][chunk]  # each phrase's image
+        token_mask = inputs["token_mask"][chunk]
+        words = model.read(inputs["tokens"][chunk], token_mask)
+        found = model.ground(cells.select(sources), words, token_mask, attention)
+
+        # From fractions of the canvas to each image's pixels
+        numbers = batch["indices"][chunk].tolist()
         sizes = torch.tensor([queries[number].size for number in numbers])
-        boxes = to_picture(fractions, sizes, regions, model.config.image_size).unbind(1)
-        looks = (
-            [None] * len(numbers) if found.attention is None else found.attention.cpu().unbind(1)
-        )
-        yield from map(
-            Answer, numbers, regions, fractions[-1], boxes, found.verification.cpu(), looks
-        )
+        regions = inputs["regions"][sources].cpu()
+        fractions = found.boxes.cpu()
+        boxes = to_picture(fractions, sizes, regions, model.config.image_size)
+
+        verification = found.verification.cpu()
+        looks = None if found.attention is None else found.attention.cpu()
+        for position, number in enumerate(numbers):
+            yield Answer(
+                number=number,
+                region=regions[position],
+                canvas_box=fractions[-1, position],
+                boxes=boxes[:, position],
+                verification=verification[position],
+                attention=None if looks is None else looks[:, position],
+            )

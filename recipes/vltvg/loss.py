@@ -9,7 +9,7 @@ from .boxes import overlap
 
 
 def box_errors(boxes: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Return L1 and 1 - GIoU, each [stages], from boxes [stages, B, 4] and target [B, 4] as cx, cy, w, h."""
+    """Boxes [stages, B, 4] and target [B, 4] as cx, cy, w, h -> L1 and 1 - GIoU, each [stages]."""
     _, giou = overlap(box_convert(boxes, "cxcywh", "xyxy"), box_convert(target, "cxcywh", "xyxy"))
     return (boxes - target).abs().sum(-1).mean(-1), (1 - giou).mean(-1)
 
@@ -17,8 +17,9 @@ def box_errors(boxes: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 def grounding_loss(
     boxes: Tensor, target: Tensor, l1_weight: float, giou_weight: float
 ) -> dict[str, Tensor]:
-    """Return the loss summed over the stages given, the last stage's unweighted terms, and the others' share.
+    """Return the loss summed over the stages, and for the log its parts.
 
+    Those are the last stage's unweighted `l1` and `giou`, and the other stages' `aux_loss`.
     Every micro-batch has the same size, so the mean of their losses is the global batch's.
     """
     l1, giou = box_errors(boxes, target)

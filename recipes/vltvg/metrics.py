@@ -16,7 +16,10 @@ class BoxAccuracy(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
         box = datasets.List(datasets.Value("float64"))
         return evaluate.MetricInfo(
-            description="The share of boxes (x1, y1, x2, y2) whose IoU is strictly above a threshold, and mean IoU.",
+            description=(
+                "The fraction of boxes (x1, y1, x2, y2) whose IoU is strictly above a threshold, "
+                "and mean IoU."
+            ),
             citation="",
             features=datasets.Features({"predictions": box, "references": box}),
         )
@@ -24,9 +27,9 @@ class BoxAccuracy(evaluate.Metric):
     def _compute(
         self, predictions: list[list[float]], references: list[list[float]]
     ) -> dict[str, float]:
-        iou, _ = overlap(
-            *(torch.tensor(list(boxes), dtype=torch.float64) for boxes in (predictions, references))
-        )
+        boxes = torch.tensor(list(predictions), dtype=torch.float64)
+        truths = torch.tensor(list(references), dtype=torch.float64)
+        iou, _ = overlap(boxes, truths)
         accuracies = {
             f"accuracy_{threshold}": float((iou > threshold).double().mean())
             for threshold in THRESHOLDS
@@ -35,9 +38,6 @@ class BoxAccuracy(evaluate.Metric):
 
 
 def box_accuracy(boxes: Tensor, truths: Tensor) -> dict[str, float]:
-    """Score boxes [N, 4] against truths [N, 4]."""
-    return dict(
-        BoxAccuracy(keep_in_memory=True).compute(
-            predictions=boxes.tolist(), references=truths.tolist()
-        )
-    )
+    """Score boxes [N, 4] against the ground truth [N, 4]."""
+    metric = BoxAccuracy(keep_in_memory=True)
+    return dict(metric.compute(predictions=boxes.tolist(), references=truths.tolist()))

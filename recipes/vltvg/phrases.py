@@ -1,7 +1,8 @@
-"""What a phrase says about position, which decides how its picture may be augmented.
+"""What a phrase says about position, which decides how its image may be augmented.
 
-People run words together ("leftmost", "farleft", "guyonright"), so whole words miss too much. Few English words
-hold "left" or "right" by accident, and those are listed. Many hold "top", so there the compounds are listed.
+People run words together ("leftmost", "farleft", "guyonright"), so whole words miss too much.
+Few English words hold "left" or "right" by accident, and those are listed. Many hold "top", so
+there the compounds are listed.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ import unicodedata
 _WORD = re.compile(r"[^\W\d_]+")
 _SIDE = re.compile("left|right", re.IGNORECASE)
 _NOT_A_SIDE = re.compile(
-    r"(b|f|af+|w|sp|al|all|up|out|down|copy|forth|birth|playw)right|right(eous|ful|ly)|cleft|left(over|ist)",
+    r"(b|f|af+|w|sp|al|all|up|out|down|copy|forth|birth|playw)right"
+    r"|right(eous|ful|ly)|cleft|left(over|ist)",
     re.IGNORECASE,
 )
 _HEIGHT = re.compile(
-    r"bottom(?!less)|middle|^(at|on|in|the|very|far|mid|cent(er|re))*top(most|row|mid|cent(er|re)|corner|one|of)*$",
+    r"bottom(?!less)|middle"
+    r"|^(at|on|in|the|very|far|mid|cent(er|re))*top(most|row|mid|cent(er|re)|corner|one|of)*$",
     re.IGNORECASE,
 )
 
@@ -32,10 +35,13 @@ def names_a_position(phrase: str) -> bool:
 
 
 def mirror(phrase: str) -> str:
-    """Return the phrase for the mirrored picture."""
-    return _WORD.sub(
-        lambda word: _SIDE.sub(_opposite, word[0]) if _names_a_side(word[0]) else word[0], phrase
-    )
+    """Return the phrase for the mirrored image."""
+    return _WORD.sub(_mirror_word, phrase)
+
+
+def _mirror_word(match: re.Match[str]) -> str:
+    word = match[0]
+    return _SIDE.sub(_opposite, word) if _names_a_side(word) else word
 
 
 def _names_a_side(word: str) -> bool:
@@ -44,4 +50,8 @@ def _names_a_side(word: str) -> bool:
 
 def _opposite(side: re.Match[str]) -> str:
     other = "right" if side[0].lower() == "left" else "left"
-    return other.upper() if side[0].isupper() else other.title() if side[0].istitle() else other
+    if side[0].isupper():
+        return other.upper()
+    if side[0].istitle():
+        return other.title()
+    return other

@@ -18,8 +18,11 @@ from .inference import Answer
 from .phrases import mirror
 from .query import Query
 
-_SIDE, _GAP, _LINE = 512, 4, 22
-_FOUND, _TRUE = "#ff2d55", "#20e070"
+_SIDE = 512  # pixels of the image's long side
+_GAP = 4
+_LINE = 22
+_FOUND = "#ff2d55"
+_TRUE = "#20e070"
 
 
 def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:
@@ -30,40 +33,61 @@ def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:
     return canvas, mirror(sample["phrase"]) if sample["mirrored"] else sample["phrase"]
 
 
-def explain(query: Query, answer: Answer, canvas: int) -> Image.Image:
-    """Return the picture with its box (red; the true one is green), and half-size maps beside it."""
+def draw_box(query: Query, box: Tensor) -> Image.Image:
+    """Return the image with a box [4] in red, and any ground truth in green."""
     original = open_image(query.image)
-    half = [max(1, round(side * _SIDE / 2 / max(original.size))) for side in original.size]
-    large = original.resize((2 * half[0], 2 * half[1] + _GAP), Image.Resampling.BILINEAR)
-    small = original.resize((half[0], half[1]), Image.Resampling.BILINEAR)
-    if query.box:
-        _outline(large, list(query.box), query.size, _TRUE)
-    _outline(large, answer.boxes[-1].tolist(), query.size, _FOUND)
+    return _with_boxes(original, query, box, _scaled(original.size, _SIDE))
+
+
+def explain(query: Query, answer: Answer, canvas: int) -> Image.Image:
+    """Return what `draw_box` does, under its phrase and beside two rows of VLTVG's maps."""
+    original = open_image(query.image)
+    small = original.resize(_scaled(original.size, _SIDE // 2), Image.Resampling.BILINEAR)
+    large_size = 2 * small.width, 2 * small.height + _GAP
+    large = _with_boxes(original, query, answer.boxes[-1], large_size)
 
     tiles = [_heat(small, answer.verification, answer.region, canvas, "verification")]
-    for stage, weights in enumerate([] if answer.attention is None else answer.attention):
-        tiles.append(_heat(small, weights, answer.region, canvas, f"stage {stage + 1}"))
-        _outline(tiles[-1], answer.boxes[stage].tolist(), query.size, "white")
+    if answer.attention is not None:
+        for stage, weights in enumerate(answer.attention):
+            tile = _heat(small, weights, answer.region, canvas, f"stage {stage + 1}")
+            _outline(tile, answer.boxes[stage].tolist(), query.size, "white")
+            tiles.append(tile)
 
-    width = large.width + math.ceil(len(tiles) / 2) * (small.width + _GAP)
+    columns = math.ceil(len(tiles) / 2)
+    width = large.width + columns * (small.width + _GAP)
     lines = textwrap.wrap(query.phrase, max(20, width // 10), max_lines=3)
     top = _LINE * len(lines) + _GAP
+
     sheet = Image.new("RGB", (width, top + large.height), "#202020")
     ImageDraw.Draw(sheet).multiline_text((_GAP, 2), "\n".join(lines), "white", _font(16))
     sheet.paste(large, (0, top))
     for number, tile in enumerate(tiles):
-        row, column = divmod(number, math.ceil(len(tiles) / 2))
-        sheet.paste(
-            tile,
-            (large.width + _GAP + column * (small.width + _GAP), top + row * (small.height + _GAP)),
-        )
+        row, column = divmod(number, columns)
+        x = large.width + _GAP + column * (small.width + _GAP)
+        y = top + row * (small.height + _GAP)
+        sheet.paste(tile, (x, y))
     return sheet
+
+
+def _scaled(size: tuple[int, int], long_side: int) -> tuple[int, int]:
+    width, height = (max(1, round(side * long_side / max(size))) for side in size)
+    return width, height
+
+
+def _with_boxes(
+    original: Image.Image, query: Query, box: Tensor, size: tuple[int, int]
+) -> Image.Image:
+    picture = original.resize(size, Image.Resampling.BILINEAR)
+    if query.box:
+        _outline(picture, list(query.box), query.size, _TRUE)
+    _outline(picture, box.tolist(), query.size, _FOUND)
+    return picture
 
 
 def _heat(
     picture: Image.Image, values: Tensor, region: Tensor, canvas: int, title: str
 ) -> Image.Image:
-    """Lay the picture's part of a map [H, W] of the canvas over it, scaled to the map's own range."""
+    """Lay the image's part of a map [H, W] of the canvas over it, scaled to the map's own range."""
     grid = np.nan_to_num(values.float().numpy())
     grid = (grid - grid.min()) / max(np.ptp(grid), 1e-12)
     top, left, height, width = (region / canvas).tolist()
@@ -92,6 +116,5 @@ def _outline(picture: Image.Image, box: list[float], size: tuple[int, int], colo
 
 @functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(
-        font_manager.findfont("DejaVu Sans"), size
-    )  # it comes with matplotlib
+    path = font_manager.findfont("DejaVu Sans")  # it comes with matplotlib
+    return ImageFont.truetype(path, size)

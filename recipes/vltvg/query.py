@@ -1,4 +1,4 @@
-"""One phrase about one picture, and the checks that it must pass before a run starts."""
+"""One phrase about one image, and the checks that it must pass before a run starts."""
 
 from __future__ import annotations
 
@@ -17,28 +17,34 @@ from .phrases import is_empty
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 Box = tuple[float, float, float, float]
 
-_MARGIN = 0.05  # of a side. People draw a little past the border; further out, the numbers mean something else
+# Of a side. People draw a little past the border; further out, the numbers mean something else.
+_MARGIN = 0.05
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    name: str  # of the picture
+    name: str  # of the image
     image: ImageSource
     where: str  # the labels' file and the place in it
     phrase: str = ""
-    box: Box | None = None  # x1, y1, x2, y2 on the upright picture
-    relative: bool = False  # the box is in fractions of the picture; once checked, it is in pixels
+    box: Box | None = None  # x1, y1, x2, y2 on the upright image
+    relative: bool = False  # the box is in fractions of the image; once checked, it is in pixels
     problem: str | None = None  # met while reading; it matters only if this query is used
-    size: tuple[int, int] = (0, 0)  # the picture's width and height, once checked
-    picture_id: str = ""  # a digest of its bytes, once checked: tables store one picture many times
+    size: tuple[int, int] = (0, 0)  # the image's width and height, once checked
+    picture_id: str = ""  # a digest of its bytes, once checked: tables store one image many times
     benchmark: str = ""  # the published dataset that it is from, if any
 
 
 def corners(numbers: Sequence[float], box_format: BoxFormat) -> Box:
-    x, y, third, fourth = numbers
+    """Return x1, y1, x2, y2."""
+    if box_format == "xyxy":
+        x1, y1, x2, y2 = numbers
+        return x1, y1, x2, y2
+
+    x, y, width, height = numbers
     if box_format == "cxcywh":
-        x, y = x - third / 2, y - fourth / 2
-    return (x, y, third, fourth) if box_format == "xyxy" else (x, y, x + third, y + fourth)
+        x, y = x - width / 2, y - height / 2
+    return x, y, x + width, y + height
 
 
 def checked(queries: Sequence[Query], skip_bad: bool) -> list[Query]:
@@ -51,41 +57,41 @@ def sound(queries: Sequence[Query]) -> list[Query]:
 
 
 def _check_each(queries: Sequence[Query]) -> list[Query | UserError]:
-    """Decode each picture, unless an earlier launch has, and compare every phrase and box with it."""
+    """Decode each image, unless an earlier launch has, and compare every phrase and box with it."""
 
     def inspect(image: ImageSource) -> tuple[tuple[int, int], str]:
         content = read_source(image)
         return open_image(image, content).size, digest([content])
+
+    images = list(dict.fromkeys(query.image for query in queries if not query.problem))
+    results = inspect_all(images, inspect, "image 1", lambda image: [image])
+    inspected = dict(zip(images, results, strict=True))
 
     def check(query: Query) -> Query:
         if query.problem:
             raise UserError(query.problem)
         if is_empty(query.phrase):
             raise UserError(f"{query.where}: the phrase is empty")
-        found = pictures[query.image]
+
+        found = inspected[query.image]
         if isinstance(found, UserError):
-            raise UserError(
-                str(found) if query.where == str(query.image) else f"{query.where}: {found}"
-            )
+            place = "" if query.where == str(query.image) else f"{query.where}: "
+            raise UserError(f"{place}{found}")
+
         (width, height), picture_id = found
         box = query.box and _in_pixels(query, query.box, width, height)
         return dataclasses.replace(
             query, box=box, relative=False, size=(width, height), picture_id=picture_id
         )
 
-    images = list(dict.fromkeys(query.image for query in queries if not query.problem))
-    pictures = dict(
-        zip(images, inspect_all(images, inspect, "image 1", lambda image: [image]), strict=True)
-    )
     return attempt_all(queries, check)
 
 
 def _in_pixels(query: Query, box: Box, width: int, height: int) -> Box:
-    x1, y1, x2, y2 = (
-        (value * side for value, side in zip(box, (width, height) * 2, strict=True))
-        if query.relative
-        else box
-    )
+    x1, y1, x2, y2 = box
+    if query.relative:
+        x1, y1, x2, y2 = x1 * width, y1 * height, x2 * width, y2 * height
+
     described = f"{query.where}: the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g})"
     if x2 <= x1 or y2 <= y1:
         raise UserError(f"{described} has no area")

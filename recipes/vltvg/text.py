@@ -35,22 +35,20 @@ def depth(settings: dict[str, Any]) -> int:
 
 
 def tiny_bert(phrases: Iterable[str]) -> tuple[dict[str, Any], Any]:
-    """Return the config of a BERT to train from scratch, and a tokenizer of the phrases' words and letters."""
+    """Return an untrained BERT's config, and a tokenizer of the phrases' words and letters."""
     blank = transformers.BertTokenizer()
     backend = blank.backend_tokenizer
-    counts = Counter(
-        word
-        for phrase in set(phrases)
-        for word, _ in backend.pre_tokenizer.pre_tokenize_str(
-            backend.normalizer.normalize_str(encodable(phrase))
-        )
-    )
+    counts: Counter[str] = Counter()
+    for phrase in set(phrases):
+        normalised = backend.normalizer.normalize_str(encodable(phrase))
+        counts.update(word for word, _ in backend.pre_tokenizer.pre_tokenize_str(normalised))
+
+    special = sorted(blank.get_vocab(), key=blank.get_vocab().get)
     words = sorted(counts, key=lambda word: (-counts[word], word))[:_TINY_WORDS]
     letters = [prefix + letter for letter in sorted(set("".join(counts))) for prefix in ("", "##")]
-    special = sorted(blank.get_vocab(), key=blank.get_vocab().get)
-    vocabulary = {
-        piece: index for index, piece in enumerate(dict.fromkeys([*special, *words, *letters]))
-    }
+    pieces = dict.fromkeys([*special, *words, *letters])
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+
     sizes = {"vocab_size": len(vocabulary), "intermediate_size": 64, "max_position_embeddings": 64}
     return _TINY | sizes, transformers.BertTokenizer(vocabulary)
 
@@ -58,9 +56,10 @@ def tiny_bert(phrases: Iterable[str]) -> tuple[dict[str, Any], Any]:
 def tokenize(
     tokenizer: Any, phrases: Sequence[str], max_tokens: int, warn: bool = True
 ) -> list[list[int]]:
-    """Return each phrase's ids with [CLS] and [SEP]. Longer phrases than `max_tokens` lose their ends."""
+    """Return each phrase's ids with [CLS] and [SEP], cut to `max_tokens`."""
     whole = token_ids(tokenizer, phrases)
-    if warn and (count := sum(len(ids) > max_tokens for ids in whole)):
+    count = sum(len(ids) > max_tokens for ids in whole)
+    if warn and count:
         log.warning(
             f"{count} of {len(whole)} phrases were cut to {max_tokens} tokens (--max_tokens)"
         )

@@ -11,8 +11,10 @@ from PIL import Image
 
 from common.config import parse_options
 from common.errors import UserError
+from recipes import visual_grounding
 from recipes.visual_grounding import PRESETS, Options
-from recipes.vltvg import checkpoint, demo, text
+from recipes.vltvg import checkpoint, data, demo, text
+from recipes.vltvg.grounder import Found, Grounder
 from recipes.vltvg.groups import PRETRAINED
 from recipes.vltvg.model import Vltvg, VltvgConfig
 from tests.reference import seeded
@@ -86,6 +88,7 @@ def test_frozen_modules_stand_still_and_then_move(trained):
     assert moved(at_step(trained, 3), at_step(trained, 4)) == everything
 
 
+@pytest.mark.slow
 def test_a_stop_while_frozen_changes_no_bit(trained, tmp_path):
     run(*SMOKE, "--max_steps", 2, output=tmp_path)
     assert_identical(run(*SMOKE, output=tmp_path), trained, extra_evaluations=[2])
@@ -157,6 +160,76 @@ def test_training_goes_on_from_an_export_with_your_own_table(trained, tmp_path):
     assert "decoder" in found and found.isdisjoint(PRETRAINED)
     with pytest.raises(UserError, match="has heads 2, but the options ask for 4"):
         run(*flags, "--heads", 4, output=tmp_path / "other")
+
+
+class PlainImages(data.ImageSet):
+    def sample(self, numbers):
+        return {"numbers": numbers}
+
+    def collate(self, samples):
+        return {"numbers": [number for sample in samples for number in sample["numbers"]]}
+
+
+class WholeImage(Grounder):
+    """A model with scores, two boxes, its own preprocessing, and neither losses nor maps."""
+
+    def dataset(self, queries):
+        return PlainImages(queries)
+
+    def find(self, model, batch, queries, for_drawing=False):
+        for number in batch["numbers"]:
+            boxes = torch.tensor([[0, 0, *queries[number].size], [0, 0, 1, 1]]).double()
+            yield Found(number, boxes, torch.tensor([0.75, 0.25]))
+
+
+def test_another_model_is_evaluated_and_predicts_through_the_contract(tmp_path, monkeypatch):
+    def open_for_use(run, options):
+        run.prepare(torch.nn.Linear(1, 1))
+        return WholeImage()
+
+    monkeypatch.setattr(visual_grounding, "open_for_use", open_for_use)
+    table = layouts.table(tmp_path / "data")
+    scored = run("--mode", "eval", "--weights", tmp_path, "--data", table, output=tmp_path / "eval")
+    scores = read(scored, "predictions.jsonl")
+    found = predict(tmp_path, table, output=tmp_path / "predict")
+
+    assert len(found) == 4 and read(scored, "results.json")["losses"] == {}
+    for row, score in zip(found, scores, strict=True):
+        width, height = Image.open(table.parent / "images" / row["image"]).size
+        x1, y1, x2, y2 = score["true_box"]
+        assert (row["box"], row["score"]) == ([0, 0, width, height], 0.75)
+        assert score["iou"] == pytest.approx((x2 - x1) * (y2 - y1) / (width * height))
+        assert (tmp_path / "predict" / row["picture"]).is_file()
+
+
+PREDICTING = ("--mode", "predict", "--weights", "export", "--input", "a.png")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (("--split", "test"), "it is for --mode eval"),
+        (("--phrase", "cup", "--mode", "eval", "--weights", "export"), "it is for --mode predict"),
+        (("--relative_boxes", *PREDICTING), "--mode predict reads no labels"),
+        (("--image_root", "images", *PREDICTING), "--input is not a table"),
+        (("--dataset", "unc"), "--data is not a folder of named datasets"),
+        (("--demo_train", 9), "it is for --data demo"),
+        (("--detr", "detr.pth", "--weights", "export"), "the backbone and the encoder come from"),
+        (("--text_encoder", "tiny", "--weights", "export"), "the text encoder comes from"),
+        (("--freeze", "bert", "--freeze_epochs", 0), "--freeze_epochs is 0"),
+        (("--freeze_epochs", 3, "--freeze", "none"), "--freeze is none"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(flags, reason, tmp_path):
+    with pytest.raises(UserError, match=f"{flags[0]} would have no effect: {reason}"):
+        run(*SMOKE, "--data", layouts.table(tmp_path / "data"), *flags, output=tmp_path / "run")
+
+
+def test_a_flag_with_an_effect_and_a_training_option_stay_accepted(trained, tmp_path):
+    root = layouts.index(tmp_path / "data", splits=("val",))
+    flags = ("--mode", "eval", "--weights", trained / "final", "--data", root, "--dataset", "unc")
+    folder = run(*flags, "--detr", "detr.pth", "--lr", 1, output=tmp_path / "eval")
+    assert read(folder, "results.json")["samples"] == 4
 
 
 @pytest.mark.slow

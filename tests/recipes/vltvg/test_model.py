@@ -136,6 +136,7 @@ def detr():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_detr_from_transformers_gives_its_own_features(detr, tmp_path):
     detr.save_pretrained(tmp_path)
     options = Options(**SMALL)

@@ -1,0 +1,60 @@
+"""Errors for typed flags that would do nothing. A config file may set any option."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from common.tables import is_table
+from common.weights import is_foreign_file
+
+from .readers import find_datasets
+
+Options = Any  # the script's own, which this folder cannot import
+
+
+def check(options: Options) -> None:
+    if options.mode != "eval":
+        options.refuse_flags(["split"], "it is for --mode eval")
+
+    if options.mode == "predict":
+        _check_prediction(options)
+    else:
+        options.refuse_flags(["phrase"], "it is for --mode predict")
+        _check_data(options)
+
+    if options.mode == "train":
+        _check_training(options)
+
+
+def _check_prediction(options: Options) -> None:
+    refuse = options.refuse_flags
+    refuse(["dataset", "box_format", "relative_boxes"], "--mode predict reads no labels")
+    if not is_table(str(options.input)):
+        refuse(["image_root"], "--input is not a table")
+
+
+def _check_data(options: Options) -> None:
+    path = Path(options.data).expanduser()
+    if "dataset" in options.typed and (path.exists() or is_table(options.data)):
+        has_choice = path.is_dir() and find_datasets(path)
+        if not has_choice:
+            options.refuse_flags(["dataset"], "--data is not a folder of named datasets")
+
+
+def _check_training(options: Options) -> None:
+    refuse = options.refuse_flags
+    if options.data != "demo":
+        refuse(["demo_train", "demo_held_out"], "it is for --data demo")
+
+    if options.weights:
+        if options.detr != "none":  # which still lets the backbone's first layers train
+            refuse(["detr"], "the backbone and the encoder come from --weights")
+        if not is_foreign_file(Path(options.weights).expanduser()):
+            refuse(["text_encoder"], "the text encoder comes from --weights")
+
+    freezes_something = options.freeze != ["none"]
+    if freezes_something and not options.freeze_epochs:
+        refuse(["freeze"], "--freeze_epochs is 0")
+    if options.freeze_epochs and not freezes_something:
+        refuse(["freeze_epochs"], "--freeze is none")
