@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import logging
 import os
 import secrets
@@ -10,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import filelock
 import yaml
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, gather_object
@@ -24,7 +24,8 @@ from .sources import describe_code, edited_files
 
 log = logging.getLogger(__name__)
 
-# Processes whose launcher was killed take a moment to save and leave, so a busy folder is given this long.
+# Processes whose launcher was killed take a moment to save and leave, so a busy folder is given
+# this long.
 LOCK_PATIENCE_SECONDS = 10
 TRAINING = "training"  # what the result at the documented paths is of, while it is a run's own
 _WRITES = {"train": (*RUN, *SCORE, *LAUNCH), "check": (*CHECK, "report.html", "log.txt")}
@@ -38,7 +39,8 @@ class OutputFolder:
         self.ledger = Ledger(self.path)
         self._absolute = self.path.absolute()
         self._identity: dict[str, Any] = {}
-        self._lock: int | None = None
+        # A lock that is only a file would outlive a killed launch.
+        self._lock = filelock.FileLock(self.path / ".lock", fallback_to_soft=False)
         self._has_room = False
         if accelerator.is_main_process:
             self._take_lock()
@@ -52,9 +54,7 @@ class OutputFolder:
             self._check_shared()
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._lock.release()
 
     # The run
 
@@ -77,7 +77,8 @@ class OutputFolder:
 
         if changes := record.changes(stored, self._identity, self.options):
             raise UserError(
-                f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or use a new --output_dir"
+                f"{self.path} holds another run: {'; '.join(changes)}. "
+                "Undo that, or use a new --output_dir"
             )
         if edited := ", ".join(edited_files(stored.get("code", {}), self._identity["code"])):
             if not self.options.allow_edits:
@@ -107,7 +108,7 @@ class OutputFolder:
         self.ledger.note(path.name, digest([path.read_bytes()]))
 
     def own_score(self) -> Path | None:
-        """Return the folder with the run's own results.json and report, which an evaluation may have moved."""
+        """Return the folder with the run's own results, which an evaluation may have moved."""
         for folder in (self.path, *sorted(self.path.glob(f"earlier/*_{TRAINING}"), reverse=True)):
             if (folder / "results.json").is_file() and "step" in files.read_json(
                 folder / "results.json"
@@ -118,7 +119,7 @@ class OutputFolder:
     # Results
 
     def may_replace(self, path: Path, writing: bool) -> bool:
-        """The guard of `files`: return whether `path` is ours, and claim it if it is about to be written."""
+        """The guard of `files`: return whether `path` is ours, and claim it for writing."""
         parts = path.absolute().parts
         if (
             parts[: len(self._absolute.parts)] != self._absolute.parts
@@ -136,7 +137,7 @@ class OutputFolder:
         return True
 
     def make_room(self, subject: str | None) -> None:
-        """Move the result that is here to earlier/, unless it is of the same `subject`. Only the first call acts."""
+        """Move the present result to earlier/, unless it is of this `subject`. It acts once."""
         if self._has_room or not self.accelerator.is_main_process:
             return
         self._has_room = True
@@ -180,7 +181,8 @@ class OutputFolder:
                 name for name in names if given.is_relative_to((self.path / name).resolve())
             ]:
                 raise UserError(
-                    f"--{flag} is in {self.path / used[0]}, an earlier result. Use another --output_dir"
+                    f"--{flag} is in {self.path / used[0]}, an earlier result. "
+                    "Use another --output_dir"
                 )
 
         earlier = self.ledger.claim("earlier")
@@ -203,33 +205,26 @@ class OutputFolder:
             and not self.holds_training()
         ):
             raise UserError(
-                f"{self.path} holds models or checkpoints, but not their run.json, and training would overwrite them. "
+                f"{self.path} holds models or checkpoints, but not their run.json, "
+                "and training would overwrite them. "
                 "Copy the run's whole folder, or use a new --output_dir"
             )
 
     def _take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path / ".lock", os.O_CREAT | os.O_WRONLY, 0o666)
+            (self.path / ".lock").touch()
         except OSError as error:
             raise UserError(f"--output_dir {self.path}: {error.strerror}") from None
-        deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-        while True:
-            try:
-                # A POSIX lock dies with its process, is not inherited by loader workers, and works over NFS.
-                fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            except (BlockingIOError, PermissionError):
-                if time.monotonic() > deadline:
-                    raise UserError(
-                        f"{self.path} is in use by another launch; wait, or use a new --output_dir"
-                    ) from None
-                time.sleep(0.2)
-            except OSError as error:
-                log.warning(
-                    f"{self.path} cannot be locked ({error.strerror}): start only one launch at a time there"
-                )
-                return
+
+        try:
+            self._lock.acquire(timeout=LOCK_PATIENCE_SECONDS)
+        except filelock.Timeout:
+            raise UserError(
+                f"{self.path} is in use by another launch; wait, or use a new --output_dir"
+            ) from None
+        except (OSError, NotImplementedError):
+            log.warning(f"{self.path} cannot be locked: start only one launch at a time there")
 
     def _check_shared(self) -> None:
         probe = self.path / broadcast_object_list([f".probe_{secrets.token_hex(8)}"])[0]
