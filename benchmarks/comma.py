@@ -18,9 +18,9 @@ def _step(device: torch.device, compiled: bool, batch: int, update: bool, **clip
     tokens = torch.randint(1, 66_250, (batch, 20), device=device)
 
     def step() -> None:
-        codes = model(tokens, tokens > 0, **clips)[:2]
-        (share,) = share_out([codes], [tokens > 0], model.head.score, lambda rows: rows)
-        share.loss(*codes).backward()
+        embeddings = model(tokens, tokens > 0, **clips)[:2]
+        (share,) = share_out([embeddings], [tokens > 0], model.head.score, lambda rows: rows)
+        share.loss(*embeddings).backward()
         if update:
             optimizer.step()
         optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Timed sentences from SubRip, WebVTT and CSV files, and the rules that pick a clip and its candidates from them."""
+"""Timed sentences from SubRip, WebVTT and CSV files, and how a clip's candidates are picked."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ WHOLE = math.inf  # the end of a caption that lasts as long as its video
 MOST_CHARACTERS = 2000  # of a sentence, and of a line in a file of cues
 _CLOCK = r"(?:\d+:)?\d+:\d+(?:[.,]\d+)?"
 _TIMING = re.compile(rf"\s*({_CLOCK})\s*-->\s*({_CLOCK})(?:\s.*)?")
+_TIMING_START = re.compile(r"\s*[\d:.,]*\d\S*\s*-+>")  # also of a misspelt one
 _MARKUP = re.compile(
     r"<(\d[\d:.]+|/?(?:[cibuv]|font|lang|ruby|rt)(?:[. ][^>]*)?)>|\{\\[^}]*\}", re.IGNORECASE
 )
@@ -71,7 +72,9 @@ def seconds(value: Any, where: str) -> float:
     if isinstance(value, str) and re.fullmatch(_CLOCK, value.strip()):
         parts = value.replace(",", ".").split(":")
         return sum(float(part) * 60**power for power, part in enumerate(reversed(parts)))
-    if not 0 <= (number := to_number(value, where)) < 1e8:
+
+    number = to_number(value, where)
+    if not 0 <= number < 1e8:
         raise UserError(f"{where}: {value} is not a time in a video")
     return number
 
@@ -86,7 +89,7 @@ def span(caption: Caption, min_time: float) -> tuple[int, int]:
 
 
 def candidates(captions: Sequence[Caption], drawn: int, count: int) -> list[int]:
-    """Return `count` consecutive rows around the drawn one, grown towards whichever side keeps their span shorter."""
+    """Return `count` consecutive rows around the drawn one, grown so as to span the least time."""
     first = last = drawn
     while last - first + 1 < count:
         if first == 0:
@@ -105,33 +108,38 @@ def _read_cues(path: Path) -> list[Caption]:
     lines = files.read_text(path).split("\n")
     for number, line in enumerate(lines, 1):
         require_short(line, f"{path}, line {number}")
-    marks = [
-        number for number, line in enumerate(lines) if re.match(r"\s*[\d:.,]*\d\S*\s*-+>", line)
-    ]
+    marks = [number for number, line in enumerate(lines) if _TIMING_START.match(line)]
+
     captions: list[Caption] = []
-    shown: list[str] = []  # the lines of the cue before
+    before: list[str] = []  # the lines of the cue before
     for mark, following in itertools.pairwise([*marks, len(lines)]):
         where = f"{path}, line {mark + 1}"
-        if not (timing := _TIMING.fullmatch(lines[mark])):
+        timing = _TIMING.fullmatch(lines[mark])
+        if timing is None:
             raise UserError(f"{where}: expected a timing such as 00:01:02.500 --> 00:01:04.000")
-        body = lines[mark + 1 : following]
-        named = len(body) > 1 and (
-            body[-1].strip().isdigit() or (not body[-2] and any(map(str.strip, body[:-1])))
-        )
-        if following < len(lines) and named:
-            body.pop()  # the next cue's number or name
-        text = re.split(r"\n\n(?:NOTE|STYLE|REGION)\b", "\n" + "\n".join(body))[0]
-        now = [
-            line
-            for raw in text.split("\n")
-            if (line := " ".join(html.unescape(_MARKUP.sub("", raw)).split()))
-        ]
-        if not now:
+        shown = _cue_lines(lines[mark + 1 : following], is_last=following == len(lines))
+        if not shown:
             continue
-        cue = timed(timing[1], timing[2], " ".join(now), where)
-        # YouTube's captions roll: a line is shown as it is spoken, then for an instant alone, then above the next.
-        if cue.end - cue.start > 0.02 or not shown:
-            repeats = len(now) > 1 and now[:1] == shown[-1:]
-            captions.append(cue._replace(text=" ".join(now[1:])) if repeats else cue)
-        shown = now
+
+        # YouTube's captions roll: a line is shown as it is spoken, then for an instant alone,
+        # then above the next.
+        cue = timed(timing[1], timing[2], " ".join(shown), where)
+        if len(shown) > 1 and shown[:1] == before[-1:]:
+            cue = cue._replace(text=" ".join(shown[1:]))
+        if cue.end - cue.start > 0.02 or not before:
+            captions.append(cue)
+        before = shown
     return captions
+
+
+def _cue_lines(body: list[str], is_last: bool) -> list[str]:
+    """Return what a viewer sees of the lines between two timings."""
+    if not is_last and len(body) > 1:
+        ends_in_number = body[-1].strip().isdigit()
+        ends_in_name = not body[-2] and any(map(str.strip, body[:-1]))
+        if ends_in_number or ends_in_name:  # which is the next cue's
+            body = body[:-1]
+
+    text = re.split(r"\n\n(?:NOTE|STYLE|REGION)\b", "\n" + "\n".join(body))[0]
+    plain = (html.unescape(_MARKUP.sub("", line)) for line in text.split("\n"))
+    return [" ".join(line.split()) for line in plain if line.strip()]

@@ -1,4 +1,4 @@
-"""Finding out before training which videos cannot be read. What passed is remembered until its files change."""
+"""Finding unreadable videos before training. What passed is remembered until it changes."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from .library import Segment, Split, Video
 
 log = logging.getLogger(__name__)
 
-EVIDENCE = 200  # videos or samples that it takes to judge a share
+EVIDENCE = 200  # videos or samples that it takes to judge a fraction
 
 
 def checked(split: Split, skip_bad: bool) -> Split:
-    """Decode every video to its end. One that fails, or a box outside its video, stops the run or is left out."""
+    """Decode every video to its end, and check its boxes. A fault stops the run or is left out."""
     results = _inspect(split.videos, _decode_whole, "whole video 1")
     usable(results, skip_bad)
     sizes = {
@@ -48,23 +48,16 @@ def boxed_inside(segment: Segment, size: Sequence[int]) -> Segment:
     return segment
 
 
-def playable(video: Video) -> Video:
-    """Return a video with its captions counted, after decoding a frame at its start and one at its end."""
-    path = Path(video.path)
-    for start in (0, max(0, clips.length(path, 1) - 1)):
-        clips.read(path, start, 1, 1, 8, "squash")
-    return video.counted()
-
-
 def require_mostly_readable(videos: Sequence[Video], fps: float, max_bad_share: float) -> None:
     """Open an even sample of the videos, to stop now if too many are bad."""
     sample = videos[:: math.ceil(len(videos) / EVIDENCE)]
-    results = _inspect(
-        sample,
-        lambda video: [clips.length(Path(video.path), fps), len(video.captions())],
-        "header 1",
-    )
-    if problems := [str(result) for result in results if isinstance(result, UserError)]:
+
+    def open_header(video: Video) -> list[float]:
+        return [clips.length(Path(video.path), fps), len(video.captions())]
+
+    results = _inspect(sample, open_header, "header 1")
+    problems = [str(result) for result in results if isinstance(result, UserError)]
+    if problems:
         require_few(problems[0], len(problems), len(sample), "videos tried", max_bad_share)
         log.warning(
             f"{len(problems)} of {len(sample)} videos tried cannot be read, such as {problems[0]}"
@@ -72,7 +65,7 @@ def require_mostly_readable(videos: Sequence[Video], fps: float, max_bad_share: 
 
 
 def require_few(example: str, bad: int, total: int, what: str, limit: float) -> None:
-    """Stop if more than the share `limit` of `total` things are bad."""
+    """Stop if more than the fraction `limit` of `total` things are bad."""
     if bad > limit * total or bad == total:
         raise UserError(
             f"{example} ({bad} of {total} {what} cannot be read; --max_bad_share is {limit:g})"
@@ -80,19 +73,19 @@ def require_few(example: str, bad: int, total: int, what: str, limit: float) -> 
 
 
 def counted(videos: Sequence[Video]) -> list[Video]:
-    """Return the videos with their captions counted, without those whose captions cannot be read."""
+    """Return the videos with their captions counted, without those with unreadable captions."""
 
     def count(video: Video) -> tuple[int, str]:
         video = video.counted()
         return video.clips, video.checksum
 
     results = inspect_all(videos, count, "captions 1", _caption_sources)
-    updated = [
-        result
-        if isinstance(result, UserError)
-        else video._replace(clips=result[0], checksum=result[1])
-        for video, result in zip(videos, results, strict=True)
-    ]
+    updated: list[Video | UserError] = []
+    for video, result in zip(videos, results, strict=True):
+        if isinstance(result, UserError):
+            updated.append(result)
+        else:
+            updated.append(video._replace(clips=result[0], checksum=result[1]))
     return usable(updated, skip_bad=True)
 
 
@@ -114,7 +107,7 @@ def _decode_whole(video: Video) -> tuple[int, int]:
             for _ in stream.container.decode(stream):
                 pass
 
-    # A file that was cut short may decode without an error, and only lack the frames of its last captions.
+    # A file that was cut short may decode without an error, and only lack its last frames.
     last = max(caption.end for caption in video.captions())
     end = min(last, clips.length(path, 1))
     return clips.read(path, max(0, end - 1), 1, 1, 8, "squash").size

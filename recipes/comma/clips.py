@@ -18,7 +18,7 @@ from common import video
 from common.errors import UserError
 from common.images import open_image
 
-# native: a square of the frame's own pixels; square: its largest square, scaled; squash: all of it, scaled.
+# A square of the frame's own pixels; its largest square, scaled; or all of it, scaled.
 Crop = Literal["native", "square", "squash"]
 
 
@@ -37,20 +37,19 @@ def read(
     crop: Crop,
     place: tuple[float, float] = (0.5, 0.5),
 ) -> Clip:
-    """Return `count` frames. `place` puts the crop from left to right and top to bottom, each from 0 to 1.
+    """Return `count` frames. `place` puts the crop across and down the frame, each from 0 to 1.
 
     Captions often outlast their video: a start past the end gives the last frames instead.
     """
-    frames, taken, source = np.zeros((count, size, size, 3), np.uint8), 0, (0, 0)
+    frames = np.zeros((count, size, size, 3), np.uint8)
+    taken = 0
     for attempt in range(2):
         with closing(pictures(path, start, fps)) as stream:  # type: ignore[type-var]
-            for taken, picture in enumerate(itertools.islice(stream, count), 1):
-                frames[taken - 1], source = (
-                    np.asarray(_fit(picture, size, crop, place)),
-                    picture.size,
-                )
+            for image in itertools.islice(stream, count):
+                frames[taken] = np.asarray(_fit(image, size, crop, place))
+                taken += 1
         if taken:
-            return Clip(torch.from_numpy(frames), taken, source)
+            return Clip(torch.from_numpy(frames), taken, image.size)
         if attempt == 0:
             start = max(0.0, min(start, length(path, fps)) - count / fps)
     raise UserError(f"{path}: no frame could be decoded at {start:g} s; is the file cut short?")
@@ -66,30 +65,27 @@ def length(path: Path, fps: float) -> float:
     return len(_packed_sizes(path)) / fps if path.suffix == ".bcf" else video.duration(path)
 
 
-def _fit(picture: Image.Image, size: int, crop: Crop, place: tuple[float, float]) -> Image.Image:
-    if crop == "squash":
-        return picture.resize((size, size), Image.Resampling.BICUBIC)
-    side = (
-        min(*picture.size, size) if crop == "native" else min(picture.size)
-    )  # an undersized video is enlarged
-    left, top = (
-        round((whole - side) * share) for whole, share in zip(picture.size, place, strict=True)
-    )
-    return picture.crop((left, top, left + side, top + side)).resize(
-        (size, size), Image.Resampling.BICUBIC
-    )
+def _fit(image: Image.Image, size: int, crop: Crop, place: tuple[float, float]) -> Image.Image:
+    if crop != "squash":
+        side = min(image.size)
+        if crop == "native":
+            side = min(side, size)  # an undersized video is enlarged
+        left = round((image.width - side) * place[0])
+        top = round((image.height - side) * place[1])
+        image = image.crop((left, top, left + side, top + side))
+    return image.resize((size, size), Image.Resampling.BICUBIC)
 
 
 def _packed_sizes(path: Path) -> np.ndarray:
-    """A `.bcf` file holds a count, that many byte lengths and then that many images, at the training rate."""
+    """A `.bcf` file holds a count, that many byte lengths, and images at training's frame rate."""
     try:
-        total, header = path.stat().st_size, np.fromfile(path, "<u8", 1)
+        total = path.stat().st_size
+        header = np.fromfile(path, "<u8", 1)
         count = int(header[0]) if len(header) else 0
-        if (
-            0 < 8 * count < total
-            and sum((sizes := np.fromfile(path, "<u8", count, offset=8)).tolist()) <= total
-        ):
-            return sizes
+        if 0 < 8 * count < total:
+            sizes = np.fromfile(path, "<u8", count, offset=8)
+            if sum(sizes.tolist()) <= total:
+                return sizes
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
     raise UserError(f"{path}: not a .bcf file, or cut short")

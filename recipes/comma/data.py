@@ -1,4 +1,4 @@
-"""Training samples: a clip and its candidate captions, with stand-ins for videos that cannot be read."""
+"""Training samples: a clip and its candidate captions, with stand-ins for unreadable videos."""
 
 from __future__ import annotations
 
@@ -19,11 +19,10 @@ from common.samples import digest
 
 from . import checks, clips, text
 from .captions import Caption, candidates, span
-from .checks import playable as playable
 from .features import FeatureCache
 from .library import Library, Split, Video
 from .model import NarrationConfig
-from .splitting import hold_out_videos as hold_out_videos
+from .splitting import splitter_for
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +30,24 @@ _ATTEMPTS = 100
 
 
 def sentences(split: Split) -> Iterator[str]:
-    """Yield the captions of the first 10,000 videos, which are enough to take a vocabulary from."""
+    """Yield the captions of the first 10,000 videos, which are enough for a vocabulary."""
     for video in split.videos[:10_000]:
         with suppress(UserError):  # training meets it again, and counts it
             yield from (caption.text for caption in video.captions())
+
+
+def hold_out_videos(split: Split, size: float) -> tuple[Split, Split]:
+    """Return the videos that train, and `size` of them for validation."""
+    train, held = splitter_for(split).hold_out(split.videos, size)
+    return split.only(train), split.only(held)
+
+
+def playable(video: Video) -> Video:
+    """Return a video with its captions counted, after decoding a frame at each of its ends."""
+    path = Path(video.path)
+    for start in (0, max(0, clips.length(path, 1) - 1)):
+        clips.read(path, start, 1, 1, 8, "squash")
+    return video.counted()
 
 
 def library_of(
@@ -70,7 +83,7 @@ class Sampling:
 
 @dataclass
 class NarratedClips:
-    """With a cache, a sample is the stored grid of its caption's middle window, and nothing is decoded."""
+    """With a cache, nothing is decoded: a sample has the grid of its caption's middle window."""
 
     library: Library
     sampling: Sampling
@@ -82,7 +95,8 @@ class NarratedClips:
     contents: Sequence[str] = ()  # the videos' digests
 
     def __post_init__(self) -> None:
-        self.fingerprint, self.names = self.library.fingerprint, _Names(self)
+        self.fingerprint = self.library.fingerprint
+        self.names = _Names(self)
 
     def __len__(self) -> int:
         return len(self.library) if self.sampling.epoch_of == "videos" else self.library.clips
@@ -95,20 +109,17 @@ class NarratedClips:
             except UserError as error:
                 if not self.replaces:
                     raise
-                problem, index = (
-                    problem or str(error),
-                    random.randrange(len(self)),
-                )  # seeded by the sample
+                problem = problem or str(error)
+                index = random.randrange(len(self))  # seeded by the sample
         raise UserError(
             f"{problem}; neither could {_ATTEMPTS - 1} others that were drawn in its place"
         )
 
     def locate(self, index: int) -> tuple[Video, int | None]:
-        return (
-            (self.library[index], None)
-            if self.sampling.epoch_of == "videos"
-            else self.library.clip(index)
-        )
+        """Return a sample's video, and its clip's number unless that is drawn at random."""
+        if self.sampling.epoch_of == "videos":
+            return self.library[index], None
+        return self.library.clip(index)
 
     def starts(self, path: Path, caption: Caption) -> range:
         """Return the whole seconds at which a caption's clip may begin."""
@@ -118,35 +129,35 @@ class NarratedClips:
         return range(start, max(start, math.floor(end - self.config.seconds + 1e-9)) + 1)
 
     def _sample(self, index: int) -> dict[str, Any]:
-        config, sampling, (video, clip) = self.config, self.sampling, self.locate(index)
-        path, captions = Path(video.path), video.captions()
-        row = video.row(
-            captions, random.randrange(video.clips or len(captions)) if clip is None else clip
-        )
-        sentences = [
-            captions[number].text for number in candidates(captions, row, sampling.candidates)
-        ]
+        config, sampling = self.config, self.sampling
+        video, clip = self.locate(index)
+        path = Path(video.path)
+
+        # The caption, and its neighbours that also count as matching
+        captions = video.captions()
+        if clip is None:
+            clip = random.randrange(video.clips or len(captions))
+        row = video.row(captions, clip)
+        rows = candidates(captions, row, sampling.candidates)
+        sentences = [captions[number].text for number in rows]
         tokens, mask = text.tokenise(
             self.tokenizer, sentences, config.max_words, config.lowercase, self.any_case
         )
-        words, starts = (
-            {"tokens": tokens, "mask": mask, "text": captions[row].text},
-            self.starts(path, captions[row]),
-        )
+        words = {"tokens": tokens, "mask": mask, "text": captions[row].text}
+
+        starts = self.starts(path, captions[row])
         if self.cache is not None:
             return words | {"grid": self.cache.grid(path, middle(starts))}
-        place = (random.random(), random.random()) if sampling.random_crop else (0.5, 0.5)
-        found = clips.read(
-            path,
-            random.choice(starts),
-            config.fps,
-            config.num_frames,
-            config.image_size,
-            sampling.crop,
-            place,
-        )
-        flipped = sampling.flip and random.random() < 0.5
-        return words | {"video": found.frames.flip(2) if flipped else found.frames}
+
+        # The frames
+        place = (0.5, 0.5)
+        if sampling.random_crop:
+            place = (random.random(), random.random())
+        shape = config.fps, config.num_frames, config.image_size
+        frames = clips.read(path, random.choice(starts), *shape, sampling.crop, place).frames
+        if sampling.flip and random.random() < 0.5:
+            frames = frames.flip(2)
+        return words | {"video": frames}
 
 
 def middle(starts: range) -> int:
@@ -168,11 +179,9 @@ class CacheGaps:
         try:
             path, captions = Path(video.path), video.captions()
             start = middle(self.clips.starts(path, captions[video.row(captions, clip)]))
-            return (
-                None
-                if self.cache.has(path, start)
-                else (path, start, self.cache.frames(path, start))
-            )
+            if self.cache.has(path, start):
+                return None
+            return path, start, self.cache.frames(path, start)
         except UserError:
             if not self.clips.replaces:
                 raise
@@ -189,7 +198,7 @@ class _Names:
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return `inputs`, the model's keyword arguments, and the `problems` of the samples that were replaced."""
+    """Return `inputs`, the model's keyword arguments, and the `problems` of replaced samples."""
     kind = "video" if "video" in samples[0] else "grid"
     inputs = {name: torch.cat([sample[name] for sample in samples]) for name in ("tokens", "mask")}
     inputs[kind] = torch.stack([sample[kind] for sample in samples])
@@ -197,6 +206,25 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
         "inputs": inputs,
         "problems": [sample["problem"] for sample in samples if sample["problem"]],
     }
+
+
+def readable_batches(out: Any, tolerant: bool = False) -> Iterator[dict[int, dict[str, Any]]]:
+    """Yield the good samples of each batch of `run.predictions`, by index.
+
+    An unreadable one gets a row of its `problem` if `tolerant`. Otherwise it stops the run when
+    the others are done, unless --skip_bad_samples is given.
+    """
+    for indices, batch in out.batches():
+        good = {}
+        for index, sample in zip(indices, batch, strict=True):
+            if "problem" not in sample:
+                good[index] = sample
+            elif tolerant:
+                out.add(index, sample)
+            else:
+                out.skip(index, UserError(sample["problem"]))
+        if good:
+            yield good
 
 
 @dataclass

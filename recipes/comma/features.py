@@ -19,10 +19,11 @@ from .model import NarrationModel
 
 
 class FeatureCache:
-    """An entry is of one centred, unflipped clip. It goes stale with the video, the encoder or the clip's settings."""
+    """An entry is one centred, unflipped clip. It goes stale with its video, encoder or format."""
 
     def __init__(self, folder: str, model: NarrationModel, crop: clips.Crop) -> None:
-        self._arrays, config = ArrayCache(Path(folder).expanduser()), model.config
+        config = model.config
+        self._arrays = ArrayCache(Path(folder).expanduser())
         self._clip = config.fps, config.num_frames, config.image_size, crop
         weights = (
             tensor.cpu().numpy().tobytes() for tensor in model.video_encoder.state_dict().values()
@@ -40,7 +41,8 @@ class FeatureCache:
         stored = self._arrays.find(*self._entry(path, start))
         if stored is None:
             raise UserError(
-                f"{path}: the clip at {start} s could not be decoded, or is no longer in --feature_cache"
+                f"{path}: the clip at {start} s could not be decoded, "
+                "or is no longer in --feature_cache"
             )
         return torch.from_numpy(np.array(stored))
 
@@ -51,10 +53,10 @@ class FeatureCache:
         """Encode and store batches of `CacheGaps`, and return how many clips that was."""
         count = 0
         for batch in batches:
-            if gaps := [gap for gap in batch if gap is not None]:
-                grids = (
-                    model.watch(torch.stack([frames for *_, frames in gaps])).half().cpu().numpy()
-                )
+            gaps = [gap for gap in batch if gap is not None]
+            if gaps:
+                video = torch.stack([frames for _, _, frames in gaps])
+                grids = model.watch(video).half().cpu().numpy()
                 for (path, start, _), grid in zip(gaps, grids, strict=True):
                     self._arrays.put(*self._entry(path, start), grid)
                 count += len(gaps)

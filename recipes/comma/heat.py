@@ -17,7 +17,7 @@ class Window(NamedTuple):
 
 
 def over_frames(maps: Tensor, frames_per_window: int) -> Tensor:
-    """[windows, t, h, w] -> [windows * frames_per_window, h, w]. Windows are joined first, so they blend."""
+    """[windows, t, h, w] -> [windows * frames_per_window, h, w], with neighbours blended."""
     joined = maps.flatten(0, 1).float().cpu()
     size = len(maps) * frames_per_window, *joined.shape[1:]
     return F.interpolate(joined[None, None], size, mode="trilinear", align_corners=False)[0, 0]
@@ -26,7 +26,7 @@ def over_frames(maps: Tensor, frames_per_window: int) -> Tensor:
 def frame_by_frame(
     windows: Iterable[Window], frames_per_window: int
 ) -> Iterator[tuple[Tensor, tuple[int, int]]]:
-    """Yield each frame's cells [h, w] as `over_frames` gives them, and its size. Three windows are held at a time."""
+    """Yield each frame's cells [h, w] of `over_frames`, and its size, holding three windows."""
     remaining = iter(windows)
     before, current = None, next(remaining, None)
     while current is not None:

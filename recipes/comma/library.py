@@ -34,11 +34,9 @@ class Video(NamedTuple):
         return cls(name, str(path), listed=json.dumps(ordered), clips=len(ordered))
 
     def captions(self) -> list[Caption]:
-        return (
-            [Caption(*row) for row in json.loads(self.listed)]
-            if self.listed
-            else read_captions(Path(self.caption_file))
-        )
+        if self.listed:
+            return [Caption(*row) for row in json.loads(self.listed)]
+        return read_captions(Path(self.caption_file))
 
     def counted(self) -> Video:
         if self.clips:
@@ -52,27 +50,27 @@ class Video(NamedTuple):
             if clip >= len(captions):
                 raise UserError(f"{self.caption_file}: it has lost captions since the run began")
             return clip
+
         start = json.loads(self.starts)[clip]
-        row = next(
-            (row for row, caption in enumerate(captions) if abs(caption.start - start) < 1e-3), None
+        for row, caption in enumerate(captions):
+            if abs(caption.start - start) < 1e-3:
+                return row
+        raise UserError(
+            f"{self.caption_file}: no caption starts at {start:g} s, as the list of clips says"
         )
-        if row is None:
-            raise UserError(
-                f"{self.caption_file}: no caption starts at {start:g} s, as the list of clips says"
-            )
-        return row
 
 
 class Library:
-    """Videos in Arrow's buffers. Loader workers share those, where each would end up copying a list of objects."""
+    """Videos in Arrow's buffers, which loader workers share. Each would copy a list of objects."""
 
     def __init__(self, videos: Sequence[Video]) -> None:
-        self._columns = [
-            pa.array(column, pa.int64())
-            if name == "clips"
-            else pa.array(map(_bytes, column), pa.large_binary())
-            for name, column in zip(Video._fields, zip(*videos, strict=True), strict=True)
-        ]
+        self._columns = []
+        for name, column in zip(Video._fields, zip(*videos, strict=True), strict=True):
+            if name == "clips":
+                self._columns.append(pa.array(column, pa.int64()))
+            else:
+                self._columns.append(pa.array(map(_bytes, column), pa.large_binary()))
+
         self._ends = np.cumsum([video.clips for video in videos])
         self.clips = int(self._ends[-1])
         self.fingerprint = digest(f"{v.name} {v.listed} {v.starts} {v.checksum}" for v in videos)
@@ -91,9 +89,10 @@ class Library:
         return map(self.__getitem__, range(len(self)))
 
     def clip(self, index: int) -> tuple[Video, int]:
-        """Return the video of a clip that is counted through all videos, and its number within that video."""
+        """Return the video of the library's clip number `index`, and the clip's number in it."""
         number = int(np.searchsorted(self._ends, index, "right"))
-        return self[number], index - (int(self._ends[number - 1]) if number else 0)
+        clips_before = int(self._ends[number - 1]) if number else 0
+        return self[number], index - clips_before
 
 
 def _bytes(text: str) -> bytes:
@@ -107,14 +106,11 @@ class Segment:
     name: str  # of the video
     path: Path
     caption: Caption
-    rival: (
-        str | None
-    )  # a sentence about something else: at the same time if there is one, or from the same video
+    rival: str | None  # the video's nearest sentence about something else
     times: list[float]
     boxes: list[list[float]]  # x1, y1, x2, y2 at each time, edges included
-    interactions: bool = (
-        False  # YouCook2-Interactions: one frame a second, and boxes on frames of at most 640x360
-    )
+    # YouCook2-Interactions has one frame a second, and boxes on frames of at most 640x360.
+    interactions: bool = False
 
 
 @dataclass
@@ -126,13 +122,15 @@ class Split:
     def only(self, videos: Sequence[Video]) -> Split:
         """Return the split with just these of its videos, and without the others' segments."""
         gone = {video.name for video in self.videos} - {video.name for video in videos}
-        return Split(
-            list(videos),
-            [segment for segment in self.segments if segment.name not in gone],
-            self.layout,
-        )
+        segments = [segment for segment in self.segments if segment.name not in gone]
+        return Split(list(videos), segments, self.layout)
+
+
+Splits = dict[str, Split]
 
 
 def rival_of(caption: Caption, captions: Sequence[Caption]) -> str | None:
     others = [other for other in captions if other.text != caption.text]
-    return min(others, key=lambda other: abs(other.start - caption.start)).text if others else None
+    if not others:
+        return None
+    return min(others, key=lambda other: abs(other.start - caption.start)).text

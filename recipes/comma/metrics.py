@@ -14,7 +14,7 @@ _RECALLS = (1, 5, 10)
 class Retrieval(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(
-            description="Recall at 1, 5 and 10 as shares, and the median rank, from each query's rank.",
+            description="Recall at 1, 5 and 10, and the median rank, from each query's rank.",
             citation="",
             features=datasets.Features({"predictions": datasets.Value("int64")}),
         )
@@ -30,7 +30,7 @@ class Pointing(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
         numbers = datasets.List(datasets.Value("float64"))
         return evaluate.MetricInfo(
-            description="The share of points x, y that lie in their box x1, y1, x2, y2, edges included.",
+            description="The fraction of points x, y in their box x1, y1, x2, y2, edges included.",
             citation="",
             features=datasets.Features({"predictions": numbers, "references": numbers}),
         )
@@ -54,14 +54,14 @@ def pointing_accuracy(points: Sequence[Sequence[float]], boxes: Sequence[Sequenc
 
 
 def ranks(scores: np.ndarray, targets: Sequence[int]) -> np.ndarray:
-    """Return each query's rank from 1, given scores [queries, clips]. A clip that ties with its own counts ahead."""
+    """Return each query's rank from 1, given scores [queries, clips]. Ties count against it."""
     own = scores[np.arange(len(scores)), targets]
     counted: np.ndarray = counts_ahead(scores, own[:, None]).sum(1)
     return counted
 
 
 def counts_ahead(scores: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """Return where a score adds one to the rank of a query whose clip scored `own`. Ties and NaNs do."""
+    """Return where a score adds to the rank of a clip that scored `own`. Ties and NaNs do."""
     return np.asarray(~(scores < own))
 
 
@@ -74,6 +74,5 @@ def retrieval(query_ranks: np.ndarray) -> dict[str, float]:
 
 def chance(clips: int) -> dict[str, float]:
     """Return what a random order scores on average."""
-    return {f"recall_at_{k}": min(1.0, k / clips) for k in _RECALLS} | {
-        "median_rank": (clips + 1) / 2
-    }
+    recalls = {f"recall_at_{k}": min(1.0, k / clips) for k in _RECALLS}
+    return recalls | {"median_rank": (clips + 1) / 2}

@@ -1,4 +1,4 @@
-"""A video encoder, a text encoder and a head: CoMMA with attention, or MIL-NCE with a dot product."""
+"""Two encoders and a head: CoMMA with attention, or MIL-NCE with a dot product."""
 
 from __future__ import annotations
 
@@ -9,20 +9,23 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from common.errors import UserError
+from common.nn.recompute import norm_layers
 from common.pretrained import Pretrained
 from common.text_models import TOKENIZER_FILE
 from common.video import duration
 from common.weights import fetch_folder
 
 from . import clips, heat, text
+from .contract import Sentences
 from .encoders import FrameNetwork, TextModel, TinyText, TinyVideo, WordVectors
 from .head import AttentionHead, DotProductHead
 from .s3d import S3d
 
 _CLIPS_AT_ONCE = 16  # through an encoder that keeps nothing for a backward pass
+_SENTENCES_AT_ONCE = 256
 _LIMITS = {"num_frames": 256, "fps": 240, "image_size": 1024, "max_words": 512, "width": 4096}
 
 
@@ -59,47 +62,52 @@ class NarrationConfig:
 
 
 class NarrationModel(Pretrained):
+    """Training calls `forward`. Evaluation and prediction use it as a `contract.Grounder`."""
+
     model_type = "narration"
     config_class = NarrationConfig
     config: NarrationConfig
 
     def __init__(self, config: NarrationConfig, tokenizer: Any = None) -> None:
         super().__init__()
-        self.config, self.tokenizer = config, tokenizer
-        self.video_encoder, self.text_encoder = _video_encoder(config), _text_encoder(config)
+        self.config = config
+        self.tokenizer = tokenizer
+        self.video_frozen = self.text_frozen = self.norms_frozen = False
+
+        self.video_encoder = _video_encoder(config)
+        self.text_encoder = _text_encoder(config)
         sizes = self.video_encoder.channels, self.text_encoder.channels, config.width
-        self.head: AttentionHead | DotProductHead = (
-            AttentionHead(*sizes)
-            if config.model == "comma"
-            else DotProductHead(*sizes, self.text_encoder.pools_padding)
-        )
-        self.video_frozen = False
-        self._kept_in_eval: list[nn.Module] = []
+        self.head: AttentionHead | DotProductHead
+        if config.model == "comma":
+            self.head = AttentionHead(*sizes)
+        else:
+            self.head = DotProductHead(*sizes, self.text_encoder.pools_padding)
 
     def freeze(self, video: bool, words: bool, norms: bool) -> None:
-        """Stop training an encoder, which then runs as in evaluation, or fix just the batch-norm statistics."""
-        self.video_frozen = video
-        frozen = [
-            encoder
-            for encoder, chosen in [(self.video_encoder, video), (self.text_encoder, words)]
-            if chosen
-        ]
-        for encoder in frozen:
-            encoder.requires_grad_(False)
-        self._kept_in_eval = frozen + [
-            m for m in self.modules() if norms and isinstance(m, nn.BatchNorm2d)
-        ]
+        """Freeze an encoder, which then runs as in evaluation, or just batch-norm statistics."""
+        self.video_frozen, self.text_frozen, self.norms_frozen = video, words, norms
+        if video:
+            self.video_encoder.requires_grad_(False)
+        if words:
+            self.text_encoder.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self._kept_in_eval:
-            module.eval()
+        if self.video_frozen:
+            self.video_encoder.eval()
+        if self.text_frozen:
+            self.text_encoder.eval()
+
+        # The layers are looked up now, because --sync_batchnorm replaces them after `freeze`.
+        if self.norms_frozen:
+            for layer in norm_layers(self):
+                layer.eval()
         return self
 
     def forward(
         self, tokens: Tensor, mask: Tensor, video: Tensor | None = None, grid: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the codes of clips and of sentences, for `head.score`, and the video encoder's grid.
+        """Return the embeddings of clips and sentences, for `head.score`, and the video's grid.
 
         tokens, mask: [N, L], from `tokenise`.
         video: [B, T, H, W, 3], uint8.
@@ -109,10 +117,11 @@ class NarrationModel(Pretrained):
             assert video is not None, "give `video` or `grid`"
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self.video_frozen):
                 grid = self.watch(video)
-        clip_codes, sentence_codes = self.head(
-            grid.flatten(1, 3).float(), self.text_encoder(tokens, mask), mask
-        )
-        return clip_codes, sentence_codes, grid.detach()
+
+        regions = grid.flatten(1, 3).float()
+        words = self.text_encoder(tokens, mask)
+        clip_embeddings, sentence_embeddings = self.head(regions, words, mask)
+        return clip_embeddings, sentence_embeddings, grid.detach()
 
     def watch(self, video: Tensor) -> Tensor:
         """[B, T, H, W, 3], uint8 or in 0..1 -> [B, t, h, w, C]."""
@@ -126,51 +135,56 @@ class NarrationModel(Pretrained):
         )
 
     def dropped_words(self, sentence: str, any_case: bool = True) -> list[str]:
-        """Return the words that the model does not see: unknown ones, and those past `max_words`."""
+        """Return the words that the model does not see: unknown, or past `max_words`."""
         return text.dropped_words(
             self.tokenizer, sentence, self.config.max_words, self.config.lowercase, any_case
         )
 
-    def read(self, sentences: Sequence[str], any_case: bool = True) -> tuple[Tensor, Tensor]:
-        """Return the sentences' codes and their mask."""
-        tokens, mask = (
-            tensor.to(self.head.video.weight.device)
-            for tensor in self.tokenise(sentences, any_case)
-        )
-        parts = zip(tokens.split(256), mask.split(256), strict=True)
-        return torch.cat(
-            [self.head.encode_sentences(self.text_encoder(*part), part[1]) for part in parts]
-        ), mask
+    def knows_a_word(self, sentence: str) -> bool:
+        if isinstance(self.tokenizer, text.Dictionary):
+            tokens, _ = self.tokenise([sentence])
+            return bool(tokens.any())
+        return True
+
+    def read(self, sentences: Sequence[str], any_case: bool = True) -> Sentences:
+        device = self.head.video.weight.device
+        tokens, mask = self.tokenise(sentences, any_case)
+        tokens, mask = tokens.to(device), mask.to(device)
+
+        embeddings = []
+        for first in range(0, len(tokens), _SENTENCES_AT_ONCE):
+            part = slice(first, first + _SENTENCES_AT_ONCE)
+            words = self.text_encoder(tokens[part], mask[part])
+            embeddings.append(self.head.encode_sentences(words, mask[part]))
+        return Sentences(torch.cat(embeddings), mask)
 
     def score(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
         """Return how well each clip matches each sentence of `read`: [B, N], in fp32."""
-        codes = self.head.encode_clips(grid.flatten(1, 3))
+        embeddings = self.head.encode_clips(grid.flatten(1, 3))
         with torch.autocast(grid.device.type, enabled=False):
-            return self.head.score(codes.float(), sentences.float(), mask)
+            return self.head.score(embeddings.float(), sentences.float(), mask)
 
     def locate(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
         """Return heat maps [N, B, t, h, w] in fp32, each of which sums to 1."""
-        codes = self.head.encode_clips(grid.flatten(1, 3), for_locating=True)
+        embeddings = self.head.encode_clips(grid.flatten(1, 3), for_locating=True)
         with torch.autocast(grid.device.type, enabled=False):
-            maps = self.head.locate(codes.float(), sentences.float(), mask)
+            maps = self.head.locate(embeddings.float(), sentences.float(), mask)
         return maps.transpose(0, 1).unflatten(-1, grid.shape[1:4])
 
     @torch.no_grad()
     def point(self, video: str | Path, sentence: str) -> list[tuple[float, int, int]]:
-        """Return the time, x and y of what a sentence describes, for each frame of a video at the model's rate."""
-        path, config = Path(video).expanduser(), self.config
-        codes, mask = self.read([sentence])
+        """Return the time, x and y of what a sentence describes, at the model's frame rate."""
+        config = self.config
+        path = Path(video).expanduser()
+        embeddings, mask = self.read([sentence])
 
         def windows() -> Iterator[heat.Window]:
+            shape = config.fps, config.num_frames, config.image_size
             for number in range(math.ceil(duration(path) / config.seconds - 1e-6)):
-                start = number * config.seconds
-                clip = clips.read(
-                    path, start, config.fps, config.num_frames, config.image_size, "squash"
-                )
-                maps = self.locate(self.watch(clip.frames[None].to(codes.device)), codes, mask)[
-                    0, 0
-                ]
-                yield heat.Window(maps, clip.count, clip.size)
+                clip = clips.read(path, number * config.seconds, *shape, "squash")
+                grid = self.watch(clip.frames[None].to(embeddings.device))
+                maps = self.locate(grid, embeddings, mask)
+                yield heat.Window(maps[0, 0], clip.count, clip.size)
 
         frames = heat.frame_by_frame(windows(), config.num_frames)
         return [
@@ -190,16 +204,17 @@ class NarrationModel(Pretrained):
         }
 
     def card(self) -> str:
-        name = {
+        names = {
             "comma": "CoMMA (Tan et al., NeurIPS 2021)",
             "mil_nce": "MIL-NCE (Miech et al., CVPR 2020)",
         }
         return (
-            f"# {name[self.config.model]}\n\nIt points at what a sentence describes in a video, and ranks clips.\n\n"
-            "```\npython recipes/narration_grounding.py --mode predict --weights THIS_FOLDER --input VIDEO "
-            '--phrase "..."\n```\n\n'
-            "In Python, `recipes.comma.model.NarrationModel.from_pretrained` opens this folder. The terms of the "
-            "encoders and data that it was trained from apply.\n"
+            f"# {names[self.config.model]}\n\n"
+            "It points at what a sentence describes in a video, and ranks clips.\n\n"
+            "```\npython recipes/narration_grounding.py --mode predict --weights THIS_FOLDER "
+            '--input VIDEO --phrase "..."\n```\n\n'
+            "In Python, `recipes.comma.model.NarrationModel.from_pretrained` opens this folder. "
+            "The licences of the encoders and data that it was trained from apply.\n"
         )
 
     def save_config(self, folder: Path) -> None:
@@ -217,14 +232,14 @@ class NarrationModel(Pretrained):
 def _video_encoder(config: NarrationConfig) -> S3d | FrameNetwork | TinyVideo:
     if config.video_encoder in ("s3d", "s3d_plain"):
         return S3d(space_to_depth=config.video_encoder == "s3d")
-    return (
-        TinyVideo(config.num_frames)
-        if config.video_encoder == "tiny"
-        else FrameNetwork(config.timm)
-    )
+    if config.video_encoder == "tiny":
+        return TinyVideo(config.num_frames)
+    return FrameNetwork(config.timm)
 
 
 def _text_encoder(config: NarrationConfig) -> WordVectors | TinyText | TextModel:
     if config.text_encoder == "transformers":
         return TextModel(config.transformers, config.max_words)
-    return (TinyText if config.text_encoder == "tiny" else WordVectors)(config.vocabulary_size)
+    if config.text_encoder == "tiny":
+        return TinyText(config.vocabulary_size)
+    return WordVectors(config.vocabulary_size)

@@ -1,4 +1,4 @@
-"""Scores and heat maps as JSON values, exact and compact, for the rows that a stopped pass goes on from."""
+"""Scores and heat maps as exact, compact JSON values, for the rows that outlast a stop."""
 
 from __future__ import annotations
 

@@ -16,9 +16,8 @@ from common.video import write_video
 
 from . import clips, heat
 
-HeatMaps = Iterable[
-    tuple[int, Tensor, tuple[int, int]]
-]  # each frame's number, its cells [h, w] and its size
+# Each frame's number, its cells [h, w] and its size
+HeatMaps = Iterable[tuple[int, Tensor, tuple[int, int]]]
 
 _SIDES = 256, 1280  # the least and the most for a drawn frame's longer side
 _SMALLEST_FILE = 4096  # bytes, on a disk
@@ -34,29 +33,24 @@ def frame_at(path: Path, time: float, fps: float) -> Image.Image:
 
 
 def overlay(frame: Image.Image, cells: Tensor, box: Sequence[float] | None = None) -> Image.Image:
-    """Return a frame with the heat map of cells [h, w], a ring at its peak, and a box in the frame's pixels."""
+    """Return a frame under the heat map of cells [h, w], with a ring at its peak and a box."""
     zoom = float(np.clip(max(frame.size), *_SIDES)) / max(frame.size)
     size = max(1, round(frame.width * zoom)), max(1, round(frame.height * zoom))
+
     values = heat.enlarge(cells, size).numpy()
     values = np.nan_to_num((values - values.min()) / max(float(np.ptp(values)), 1e-12))
     colours = Image.fromarray(colormaps["turbo"](0.3 + 0.65 * values, bytes=True)[..., :3])
-    result = Image.composite(
-        colours, frame.resize(size), Image.fromarray((150 * values).astype(np.uint8))
-    )
-    canvas, line = ImageDraw.Draw(result), max(2, max(size) // 200)
-    canvas.circle(
-        [(at + 0.5) * zoom for at in heat.peak(cells, frame.size)],
-        3 * line,
-        outline="white",
-        width=line,
-    )
+    opacity = Image.fromarray((150 * values).astype(np.uint8))
+    result = Image.composite(colours, frame.resize(size), opacity)
+
+    canvas = ImageDraw.Draw(result)
+    line = max(2, max(size) // 200)
+    peak = [(at + 0.5) * zoom for at in heat.peak(cells, frame.size)]
+    canvas.circle(peak, 3 * line, outline="white", width=line)
     if box is not None:
         x1, y1, x2, y2 = (value * zoom for value in box)
-        canvas.rectangle(
-            [min(x1, x2), min(y1, y2), max(x1, x2) + zoom, max(y1, y2) + zoom],
-            outline="lime",
-            width=line,
-        )
+        corners = [min(x1, x2), min(y1, y2), max(x1, x2) + zoom, max(y1, y2) + zoom]
+        canvas.rectangle(corners, outline="lime", width=line)
     return result
 
 
@@ -68,14 +62,10 @@ def write_heat_video(
     rate = 8 * budget / max(clips.length(source, fps), 1 / fps)
     limits = {"maxrate": str(max(1000, round(0.6 * rate))), "bufsize": str(min(2 * budget, 10**8))}
 
-    # The encoder cannot go below some bits for each block, so a tight budget also takes smaller frames.
+    # The encoder needs some bits for each block, so a tight budget also takes smaller frames.
     for shrink in (1, 2, 4, 8):
-        write_video(
-            target,
-            (frame.reduce(shrink) for frame in _overlaid(source, heat_maps(), fps)),
-            fps,
-            **limits,
-        )
+        frames = (frame.reduce(shrink) for frame in _overlaid(source, heat_maps(), fps))
+        write_video(target, frames, fps, **limits)
         if target.stat().st_size <= budget:
             return
 
@@ -88,7 +78,8 @@ def _overlaid(path: Path, heat_maps: HeatMaps, fps: float) -> Iterator[Image.Ima
                 decoders.close()
                 frames = decoders.enter_context(closing(clips.pictures(path, number / fps, fps)))  # type: ignore[type-var]
             following = number + 1
-            if frame := next(frames, None):
+            frame = next(frames, None)
+            if frame is not None:
                 yield overlay(frame, cells)
 
 

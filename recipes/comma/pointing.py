@@ -10,32 +10,31 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from common.errors import UserError
-from common.results import Picture
 
 from . import clips, heat, packing, pictures
 from .checks import boxed_inside
+from .contract import Grounder, WindowFormat
 from .library import Segment
-from .model import NarrationConfig, NarrationModel
 
 _INTERACTIONS_SIZE = 640, 360
-_PART = (
-    8  # the most windows that one sample has labels in, so that a long segment takes no more memory
-)
+_PART = 8  # the most windows that a sample has labels in, so that memory stays flat with length
 
 
 @dataclass
 class Segments:
-    """A sample is a part of a segment, with its squashed frames as `windows` [W, T, S, S, 3], or its `problem`.
+    """A sample is a part of a segment, as squashed `windows` [W, T, S, S, 3], or its `problem`.
 
-    YouCook2-Interactions labels the frame after those that the released evaluation feeds. With `released` that label is
-    judged on black, or by the point of the frame before; otherwise its frame is fed too.
+    YouCook2-Interactions labels the frame after those that the released evaluation feeds. With
+    `released` that label is judged on black, or by the point of the frame before; otherwise its
+    frame is fed too.
     """
 
     segments: Sequence[Segment]
-    config: NarrationConfig
+    config: WindowFormat
     released: bool
     fingerprint: str = ""
 
@@ -43,8 +42,9 @@ class Segments:
         # Each part is a segment's number, and the numbers of some of its labels.
         self.parts: list[tuple[int, list[int]]] = []
         for number, segment in enumerate(self.segments):
+            _, _, positions = self._timing(segment)
             labels = defaultdict(list)
-            for label, position in enumerate(self._timing(segment)[2]):
+            for label, position in enumerate(positions):
                 labels[position // (_PART * self.config.num_frames)].append(label)
             self.parts += [(number, part) for part in labels.values()]
 
@@ -59,7 +59,7 @@ class Segments:
             return {"problem": str(error)}
 
     def _timing(self, segment: Segment) -> tuple[float, float, list[int]]:
-        """Return the time of a segment's first frame, the frames' rate, and which frame each label is on."""
+        """Return the time of a segment's first frame, the frame rate, and each label's frame."""
         start, fps = segment.caption.start, self.config.fps
         if segment.interactions:
             start, fps = max(start - 1, 0), 1.0
@@ -68,32 +68,35 @@ class Segments:
     def _read(self, segment: Segment, labels: list[int]) -> dict[str, Any]:
         start, fps, positions = self._timing(segment)
         window = self.config.num_frames
-        end = segment.caption.end - segment.interactions
+
+        # The frames of the whole segment, and the ones that this part has labels on
+        end = segment.caption.end
+        if segment.interactions:
+            end -= 1
         if math.isinf(end):
             end = clips.length(segment.path, fps)
         total = max(1, round((end - start) * fps))
         if not (self.released and segment.interactions):
             total = max(total, max(positions) + 1)
-        positions = [
-            min(positions[label], math.ceil(total / window) * window - 1) for label in labels
-        ]
+        last_fed = math.ceil(total / window) * window - 1
+        positions = [min(positions[label], last_fed) for label in labels]
 
         # A frame's heat map blends with the windows on either side, and with no others.
         first = max(0, min(positions) // window - 1) * window
         count = min(total, (max(positions) // window + 2) * window) - first
-        clip = clips.read(
-            segment.path, start + first / fps, fps, count, self.config.image_size, "squash"
-        )
-        windows = F.pad(clip.frames, (0, 0) * 3 + (0, -count % window)).unflatten(0, (-1, window))
+        side = self.config.image_size
+        clip = clips.read(segment.path, start + first / fps, fps, count, side, "squash")
+        padded = F.pad(clip.frames, (0, 0) * 3 + (0, -count % window))
 
-        if not segment.interactions:
-            boxed_inside(segment, clip.size)
+        size = clip.size
+        if segment.interactions:
+            size = min(size[0], _INTERACTIONS_SIZE[0]), min(size[1], _INTERACTIONS_SIZE[1])
+        else:
+            boxed_inside(segment, size)
         return {
-            "windows": windows,
+            "windows": padded.unflatten(0, (-1, window)),
             "positions": [position - first for position in positions],
-            "size": tuple(map(min, clip.size, _INTERACTIONS_SIZE))
-            if segment.interactions
-            else clip.size,
+            "size": size,
             "shown": start + positions[0] / fps,
             "fps": fps,
         }
@@ -102,35 +105,37 @@ class Segments:
 def points_at(
     maps: Tensor, frames_per_window: int, positions: Sequence[int], size: tuple[int, int]
 ) -> list[tuple[int, int]]:
-    """Return the peaks of heat maps [windows, t, h, w] in the frames at `positions`. Only those are enlarged."""
+    """Return the peaks of heat maps [windows, t, h, w] in the frames at `positions`."""
     stack = heat.over_frames(maps, frames_per_window)
     return [heat.peak(stack[position], size) for position in positions]
 
 
 def play(
-    model: NarrationModel, segment: Segment, sample: dict[str, Any], any_case: bool
+    model: Grounder, segment: Segment, sample: dict[str, Any], any_case: bool
 ) -> dict[str, Any]:
-    """Return a row: the sample without its frames, and with the points of its sentence and of its rival."""
-    frames = model.config.num_frames
-    sentences = [segment.caption.text, *([segment.rival] if segment.rival else [])]
-    maps = model.locate(model.watch(sample.pop("windows")), *model.read(sentences, any_case))
-    points = [
-        points_at(of_sentence, frames, sample["positions"], sample["size"]) for of_sentence in maps
-    ]
-    cells = heat.over_frames(maps[0], frames)[sample["positions"][0]]
-    return sample | {"points": points, "cells": packing.pack(cells)}
+    """Return a row: the sample without its frames, and the points of its sentence and rival."""
+    sentences = [segment.caption.text]
+    if segment.rival:
+        sentences.append(segment.rival)
+    grids = model.watch(sample.pop("windows"))
+    maps = model.locate(grids, *model.read(sentences, any_case))  # [sentences, windows, t, h, w]
+
+    frames, positions = model.config.num_frames, sample["positions"]
+    points = [points_at(of_sentence, frames, positions, sample["size"]) for of_sentence in maps]
+    cells_to_draw = heat.over_frames(maps[0], frames)[positions[0]]
+    return sample | {"points": points, "cells": packing.pack(cells_to_draw)}
 
 
 def join(segments: Sequence[Segment], parts: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return a row for each segment whose parts are all there, with its points in the order of its labels."""
+    """Return a row for each segment whose parts are all there, with its points in label order."""
     rows = []
     for number, group in itertools.groupby(parts, lambda part: part["segment"]):
         own = list(group)
-        by_label = {
-            label: points
-            for part in own
-            for label, *points in zip(part["labels"], *part["points"], strict=True)
-        }
+        by_label = {}
+        for part in own:
+            for label, *points in zip(part["labels"], *part["points"], strict=True):
+                by_label[label] = points
+
         if len(by_label) == len(segments[number].times):
             in_order = [by_label[label] for label in sorted(by_label)]
             rows.append(own[0] | {"points": list(zip(*in_order, strict=True))})
@@ -140,20 +145,22 @@ def join(segments: Sequence[Segment], parts: Iterable[dict[str, Any]]) -> list[d
 def score(
     segments: Sequence[Segment], played: Sequence[dict[str, Any]]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Return the metrics, pooled over all labelled frames, and those of always pointing at the centre."""
+    """Return the metrics, pooled over all labelled frames, and those of pointing at the centre."""
     from .metrics import pointing_accuracy  # `evaluate` takes seconds to import
 
     metrics, baseline = {}, {}
     for which, name in enumerate(("pointing_accuracy", "pointing_with_another_sentence")):
-        if rows := [row for row in played if len(row["points"]) > which]:
-            boxes = [box for row in rows for box in segments[row["segment"]].boxes]
-            metrics[name] = pointing_accuracy(
-                [point for row in rows for point in row["points"][which]], boxes
-            )
-            baseline[name] = pointing_accuracy(
-                [[side // 2 for side in row["size"]] for row in rows for _ in row["points"][0]],
-                boxes,
-            )
+        points, centres, boxes = [], [], []
+        for row in played:
+            if which < len(row["points"]):  # not every segment has a rival sentence
+                width, height = row["size"]
+                points += row["points"][which]
+                centres += [(width // 2, height // 2)] * len(row["points"][which])
+                boxes += segments[row["segment"]].boxes
+
+        if boxes:
+            metrics[name] = pointing_accuracy(points, boxes)
+            baseline[name] = pointing_accuracy(centres, boxes)
     return metrics, baseline
 
 
@@ -172,7 +179,6 @@ def describe(segment: Segment, row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def picture(section: str, segment: Segment, row: dict[str, Any]) -> Picture:
+def picture(segment: Segment, row: dict[str, Any]) -> Image.Image:
     frame = pictures.frame_at(segment.path, row["shown"], row["fps"]).resize(tuple(row["size"]))
-    image = pictures.overlay(frame, packing.unpack(row["cells"]), segment.boxes[0])
-    return Picture(section, segment.name, segment.caption.text, image)
+    return pictures.overlay(frame, packing.unpack(row["cells"]), segment.boxes[0])

@@ -1,23 +1,22 @@
-"""Text-to-video retrieval: where does a sentence rank its own clip among all the split's clips?"""
+"""Text-to-video retrieval: where does a sentence rank its own clip among a split's clips?"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
 
 from common.errors import UserError
-from common.results import Picture
 
-from . import clips, pictures
+from . import clips, packing, pictures
+from .contract import Grounder, Sentences, WindowFormat
 from .library import Video
-from .model import NarrationConfig, NarrationModel
 
 _MARGIN = 0.4  # seconds that the last window stays clear of a clip's end
 
@@ -30,31 +29,35 @@ class Stretch(NamedTuple):
 
 
 class Queries:
-    """A split's sentences and its distinct clips. `most` thins them evenly; a bad caption file becomes a problem."""
+    """A split's sentences, its distinct clips, and the number of each sentence's clip.
+
+    `most` thins the sentences evenly. A caption file that cannot be read is one of `problems`.
+    """
 
     def __init__(self, videos: Iterable[Video], most: int | None) -> None:
-        pairs, self.problems = [], []
+        self.problems = []
+        pairs = []
         for video in videos:
             try:
-                pairs += [
-                    (Stretch(video.name, Path(video.path), start, end), text)
-                    for start, end, text in video.captions()
-                ]
+                for start, end, text in video.captions():
+                    pairs.append((Stretch(video.name, Path(video.path), start, end), text))
             except UserError as error:
                 self.problems.append(str(error))
         if most is not None and len(pairs) > most:
             pairs = [pairs[number * len(pairs) // most] for number in range(most)]
+
         numbers: dict[Stretch, int] = {}
         self.targets = [numbers.setdefault(stretch, len(numbers)) for stretch, _ in pairs]
-        self.stretches, self.sentences = list(numbers), [text for _, text in pairs]
+        self.stretches = list(numbers)
+        self.sentences = [text for _, text in pairs]
 
 
 @dataclass
 class Windows:
-    """A sample is a clip's evenly spaced `windows` [W, T, S, S, 3], or the `problem` that it has."""
+    """A sample is a clip's evenly spaced `windows` [W, T, S, S, 3], or its `problem`."""
 
     stretches: Sequence[Stretch]
-    config: NarrationConfig
+    config: WindowFormat
     count: int
     crop: clips.Crop = "square"
     fingerprint: str = ""
@@ -64,34 +67,43 @@ class Windows:
         return len(self.stretches)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        (_, path, start, end), config = self.stretches[index], self.config
         try:
-            end = clips.length(path, config.fps) if math.isinf(end) else end
-            starts = np.unique(
-                np.linspace(start, max(start, end - config.seconds - _MARGIN), self.count)
-            ).tolist()
-            found = [
-                clips.read(path, at, config.fps, config.num_frames, config.image_size, self.crop)
-                for at in starts
-            ]
+            found = self._read(self.stretches[index])
         except UserError as error:
             return {"problem": str(error)}
         windows = torch.stack([clip.frames for clip in found])
         return {"windows": windows, "frames": found[0].count, "size": found[0].size}
 
+    def _read(self, stretch: Stretch) -> list[clips.Clip]:
+        config = self.config
+        _, path, start, end = stretch
+        if math.isinf(end):
+            end = clips.length(path, config.fps)
+
+        last_start = max(start, end - config.seconds - _MARGIN)
+        starts = np.unique(np.linspace(start, last_start, self.count)).tolist()
+        return [
+            clips.read(path, time, config.fps, config.num_frames, config.image_size, self.crop)
+            for time in starts
+        ]
+
 
 def compare(
-    model: NarrationModel, sentences: tuple[Tensor, Tensor], samples: Sequence[dict[str, Any]]
-) -> Tensor:
-    """Return the scores [samples, sentences].
+    model: Grounder, sentences: Sentences, samples: Mapping[int, dict[str, Any]]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each clip's index, and a row with its score for each sentence.
 
-    Grids are averaged over the windows. MIL-NCE's head is linear, so for it that is the mean embedding.
+    A clip's grids are averaged over its windows. For MIL-NCE's linear head, that is the same as
+    averaging embeddings.
     """
-    if not samples:
-        return torch.empty(0)
-    windows = [sample["windows"] for sample in samples]
-    grids = model.watch(torch.cat(windows)).float().split([len(part) for part in windows])
-    return model.score(torch.stack([grid.mean(0) for grid in grids]), *sentences).cpu()
+    windows = [sample["windows"] for sample in samples.values()]
+    grids = model.watch(torch.cat(windows)).float()
+    per_clip = grids.split([len(of_clip) for of_clip in windows])
+    averaged = torch.stack([of_clip.mean(0) for of_clip in per_clip])
+
+    scores = model.score(averaged, *sentences).cpu()  # [clips, sentences]
+    for index, of_clip in zip(samples, scores, strict=True):
+        yield index, {"scores": packing.pack(of_clip)}
 
 
 def rank(
@@ -99,17 +111,23 @@ def rank(
 ) -> list[dict[str, Any]]:
     """Return a row for each sentence whose clip was compared.
 
-    `compared()` yields each clip's number and its scores [sentences]. It is read twice, a clip at a time.
+    `compared()` yields each clip's number and its scores [sentences]. It is read twice, so that
+    the table of all scores is never held.
     """
     from .metrics import counts_ahead  # `evaluate` takes seconds to import
 
+    # Each sentence's score for its own clip
     targets = np.array(queries.targets)
-    own, asked = np.zeros(len(targets), np.float32), np.zeros(len(targets), bool)
+    own = np.zeros(len(targets), np.float32)
+    asked = np.zeros(len(targets), bool)
     for clip, scores in compared():
         own[targets == clip] = scores[targets == clip]
         asked |= targets == clip
 
-    ranks, top, best = np.zeros_like(targets), targets.copy(), np.full(len(targets), -np.inf)
+    # How many clips reach that score, and which one leads
+    ranks = np.zeros_like(targets)
+    top = targets.copy()
+    best = np.full(len(targets), -np.inf)
     for clip, scores in compared():
         ranks += counts_ahead(scores, own)
         top[scores > best] = clip
@@ -139,8 +157,9 @@ def place(stretch: Stretch) -> dict[str, Any]:
     }
 
 
-def picture(section: str, queries: Queries, row: dict[str, Any], fps: float) -> Picture:
-    own, top = (queries.stretches[row[key]] for key in ("own", "top"))
+def picture(queries: Queries, row: dict[str, Any], fps: float) -> tuple[str, str, Image.Image]:
+    """Return a name, a caption, and the first frames of a sentence's own and its best clip."""
+    own, top = queries.stretches[row["own"]], queries.stretches[row["top"]]
     frames = [pictures.frame_at(stretch.path, stretch.start, fps) for stretch in (own, top)]
     caption = f"{row['text']} (its clip, at rank {row['rank']}, and the first one)"
-    return Picture(section, own.name, caption, pictures.side_by_side(frames))
+    return own.name, caption, pictures.side_by_side(frames)

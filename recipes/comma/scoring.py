@@ -1,4 +1,4 @@
-"""Scoring a split over all of a run's processes."""
+"""A split's evaluation sets, and the scores and pictures that come of a model's rows on them."""
 
 from __future__ import annotations
 
@@ -8,31 +8,36 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from common.errors import UserError
-from common.results import Evaluation
+from common.results import Evaluation, Picture, example_pictures
 from common.run import Run
 from common.samples import digest
 
 from . import clips, packing, pointing, retrieval
 from .checks import require_few
-from .library import Split
-from .model import NarrationConfig, NarrationModel
+from .contract import Grounder, WindowFormat
+from .data import readable_batches
+from .library import Segment, Split
 from .splitting import contents_of
 
 log = logging.getLogger(__name__)
 
+Row = dict[str, Any]
 
-class Benchmark:
+
+class Evaluator:
     """The pointing game on a split's boxed segments, if it has any, and retrieval among its clips.
 
-    The defaults are the published protocols': the central square, words as written, and dead videos left out.
+    The defaults are the published protocols': the central square, words as written, and dead
+    videos left out. `out`, below, is a finished pass of `run.predictions`.
     """
 
     def __init__(
         self,
         options: Any,
-        config: NarrationConfig,
+        config: WindowFormat,
         split: Split,
         name: str,
         crop: clips.Crop = "square",
@@ -41,88 +46,40 @@ class Benchmark:
     ) -> None:
         if options.scores == "pointing" and not split.segments:
             raise UserError(f"--scores pointing needs boxes, and the {name} split has none")
-        self.options, self.name, self.any_case, self.tolerant = options, name, any_case, tolerant
+        self.options = options
+        self.name = name
+        self.any_case = any_case
+        self.tolerant = tolerant
+
         self.segments = [] if options.scores == "retrieval" else split.segments
-        self.queries = retrieval.Queries(
-            [] if options.scores == "pointing" else split.videos, options.eval_clips
-        )
-        stretches = self.queries.stretches
-
+        videos = [] if options.scores == "pointing" else split.videos
+        self.queries = retrieval.Queries(videos, options.eval_clips)
         self._leave_out(self.queries.problems, len(split.videos), "caption files")
-        paths = [segment.path for segment in self.segments] + [
-            stretch.path for stretch in stretches
-        ]
-        missing = [f"{path}: no such file" for path in paths if not path.is_file()]
-        if missing and tolerant:  # now, and not after the first epoch
-            require_few(
-                missing[0], len(missing), len(paths), f"{name} clips", options.max_bad_share
-            )
+        if tolerant:
+            self._require_most_files()
 
-        # A run of format 1 stored the first of these two digests.
-        labels = [*self.queries.sentences, *(f"{s.caption} {s.boxes}" for s in self.segments)]
-        times = [f"{s.name} {s.start} {s.end}" for s in stretches] + [
-            f"{s.name} {s.times}" for s in self.segments
-        ]
-        self.fingerprint = digest(labels) + digest(times)
-
-        contents, released = contents_of(split), options.pointing_protocol == "released"
+        self.fingerprint = self._fingerprint()
+        contents = contents_of(split)
+        released = options.pointing_protocol == "released"
         self.pointing_set = pointing.Segments(
             self.segments, config, released, self.fingerprint + digest(contents)
         )
         self.retrieval_set = retrieval.Windows(
-            stretches, config, options.eval_windows, crop, self.fingerprint, contents
+            self.queries.stretches, config, options.eval_windows, crop, self.fingerprint, contents
         )
 
-    def score(self, run: Run) -> Evaluation:
-        results = []
-        with run.evaluating() as model:
-            if self.segments:
-                results.append(self._point(run, model))
-            if self.queries.sentences:
-                results.append(self._retrieve(run, model))
-            first, *others = results
-            for other in others:
-                first.metrics |= other.metrics
-                first.baseline |= other.baseline
-                first.predictions += other.predictions
-                first.pictures += other.pictures
-                first.protocol += f"; {other.protocol}"
-            self._name_dropped_words(model, first.predictions)
-        return first
-
-    def _point(self, run: Run, model: NarrationModel) -> Evaluation:
-        out = run.predictions(self.pointing_set, list)
-        for indices, batch in out.batches():
-            for index, sample in self._readable(out, indices, batch).items():
-                out.add(
-                    index,
-                    pointing.play(model, self.segments[sample["segment"]], sample, self.any_case),
-                )
-        self._leave_out(
-            [row["problem"] for row in out.rows() if "problem" in row],
-            len(self.pointing_set),
-            "segments",
-        )
-
-        played = pointing.join(self.segments, (row for row in out.rows() if "problem" not in row))
+    def pointing_scores(self, run: Run, out: Any) -> Evaluation:
+        self._leave_out(_problems(out), len(self.pointing_set), "segments")
+        parts = (row for row in out.rows() if "problem" not in row)
+        played = pointing.join(self.segments, parts)
+        total = len(self.segments)
         if not played:
-            raise UserError(
-                f"none of the {len(self.segments)} {self.name} segment(s) can be read whole"
-            )
+            raise UserError(f"none of the {total} {self.name} segment(s) can be read whole")
+
         metrics, baseline = pointing.score(self.segments, played)
         segments = [self.segments[row["segment"]] for row in played]
         rows = list(map(pointing.describe, segments, played))
-
-        drawn, shown = [], _shown(run, "Pointing", [-row["accuracy"] for row in rows])
-        pictures_of = Counter(segments[number].path for number in {number for _, number in shown})
-        for section, number in shown:
-            segment = segments[number]
-            drawn.append(pointing.picture(section, segment, played[number]))
-            if run.draws:
-                budget = segment.path.stat().st_size // pictures_of[segment.path]
-                rows[number]["picture"] = run.save_picture(
-                    number, segment.name, drawn[-1].image, budget
-                )
+        pictures = _pointing_pictures(run, segments, played, rows) if run.is_main else []
 
         protocol = f"{self.options.pointing_protocol} pointing game"
         return Evaluation(
@@ -134,48 +91,40 @@ class Benchmark:
             baseline_name="the frame's centre",
             split=self.name,
             predictions=rows,
-            pictures=drawn,
-            protocol=protocol + _loss(len(rows), len(self.segments), "segments"),
+            pictures=pictures,
+            protocol=protocol + _without(len(rows), total, "segments"),
         )
 
-    def _retrieve(self, run: Run, model: NarrationModel) -> Evaluation:
+    def retrieval_scores(self, run: Run, out: Any) -> Evaluation:
         from . import metrics  # `evaluate` takes seconds to import
 
-        sentences = model.read(self.queries.sentences, self.any_case)
-        out = run.predictions(self.retrieval_set, list)
-        for indices, batch in out.batches():
-            samples = self._readable(out, indices, batch)
-            for index, scores in zip(
-                samples, retrieval.compare(model, sentences, [*samples.values()]), strict=True
-            ):
-                out.add(index, {"scores": packing.pack(scores)})
-        self._leave_out(
-            [row["problem"] for row in out.rows() if "problem" in row],
-            len(self.retrieval_set),
-            "clips",
-        )
+        windows = self.retrieval_set
+        self._leave_out(_problems(out), len(windows), "clips")
 
         def compared() -> Iterator[tuple[int, np.ndarray]]:
-            return (
-                (clip, packing.unpack(row["scores"]).numpy())
-                for clip, row in out.items()
-                if "scores" in row
-            )
+            for clip, row in out.items():
+                if "scores" in row:
+                    yield clip, packing.unpack(row["scores"]).numpy()
 
         rows = retrieval.rank(self.queries, compared)
-        ranks, rivals = [row["rank"] for row in rows], len({row["own"] for row in rows})
+        ranks = [row["rank"] for row in rows]
+        rivals = len({row["own"] for row in rows})
         if rivals == 1:
             log.warning(
-                f"the {self.name} split has one clip, which any model ranks first; retrieval needs more"
+                f"the {self.name} split has one clip, which any model ranks first; "
+                "retrieval needs more"
             )
-        drawn = [
-            retrieval.picture(section, self.queries, rows[n], model.config.fps)
-            for section, n in _shown(run, "Retrieval", ranks)
-        ]
 
-        view = "whole frames" if self.retrieval_set.crop == "squash" else "central squares"
+        def draw(number: int) -> tuple[str, str, Image.Image]:
+            return retrieval.picture(self.queries, rows[number], windows.config.fps)
+
+        clips_ahead = {number: rank - 1 for number, rank in enumerate(ranks)}
+        pictures = example_pictures(clips_ahead, draw) if run.is_main else []
+
+        view = "whole frames" if windows.crop == "squash" else "central squares"
         protocol = (
-            f"retrieval among {rivals} clips of {self.options.eval_windows} window(s) of {view}"
+            f"retrieval among {rivals} clips of {windows.count} window(s) of {view}, "
+            "ties counted against"
         )
         return Evaluation(
             samples=len(rows),
@@ -186,60 +135,121 @@ class Benchmark:
             baseline_name="chance",
             split=self.name,
             predictions=[retrieval.describe(self.queries, row) for row in rows],
-            pictures=drawn,
-            protocol=f"{protocol}, ties counted against{_loss(rivals, len(self.retrieval_set), 'clips')}",
+            pictures=_titled("Retrieval", pictures),
+            protocol=protocol + _without(rivals, len(windows), "clips"),
         )
 
-    def _readable(
-        self, out: Any, indices: list[int], batch: list[dict[str, Any]]
-    ) -> dict[int, dict[str, Any]]:
-        """Return a batch's good samples by index. The others get a row of their problem, or stop the run."""
-        good = {}
-        for index, sample in zip(indices, batch, strict=True):
-            if "problem" not in sample:
-                good[index] = sample
-            elif self.tolerant:
-                out.add(index, sample)
-            else:
-                out.skip(index, UserError(sample["problem"]))
-        return good
+    def combine(self, model: Grounder, results: Sequence[Evaluation]) -> Evaluation:
+        """Return one evaluation, with the first one's main metric and each row's dropped words."""
+        first, *others = results
+        for other in others:
+            first.metrics |= other.metrics
+            first.baseline |= other.baseline
+            first.predictions += other.predictions
+            first.pictures += other.pictures
+            first.protocol += f"; {other.protocol}"
+
+        sentences = dict.fromkeys(row["text"] for row in first.predictions)
+        dropped = {text: model.dropped_words(text, self.any_case) for text in sentences}
+        for row in first.predictions:
+            row["dropped_words"] = dropped[row["text"]]
+
+        losing = [words for words in dropped.values() if words]
+        if losing:
+            log.warning(
+                f"{len(losing)} of {len(dropped)} {self.name} sentences have words that are "
+                f"unknown to the model or past --max_words, such as `{losing[0][0]}`"
+            )
+        return first
+
+    def _fingerprint(self) -> str:
+        """Return a digest of the labels, which is all that older runs stored, and one of times."""
+        labels = list(self.queries.sentences)
+        labels += [f"{segment.caption} {segment.boxes}" for segment in self.segments]
+        times = [f"{clip.name} {clip.start} {clip.end}" for clip in self.queries.stretches]
+        times += [f"{segment.name} {segment.times}" for segment in self.segments]
+        return digest(labels) + digest(times)
+
+    def _require_most_files(self) -> None:
+        """Stop now, and not after the first epoch, if too many videos are missing."""
+        paths = [segment.path for segment in self.segments]
+        paths += [stretch.path for stretch in self.queries.stretches]
+        missing = [f"{path}: no such file" for path in paths if not path.is_file()]
+        if missing:
+            limit = self.options.max_bad_share
+            require_few(missing[0], len(missing), len(paths), f"{self.name} clips", limit)
 
     def _leave_out(self, problems: Sequence[str], total: int, what: str) -> None:
-        if problems:
-            require_few(
-                problems[0], len(problems), total, f"{self.name} {what}", self.options.max_bad_share
-            )
-            for problem in dict.fromkeys(problems):
-                log.warning(f"skipped {problem}")
-            log.warning(f"skipped {len(problems)} of {total} {self.name} {what}")
-
-    def _name_dropped_words(self, model: NarrationModel, rows: list[dict[str, Any]]) -> None:
-        dropped = {
-            text: model.dropped_words(text, self.any_case)
-            for text in dict.fromkeys(r["text"] for r in rows)
-        }
-        for row in rows:
-            row["dropped_words"] = dropped[row["text"]]
-        if losing := [words for words in dropped.values() if words]:
-            log.warning(
-                f"{len(losing)} of {len(dropped)} {self.name} sentences have words that are unknown to the model "
-                f"or past --max_words, such as `{losing[0][0]}`"
-            )
+        if not problems:
+            return
+        what = f"{self.name} {what}"
+        require_few(problems[0], len(problems), total, what, self.options.max_bad_share)
+        for problem in dict.fromkeys(problems):
+            log.warning(f"skipped {problem}")
+        log.warning(f"skipped {len(problems)} of {total} {what}")
 
 
-def _loss(scored: int, total: int, what: str) -> str:
+class Benchmark(Evaluator):
+    """What copies of the first release's script call, as they have no loop of evaluation."""
+
+    def score(self, run: Run) -> Evaluation:
+        results = []
+        with run.evaluating() as model:
+            if self.segments:
+                out = run.predictions(self.pointing_set, list)
+                for samples in readable_batches(out, self.tolerant):
+                    for index, sample in samples.items():
+                        segment = self.segments[sample["segment"]]
+                        out.add(index, pointing.play(model, segment, sample, self.any_case))
+                results.append(self.pointing_scores(run, out))
+
+            if self.queries.sentences:
+                sentences = model.read(self.queries.sentences, self.any_case)
+                out = run.predictions(self.retrieval_set, list)
+                for samples in readable_batches(out, self.tolerant):
+                    for index, row in retrieval.compare(model, sentences, samples):
+                        out.add(index, row)
+                results.append(self.retrieval_scores(run, out))
+
+            return self.combine(model, results)
+
+
+def _pointing_pictures(
+    run: Run, segments: Sequence[Segment], played: Sequence[Row], rows: Sequence[Row]
+) -> list[Picture]:
+    """Return the report's pictures. Outside training they are saved too, and named in `rows`."""
+    images: dict[int, Image.Image] = {}
+
+    def draw(number: int) -> tuple[str, str, Image.Image]:
+        segment = segments[number]
+        images[number] = pointing.picture(segment, played[number])
+        return segment.name, segment.caption.text, images[number]
+
+    misses = {number: 1 - row["accuracy"] for number, row in enumerate(rows)}
+    pictures = example_pictures(misses, draw)
+
+    if run.draws:
+        # Together, a video's pictures take no more room than the video.
+        per_video = Counter(segments[number].path for number in images)
+        for number, image in images.items():
+            segment = segments[number]
+            budget = segment.path.stat().st_size // per_video[segment.path]
+            rows[number]["picture"] = run.save_picture(number, segment.name, image, budget)
+    return _titled("Pointing", pictures)
+
+
+def _titled(title: str, pictures: list[Picture]) -> list[Picture]:
+    for picture in pictures:
+        picture.section = f"{title}: {picture.section.lower()}"
+    return pictures
+
+
+def _problems(out: Any) -> list[str]:
+    return [row["problem"] for row in out.rows() if "problem" in row]
+
+
+def _without(scored: int, total: int, what: str) -> str:
     """Return what a protocol must add, so that the count stands beside the score."""
-    return (
-        f", without {total - scored} of {total} {what} that cannot be read"
-        if scored < total
-        else ""
-    )
-
-
-def _shown(run: Run, title: str, badness: Sequence[float]) -> list[tuple[str, int]]:
-    """Return the report's section and the row for each picture."""
-    rows = range(len(badness) if run.is_main else 0)
-    worst = sorted(rows, key=lambda number: -badness[number])
-    return [(f"{title}: samples", n) for n in rows[:6]] + [
-        (f"{title}: worst", n) for n in worst[:6]
-    ]
+    if scored == total:
+        return ""
+    return f", without {total - scored} of {total} {what} that cannot be read"

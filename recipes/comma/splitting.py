@@ -61,13 +61,8 @@ def require_apart(splits: dict[str, Split], source: object) -> None:
     )
 
 
-def hold_out_videos(split: Split, size: float) -> tuple[Split, Split]:
-    train, held = splitter_for(split).hold_out(split.videos, size)
-    return split.only(train), split.only(held)
-
-
 def outside_validation(train: Split, others: dict[str, Split], source: str) -> Split:
-    """Return the split of --eval_data that scores the training. Only an official one may share videos with it."""
+    """Return the split of --eval_data that scores training. An official one may overlap it."""
     if not others.keys() & {"val", "train"}:
         raise UserError(f"{source} has only a test split, which must not pick the best model")
     validation = others.get("val") or others["train"]
@@ -81,11 +76,11 @@ def outside_validation(train: Split, others: dict[str, Split], source: str) -> S
 
 
 def unseen(validation: Split, train: Split, model: Provenance) -> Split:
-    """Return the validation split without the videos that the model's first weights were trained on."""
+    """Return the validation split without the videos that the first weights were trained on."""
     if not model.samples:
         return validation
 
-    # An official split keeps the videos that it shares with training, also once a resumed model has met them.
+    # An official split keeps the videos that it shares with training, also in a resumed run.
     both = splitter_for(train, validation)
     trained = set(both.all_contents(train.videos))
     contents = both.contents(validation.videos)
@@ -103,7 +98,10 @@ def for_evaluation(
     """Return the name and the videos of what to score."""
     videos = {name: split.videos for name, split in splits.items()}
     chosen = splitter_for(*splits.values()).for_evaluation(videos, asked, val_size, model, source)
-    return chosen.split, splits.get(chosen.split, splits.get("train", Split())).only(chosen.items)
+
+    # A split that the data lacks, such as "all" or a held-out "val", is part of "train".
+    whole = splits.get(chosen.split, splits.get("train", Split()))
+    return chosen.split, whole.only(chosen.items)
 
 
 def _excerpt_digests(videos: Sequence[Video]) -> list[list[str]]:
@@ -117,7 +115,8 @@ def _excerpt_digest(video: Video) -> str:
     """Return a digest of a file's size and of the bytes in its middle."""
     path = Path(video.path)
     try:
-        if not path.is_file() or not (size := path.stat().st_size):
+        size = path.stat().st_size if path.is_file() else 0
+        if not size:
             raise UserError(f"{path}: missing or empty")
         with path.open("rb") as file:
             file.seek(max(0, (size - _EXCERPT) // 2))

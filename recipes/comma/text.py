@@ -19,10 +19,8 @@ from common.errors import UserError, first_line
 
 
 def _words(sentence: str) -> list[str]:
-    return re.findall(
-        r"[\w']+",
-        unicodedata.normalize("NFC", sentence).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"),
-    )
+    plain = unicodedata.normalize("NFC", sentence).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    return re.findall(r"[\w']+", plain)
 
 
 class Dictionary:
@@ -48,29 +46,27 @@ class Dictionary:
             raise UserError(
                 f"{path}: expected a list of words, found {words.dtype} of shape {words.shape}"
             )
-        return cls(
-            [
-                word.decode(errors="replace") if isinstance(word, bytes) else word
-                for word in words.tolist()
-            ]
-        )
+        if words.dtype.kind == "S":
+            return cls([word.decode(errors="replace") for word in words.tolist()])
+        return cls(words.tolist())
 
     @classmethod
     def of(cls, sentences: Iterable[str], lowercase: bool, size: int = 20_000) -> Dictionary:
         """Return the most frequent words."""
-        counts = Counter(
-            word for text in sentences for word in _words(text.lower() if lowercase else text)
-        )
+        if lowercase:
+            sentences = map(str.lower, sentences)
+        counts = Counter(word for sentence in sentences for word in _words(sentence))
         return cls(sorted(counts, key=lambda word: (-counts[word], word))[:size])
 
     def find(self, word: str, any_case: bool) -> int | None:
-        """Return a word's id. With `any_case`, one that is not listed as written is looked up in lower case."""
+        """Return a word's id. With `any_case`, an unlisted one is looked up in lower case."""
         if word in self._ids or not any_case:
             return self._ids.get(word)
         return self._ids.get(word.lower()) or self._ids_in_lower_case.get(word.lower())
 
     def ids(self, sentence: str, any_case: bool = False) -> list[int]:
-        return [number for word in _words(sentence) if (number := self.find(word, any_case))]
+        found = (self.find(word, any_case) for word in _words(sentence))
+        return [number for number in found if number]
 
 
 def tokenise(
@@ -80,7 +76,7 @@ def tokenise(
     lowercase: bool,
     any_case: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return ids [N, max_words] padded with 0, and a mask that is true at real words and always at the first slot."""
+    """Return ids [N, max_words] padded with 0, and a mask of the real words and the first slot."""
     sentences = [sentence.lower() for sentence in sentences] if lowercase else sentences
     if isinstance(tokenizer, Dictionary):
         rows = [tokenizer.ids(sentence, any_case)[:max_words] for sentence in sentences]

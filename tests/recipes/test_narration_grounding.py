@@ -13,6 +13,7 @@ from common.config import parse_options
 from common.errors import UserError
 from common.video import read_frames
 from recipes.comma import clips
+from recipes.comma.loss import mil_nce
 from recipes.comma.model import NarrationModel
 from recipes.narration_grounding import PRESETS, Options
 from tests.reference import seeded
@@ -211,6 +212,49 @@ def test_bad_videos_are_counted_in_training_and_left_out_of_scores(tmp_path):
     )
 
 
+def test_sync_batchnorm_leaves_frozen_statistics_frozen(tmp_path):
+    flags = "--config", "smoke", "--scores", "retrieval", "--max_steps", 1, "--sync_batchnorm"
+    found = weights(run(*flags, output=tmp_path))
+    means = [tensor for name, tensor in found.items() if name.endswith("running_mean")]
+    assert means and not any(mean.any() for mean in means)
+
+
+def test_the_scripts_loss_is_the_one_that_trains_with_accumulation(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(f"{MODULE}.contrastive_loss", lambda scores, options: 2 * mil_nce(scores))
+    flags = "--config", "smoke", "--scores", "retrieval", "--max_steps", 1
+    doubled = rows(run(*flags, "--gradient_accumulation_steps", 2, output=tmp_path))[0]
+    for name in ("loss", "grad_norm"):
+        assert doubled[name] == pytest.approx(2 * rows(trained)[0][name], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "refused"),
+    [
+        ("--phrase ball", "phrase"),
+        ("--split test", "split"),
+        ("--scores pointing --eval_windows 2", "eval_windows"),
+        ("--data VIDEOS --demo_train 5", "demo_train"),
+        ("--data VIDEOS --caption_root VIDEOS", "caption_root"),
+        ("--data VIDEOS --video_root VIDEOS", "video_root"),
+        ("--data VIDEOS --val_size 1", "val_size"),
+        ("--data VIDEOS --pointing_protocol released", "pointing_protocol"),
+        ("--data VIDEOS --model mil_nce --attention_lr 0.1", "attention_lr"),
+        ("--data VIDEOS --video_stage 2", "video_stage"),
+        ("--data VIDEOS --random_crop true", "random_crop"),
+        ("--data VIDEOS --weights MODEL --text_encoder word2vec", "text_encoder"),
+        ("--mode eval --weights MODEL --eval_data VIDEOS", "eval_data"),
+        ("--mode predict --weights MODEL --input VIDEOS --eval_crop square", "eval_crop"),
+        ("--mode predict --weights MODEL --input CLIP --top 3", "top"),
+    ],
+)
+def test_a_flag_without_effect_is_refused(flags, refused, trained, videos, tmp_path):
+    places = {"MODEL": trained / "final", "VIDEOS": videos, "CLIP": videos / "val" / "c.mp4"}
+    flags = [places.get(word, word) for word in flags.split()]
+    with pytest.raises(UserError, match=f"--{refused} would have no effect"):
+        run("--config", "smoke", *flags, output=tmp_path)
+
+
+@pytest.mark.slow
 def test_a_new_head_on_the_public_encoders_leaves_them_as_they_are(videos, tmp_path):
     public = authors_file(tmp_path / "s3d_howto100m.pth", "s3d_howto100m")
     with pytest.raises(UserError, match="give it as --encoders"):

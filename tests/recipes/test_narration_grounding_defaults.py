@@ -49,7 +49,7 @@ SHORT = *TINY, "--max_steps", 2
 
 
 def clip(path, seed, side=None, seconds=2):
-    """A 16:9 video of its own noise, with a white square outside the central square, on the left or right."""
+    """A 16:9 video of its own noise, with a white patch left or right of the central square."""
     pixels = np.random.default_rng(seed).integers(0, 40, (36, 64, 3), np.uint8)
     if side:
         left = {"left": 0, "right": 52}[side]

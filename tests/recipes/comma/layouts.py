@@ -63,7 +63,7 @@ def youcook(root):
 
 
 def own_folder(root):
-    """Small, rotated and variable-rate videos, with captions that outlast them or have no known word."""
+    """Small, rotated and variable-rate videos. Some captions outlast them or are unknown words."""
     numbered(root / "Café 1.MP4", 30, rotation=90)
     write(
         root / "Café 1.srt",

@@ -38,8 +38,8 @@ FILES = {
     "a.srt": "1\n00:00:01,500 --> 00:00:03,000\n{\\an8}<i>Crème</i> &amp;\nsalt < 2 g\n\n"
     "2\n00:01:04,000 --> 00:01:05,250\nNA\n",
     "b.SRT": "1\n0:00:01,5 --> 0:00:03\nCrème & salt < 2 g\n2\n00:01:04,000 --> 00:01:05,250\nNA",
-    "a.vtt": "WEBVTT\n\nNOTE a --> b\n\nsecond\n01:04.000 --> 01:05.250 line:0\n<v Cook>NA\n\nNOTE\nnot said\n\n"
-    "the first\n00:01.500 --> 00:03.000\nCrème & salt &lt; 2 g\n",
+    "a.vtt": "WEBVTT\n\nNOTE a --> b\n\nsecond\n01:04.000 --> 01:05.250 line:0\n<v Cook>NA\n\n"
+    "NOTE\nnot said\n\nthe first\n00:01.500 --> 00:03.000\nCrème & salt &lt; 2 g\n",
     "a.csv": "start,end,text\n1.5,3,Crème & salt < 2 g\n10,11,\n64,65.25,NA\n",
     "b.csv": "My captions\n\n Text ;Start;End\nCrème & salt < 2 g;1,5;3\n;;\nNA;1:04;00:01:05,25\n",
 }

@@ -1,0 +1,49 @@
+"""What evaluation and prediction ask of a model. Any model that has this can be scored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Sentences(NamedTuple):
+    embeddings: Tensor  # [N, ...], in the model's own layout
+    mask: Tensor  # [N, L], true at real words
+
+
+class WindowFormat(Protocol):
+    """A window is the frames that a model sees at once: T of them, each S pixels square."""
+
+    @property
+    def num_frames(self) -> int: ...
+    @property
+    def image_size(self) -> int: ...
+    @property
+    def fps(self) -> float: ...
+    @property
+    def seconds(self) -> float: ...
+
+
+class Grounder(Protocol):
+    @property
+    def config(self) -> WindowFormat: ...
+
+    def read(self, sentences: Sequence[str], any_case: bool = True) -> Sentences:
+        """Encode N sentences. With `any_case`, an unknown word is looked up in lower case."""
+
+    def watch(self, video: Tensor) -> Tensor:
+        """Encode windows: [B, T, S, S, 3], uint8 -> a grid of features [B, t, h, w, C]."""
+
+    def score(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
+        """Return how well each window matches each of `read`'s sentences: [B, N]."""
+
+    def locate(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
+        """Return where each window shows each of them: heat maps [N, B, t, h, w]."""
+
+    def dropped_words(self, sentence: str, any_case: bool = True) -> list[str]:
+        """Return the words that the model does not see."""
+
+    def knows_a_word(self, sentence: str) -> bool:
+        """Return whether anything of the sentence reaches the model."""

@@ -1,0 +1,63 @@
+"""Videos with their captions beside them: `talk.mp4`, and `talk.srt` or `talk.en.vtt`."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from common import files
+from common.errors import UserError
+from common.samples import check_all
+from common.split_names import splits_of_paths
+from common.video import is_video
+
+from ..captions import CAPTION_SUFFIXES
+from ..library import Splits, Video
+from .shared import by_split
+
+log = logging.getLogger(__name__)
+
+
+def read_folder(root: Path, skip_bad: bool) -> Splits:
+    found = list(files.walk(root))
+    paths = [path for path in found if is_video(path)]
+    caption_files = _caption_files(found, {path.with_suffix("") for path in paths})
+
+    def narrated(path: Path) -> Video:
+        captions = caption_files.get(path.with_suffix(""))
+        if captions is None:
+            suffixes = ", ".join(CAPTION_SUFFIXES)
+            raise UserError(f"{path}: there is no {suffixes} file of captions beside it")
+        return Video(files.name_in(root, path), str(path), str(captions)).counted()
+
+    videos = check_all(paths, narrated, skip_bad)
+    return by_split(videos, splits_of_paths([video.name for video in videos], root))
+
+
+def _caption_files(found: Sequence[Path], stems: set[Path]) -> dict[Path, Path]:
+    """Return the caption file of each of `stems`, the videos' paths without their suffixes."""
+    choices = defaultdict(list)
+    for path in found:
+        suffix = path.suffix.lower()
+        if suffix not in CAPTION_SUFFIXES:
+            continue
+        stem = path.with_suffix("")
+        owner = stem if stem in stems else stem.with_suffix("")
+
+        if owner in stems:
+            # A file without a language comes first, then English, then the preferred format.
+            rank = stem != owner, not stem.suffix.startswith(".en"), CAPTION_SUFFIXES.index(suffix)
+            choices[owner].append((rank, path))
+        elif suffix != ".csv":
+            log.warning(f"{path}: there is no video of this name")
+
+    chosen = {owner: min(ranked)[1] for owner, ranked in choices.items()}
+    several = [chosen[owner] for owner, ranked in choices.items() if len(ranked) > 1]
+    if several:
+        log.warning(
+            f"{len(several)} video(s) have several caption files, of which one is read, "
+            f"such as {several[0]}"
+        )
+    return chosen
