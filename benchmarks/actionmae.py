@@ -1,28 +1,22 @@
-"""ActionMAE's workloads: ResNet-34 on RGB, depth and infrared, for one clip of 16 frames of 224 pixels."""
+"""ActionMAE's workloads: ResNet-34 on RGB, depth and infrared, for 16 frames of 224 pixels."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from .workload import Work, place
 
-if TYPE_CHECKING:
-    from recipes.actionmae.model import ActionMae
 
-
-def _model_and_clip(
-    device: torch.device, compiled: bool
-) -> tuple[ActionMae, dict[str, torch.Tensor]]:
+def _model_and_clip(device: torch.device, compiled: bool) -> tuple[Any, dict[str, torch.Tensor]]:
     from recipes.actionmae.catalog import NTU
     from recipes.actionmae.config import ActionMaeConfig
     from recipes.actionmae.model import ActionMae
 
     model = place(ActionMae(ActionMaeConfig(NTU[:60], ("rgb", "depth", "ir"))), device, compiled)
-    return model, {
-        modality: torch.randn(1, 16, 3, 224, 224, device=device) for modality in model.encoders
-    }
+    clip = {name: torch.randn(1, 16, 3, 224, 224, device=device) for name in model.encoders}
+    return model, clip
 
 
 def actionmae_train(device: torch.device, compiled: bool = False) -> Work:

@@ -1,1 +1,1 @@
-"""ActionMAE (Woo, Lee, Park, Nugroho and Kim, AAAI 2023): recognising actions from whichever sensors are present."""
+"""ActionMAE (Woo, Lee, Park, Nugroho and Kim, AAAI 2023): actions from any subset of sensors."""

@@ -18,7 +18,7 @@ _MOST_IN_MAT = 64_000_000  # numbers; such a file can only be read whole
 
 
 def open_array(path: Path, modality: str) -> np.ndarray:
-    """Return the numbers of a file, frames first. Those of a `.npy` stay on the disk until they are used."""
+    """Return a file's numbers, frames first. Those of a `.npy` stay on the disk until used."""
     if not path.is_file():
         raise UserError(f"{path}: no such file")
     try:
@@ -76,7 +76,8 @@ def _read_mat(path: Path, modality: str) -> np.ndarray:
         raise ValueError(f"it has no variable `{name}`")
     if math.prod(shapes[name]) > _MOST_IN_MAT:
         raise UserError(
-            f"{path}: `{name}` is past the limit of {_MOST_IN_MAT:,} numbers in a .mat; save it as .npy"
+            f"{path}: `{name}` is past the limit of {_MOST_IN_MAT:,} numbers in a .mat; "
+            "save it as .npy"
         )
     variable = loadmat(io.BytesIO(content), variable_names=[name])[name]
     return np.moveaxis(np.atleast_3d(variable), -1, 0)  # MATLAB drops the last axis of one frame

@@ -1,4 +1,4 @@
-"""Where a model's first weights come from: an export, the authors' checkpoint, other models, or ImageNet."""
+"""A model's first weights: from an export, the authors' checkpoint, other models, or ImageNet."""
 
 from __future__ import annotations
 
@@ -41,6 +41,14 @@ _SWITCHES = {"freeze_norm", "channels_last", "checkpoint_stages"}  # these alway
 
 _RANDOM = "random weights"
 
+# The authors' files name no classes, but their count tells the benchmark and so its framing.
+_BENCHMARKS = {
+    10: (tuple(catalog.NW_UCLA.values()), "nw_ucla"),
+    30: (catalog.UWA3D, "uwa3d"),
+    60: (catalog.NTU[:60], "ntu"),
+    120: (catalog.NTU, "ntu"),
+}
+
 _RESNET_NAMES: dict[str, str | None] = {
     r"(^|frames\.)fc\.": None,  # the ImageNet classifier
     r"(^|frames\.)conv1\.": r"\1stages.0.conv.",
@@ -77,53 +85,63 @@ _AUTHORS_NAMES: dict[str, str | None] = {
 }
 
 
-def build_model(options: RunOptions, found: Collection | None) -> ActionMae:
-    """Return the model that the options describe, and write back to them what `--weights` and the data decide."""
-    names = [
-        field.name for field in dataclasses.fields(ActionMaeConfig) if hasattr(options, field.name)
-    ]
-    asked: dict[str, Any] = {name: getattr(options, name) for name in names}
+def build_model(options: Any, found: Collection | None) -> ActionMae:
+    """Return the model that the options describe. They adopt what its weights and data decide."""
+    names = [field.name for field in dataclasses.fields(ActionMaeConfig)]
+    asked = {name: getattr(options, name) for name in names if hasattr(options, name)}
     asked["modalities"] = in_order(asked["modalities"])
-    given = {name for name in options.given & set(names) if asked[name] not in (None, ())}
-    free = {name: asked[name] for name in given & _FREE | _SWITCHES}
 
     source = options.resume_from or options.weights
-    path = Path(source or "").expanduser()
     if source is None:
         assert found is not None
         model = ActionMae(_config_for(found, asked))
-    elif is_foreign_file(path):
-        # Their crops are measured for the size of the input, whatever that is.
-        model = from_authors(
-            read_tensors(path, "model"), path, found, **{"crop_size": asked["image_size"]} | free
-        )
-        model.provenance.facts["weights"] = describe_source(path)
     else:
-        model = ActionMae.from_pretrained(source, **free)
+        model = _open(source, asked, options.given, found)
 
-    for name in names:
-        value = getattr(model.config, name)
-        if name == "modalities" and options.mode != "train":  # outside training, any subset will do
-            wanted = asked[name] or (modalities_of(found.clips) if found else value)
-            value = tuple(modality for modality in value if modality in wanted) or value
-        if name in given and value != asked[name]:
-            raise UserError(f"{source} has {name} {value}, but the options ask for {asked[name]}")
-        setattr(options, name, list(value) if name == "modalities" else value)
+    # Outside training, any subset of the model's modalities will do.
+    modalities = model.config.modalities
+    if options.mode != "train":
+        wanted = asked["modalities"] or modalities_of(found.clips if found else [])
+        modalities = tuple(modality for modality in modalities if modality in wanted) or modalities
 
-    if (
-        options.mode == "train"
-        and found
-        and (new := [c for c in found.classes if c not in model.config.classes])
-    ):
-        if options.resume_from:
-            raise UserError(
-                f"{options.output_dir} holds another run: the content of --data {options.data} has changed, "
-                f"and now has the class `{new[0]}`. Undo that, or use a new --output_dir"
-            )
-        raise UserError(
-            f"{source} has no class `{new[0]}`; to learn other classes, use it as --warm_start"
-        )
+    decided = {name: getattr(model.config, name) for name in asked}
+    decided["modalities"] = list(modalities)
+    options.modalities = list(asked["modalities"])  # so that another spelling is no contradiction
+    options.adopt(decided, source)
+
+    if options.mode == "train" and found is not None:
+        _require_classes(options, found, model.config.classes)
     return model
+
+
+def _open(
+    source: str, asked: Mapping[str, Any], given: set[str], found: Collection | None
+) -> ActionMae:
+    changes = {name: asked[name] for name in _SWITCHES}
+    changes |= {name: asked[name] for name in given & _FREE if asked[name] is not None}
+    path = Path(source).expanduser()
+    if not is_foreign_file(path):
+        return ActionMae.from_pretrained(source, **changes)
+
+    # The authors' crops are measured for the size of the input, whatever that is.
+    changes.setdefault("crop_size", asked["image_size"])
+    model = from_authors(read_tensors(path, "model"), path, found, **changes)
+    model.provenance.facts["weights"] = describe_source(path)
+    return model
+
+
+def _require_classes(options: RunOptions, found: Collection, classes: Sequence[str]) -> None:
+    new = [name for name in found.classes if name not in classes]
+    if new and options.resume_from:
+        raise UserError(
+            f"{options.output_dir} holds another run: the content of --data {options.data} has "
+            f"changed, and now has the class `{new[0]}`. Undo that, or use a new --output_dir"
+        )
+    if new:
+        raise UserError(
+            f"{options.weights} has no class `{new[0]}`; "
+            "to learn other classes, use it as --warm_start"
+        )
 
 
 def _config_for(found: Collection, asked: dict[str, Any]) -> ActionMaeConfig:
@@ -158,33 +176,34 @@ def from_authors(
     found: Collection | None = None,
     **settings: Any,
 ) -> ActionMae:
-    """The tensors tell the architecture. Class names and framing come from the data, or from the class count."""
+    """The tensors tell the architecture. The data or the class count tells the classes' names."""
     ours = convert(tensors)
     bias = ours.get("fusion.bias", ours.get("fusion.head.bias"))
     if bias is None or not _modalities(ours):
         raise UserError(
-            f"{source}: not an ActionMAE checkpoint in the authors' layout (it has no `fusion_module.fc`)"
+            f"{source}: not an ActionMAE checkpoint in the authors' layout "
+            "(it has no `fusion_module.fc`)"
         )
+
     count = bias.shape[-1]
-    benchmarks = {
-        10: (tuple(catalog.NW_UCLA.values()), "nw_ucla"),
-        30: (catalog.UWA3D, "uwa3d"),
-        60: (catalog.NTU[:60], "ntu"),
-        120: (catalog.NTU, "ntu"),
-    }
-    classes, framing = benchmarks.get(
-        count, (tuple(f"class {number + 1}" for number in range(count)), "ntu")
-    )
+    numbered = tuple(f"class {number + 1}" for number in range(count))
+    classes, framing = _BENCHMARKS.get(count, (numbered, "ntu"))
     if found and len(found.classes) == count and set(found.classes) != set(classes):
         classes = found.classes
-    linear = "concat" if "fusion_module.fc.bias" in tensors else "sum"
+
+    if "fusion.class_token" in ours:
+        fusion = "transformer"
+    elif "fusion_module.fc.bias" in tensors:
+        fusion = "concat"
+    else:
+        fusion = "sum"
+    has_autoencoder = any(name.startswith("autoencoder.") for name in ours)
+
     layout: dict[str, Any] = {
         "modalities": _modalities(ours),
-        "model": "actionmae"
-        if any(name.startswith("autoencoder.") for name in ours)
-        else "baseline",
+        "model": "actionmae" if has_autoencoder else "baseline",
         "wiring": "released",
-        "fusion": "transformer" if "fusion.class_token" in ours else linear,
+        "fusion": fusion,
         "size": "small" if any(".stages.1.2." in name for name in ours) else "tiny",
         "memory_tokens": ours["autoencoder.memory"].shape[1] if "autoencoder.memory" in ours else 0,
         "framing": framing,
@@ -197,52 +216,26 @@ def from_authors(
 def start_encoders(
     model: ActionMae, warm_start: Sequence[str], backbone: str | None, pretrained: bool
 ) -> list[str]:
-    """Fill frame encoders from other models, and the remaining ResNets from ImageNet. Return the modalities filled."""
-    started: dict[str, str] = {}
-    for source in warm_start:
-        tensors = _read_donor(source)
-        shared = [modality for modality in _modalities(tensors) if modality in model.encoders]
-        if not shared:
-            raise UserError(
-                f"--warm_start {source}: holds no encoder for any of {', '.join(model.encoders)}"
-            )
-        for modality in shared:
-            if modality in started:
-                raise UserError(
-                    f"--warm_start: {started[modality]} and {source} both hold a {modality} encoder"
-                )
-            prefix, started[modality] = f"encoders.{modality}.frames.", source
-            part = {
-                name.removeprefix(prefix): t
-                for name, t in tensors.items()
-                if name.startswith(prefix)
-            }
-            _load(model.get_submodule(prefix[:-1]), part, f"the {modality} encoder of {source}")
-    pictures = [modality for modality in model.encoders if modality not in (*started, "skeleton")]
+    """Fill frame encoders from other models, then from ImageNet. Return the modalities filled."""
+    started = _warm_start(model, warm_start)
+
+    resnets = [modality for modality in model.encoders if modality not in (*started, "skeleton")]
     imagenet = _backbone_source(model, backbone, pretrained)
-    if pictures and imagenet:
-        try:
-            tensors = rename(
-                read_tensors(fetch_file(imagenet), "state_dict", "model"), _RESNET_NAMES
-            )
-        except UserError as error:
-            raise UserError(
-                f"{error}. Give --backbone FILE, or --pretrained_backbone false"
-            ) from None
-        for modality in pictures:
+    if resnets and imagenet:
+        tensors = _read_backbone(imagenet)
+        for modality in resnets:
             _load(model.get_submodule(f"encoders.{modality}.frames"), tensors, imagenet)
             started[modality] = imagenet
 
     _note_sources(model, started)
     for modality, source in started.items():
-        if source in warm_start and (
-            earlier := Provenance.read(source).facts.get(f"{modality} encoder")
-        ):
-            model.provenance.facts[f"{modality} encoder"] += f", which started from {earlier}"
-    log.info(
-        "frame encoders: "
-        + ", ".join(f"{m} from {started.get(m, _RANDOM)}" for m in model.encoders)
-    )
+        fact = f"{modality} encoder"
+        earlier = Provenance.read(source).facts.get(fact) if source in warm_start else None
+        if earlier:
+            model.provenance.facts[fact] += f", which started from {earlier}"
+
+    origins = [f"{modality} from {started.get(modality, _RANDOM)}" for modality in model.encoders]
+    log.info(f"frame encoders: {', '.join(origins)}")
     return list(started)
 
 
@@ -253,13 +246,15 @@ def started_earlier(
     backbone: str | None,
     pretrained: bool,
 ) -> list[str]:
-    """Return what `start_encoders` did when the run in `folder` began, in its order, without opening its sources."""
+    """Return what `start_encoders` did when the run in `folder` began, without its sources."""
     facts = model.provenance.facts
     if not any(name.endswith(" encoder") for name in facts):  # a run of format 1
         started = _logged_warm_start(folder, warm_start, list(model.encoders))
-        if imagenet := _backbone_source(model, backbone, pretrained):
+        imagenet = _backbone_source(model, backbone, pretrained)
+        if imagenet:
             started |= {m: imagenet for m in model.encoders if m not in (*started, "skeleton")}
         _note_sources(model, started)
+
     return [
         name.split()[0]
         for name, source in facts.items()
@@ -267,20 +262,57 @@ def started_earlier(
     ]
 
 
+def _warm_start(model: ActionMae, sources: Sequence[str]) -> dict[str, str]:
+    """Load the frame encoders that `sources` hold, and return each modality's source."""
+    started: dict[str, str] = {}
+    for source in sources:
+        tensors = _read_donor(source)
+        shared = [modality for modality in _modalities(tensors) if modality in model.encoders]
+        if not shared:
+            raise UserError(
+                f"--warm_start {source}: holds no encoder for any of {', '.join(model.encoders)}"
+            )
+
+        for modality in shared:
+            if modality in started:
+                raise UserError(
+                    f"--warm_start: {started[modality]} and {source} both hold a {modality} encoder"
+                )
+            started[modality] = source
+            encoder = f"encoders.{modality}.frames"
+            own = {
+                name.removeprefix(f"{encoder}."): tensor
+                for name, tensor in tensors.items()
+                if name.startswith(f"{encoder}.")
+            }
+            _load(model.get_submodule(encoder), own, f"the {modality} encoder of {source}")
+    return started
+
+
+def _read_backbone(source: str) -> dict[str, Tensor]:
+    try:
+        return rename(read_tensors(fetch_file(source), "state_dict", "model"), _RESNET_NAMES)
+    except UserError as error:
+        raise UserError(f"{error}. Give --backbone FILE, or --pretrained_backbone false") from None
+
+
 def _logged_warm_start(
     folder: Path, warm_start: Sequence[str], modalities: Sequence[str]
 ) -> dict[str, str]:
-    """Return the source of each encoder that was warm-started: from the log, or else from the source itself."""
-    text = (
-        files.read_text(folder / "log.txt") if warm_start and (folder / "log.txt").is_file() else ""
-    )
-    lines = [f"{line}, " for line in re.findall(r"frame encoders: (.+)", text)]
+    """Return each warm-started encoder's source: from the log, or else from the source itself."""
+    lines = []
+    if warm_start and (folder / "log.txt").is_file():
+        lines = re.findall(r"frame encoders: (.+)", files.read_text(folder / "log.txt"))
+
     started: dict[str, str] = {}
     for source in warm_start:
-        logged = (
-            [m for m in modalities if f"{m} from {source}, " in line] for line in reversed(lines)
-        )
-        held = next(filter(None, logged), None) or _modalities(_read_donor(source))
+        held: Sequence[str]
+        for line in reversed(lines):
+            held = [m for m in modalities if f"{m} from {source}, " in f"{line}, "]
+            if held:
+                break
+        else:
+            held = _modalities(_read_donor(source))
         started |= {modality: source for modality in held if modality in modalities}
     return started
 
@@ -304,9 +336,8 @@ def _note_sources(model: ActionMae, started: Mapping[str, str]) -> None:
 
 
 def _modalities(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
-    return in_order(
-        match[1] for name in tensors if (match := re.match(r"encoders\.(\w+)\.class_token", name))
-    )
+    matches = (re.match(r"encoders\.(\w+)\.class_token", name) for name in tensors)
+    return in_order(match[1] for match in matches if match)
 
 
 def _load(module: nn.Module, tensors: Mapping[str, Tensor], source: str | Path) -> None:

@@ -19,12 +19,8 @@ class Stream:
     length: int = 0
     size: int = 0  # in bytes
     joints: int = 0
-    depth_range: tuple[float, float] | None = (
-        None  # of the whole clip; None gives each frame its own
-    )
-    faults: dict[str, int] = field(
-        default_factory=dict
-    )  # what was replaced or left out, and how often
+    depth_range: tuple[float, float] | None = None  # of the clip; None gives each frame its own
+    faults: dict[str, int] = field(default_factory=dict)  # counts of what was replaced or left out
 
 
 @dataclass(frozen=True)
@@ -35,9 +31,7 @@ class Clip:
     label: str | None = None
     split: str | None = None
     subject: str | None = None  # one subject's clips are held out together
-    contents: dict[str, str] | None = (
-        None  # the digest of each readable stream, also of those that a run leaves unused
-    )
+    contents: dict[str, str] | None = None  # each readable stream's digest, also of unused ones
 
 
 Splits = dict[str, list[Clip]]
@@ -53,5 +47,5 @@ class Collection:
 
     @property
     def suits_paper_augmentation(self) -> bool:
-        """Whether no class is known by its colours or by left and right. UTD-MHAD has swipes to either side."""
+        """Whether no class is known by its colours, or by left and right as UTD-MHAD's are."""
         return self.framing not in ("whole", "utd_mhad")

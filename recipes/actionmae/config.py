@@ -32,8 +32,17 @@ _MOST = {
     "crop_size": 4096,
     "width": 4096,
     "memory_tokens": 1024,
+    "layers": 128,
+    "skeleton_layers": 128,
 }
-_MOST |= {"layers": 128, "skeleton_layers": 128}
+_CHOICES = {
+    "model": Model,
+    "wiring": Wiring,
+    "fusion": Fusion,
+    "size": Size,
+    "framing": Framing,
+    "depth_range": DepthRange,
+}
 
 
 def modality_named(word: str) -> str | None:
@@ -43,8 +52,9 @@ def modality_named(word: str) -> str | None:
 def in_order(words: Iterable[str]) -> tuple[str, ...]:
     """Return modalities in the one order that every model uses, however they were listed."""
     listed = [word for text in words for word in re.split(r"[\s,+]+", text) if word]
-    if unknown := [word for word in listed if not modality_named(word)]:
-        raise UserError(f"`{unknown[0]}` is not a modality: choose from {', '.join(MODALITIES)}")
+    for word in listed:
+        if not modality_named(word):
+            raise UserError(f"`{word}` is not a modality: choose from {', '.join(MODALITIES)}")
     return tuple(modality for modality in MODALITIES if modality in map(modality_named, listed))
 
 
@@ -79,34 +89,23 @@ class ActionMaeConfig:
     def __post_init__(self) -> None:
         object.__setattr__(self, "classes", tuple(self.classes))
         object.__setattr__(self, "modalities", in_order(self.modalities))
-        choices = {
-            "model": Model,
-            "wiring": Wiring,
-            "fusion": Fusion,
-            "size": Size,
-            "framing": Framing,
-        }
-        choices["depth_range"] = DepthRange
-        rules = {
-            f"{name} must be one of {', '.join(get_args(kind))}": getattr(self, name)
-            in get_args(kind)
-            for name, kind in choices.items()
-        } | {
-            "a model needs at least one modality": bool(self.modalities),
-            f"a model needs at least two classes, not {list(self.classes)}": len(self.classes) > 1,
-            "width must be even and a multiple of heads": min(self.width, self.heads) > 0
-            and not (self.width % 2 or self.width % self.heads),
-            "layers, skeleton_layers and num_frames must be at least 1": min(
-                self.layers, self.skeleton_layers, self.num_frames
-            )
-            > 0,
-            "image_size and crop_size must be at least 8": min(self.image_size, self.crop_size)
-            >= 8,
-            "dropout and drop_path must be below 1": max(self.dropout, self.drop_path) < 1,
-        }
-        rules |= {
-            f"{name} must be at most {most}": getattr(self, name) <= most
-            for name, most in _MOST.items()
-        }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise UserError(broken[0])
+
+        for name, kind in _CHOICES.items():
+            if getattr(self, name) not in get_args(kind):
+                raise UserError(f"{name} must be one of {', '.join(get_args(kind))}")
+        if not self.modalities:
+            raise UserError("a model needs at least one modality")
+        if len(self.classes) < 2:
+            raise UserError(f"a model needs at least two classes, not {list(self.classes)}")
+
+        if min(self.width, self.heads) < 1 or self.width % 2 or self.width % self.heads:
+            raise UserError("width must be even and a multiple of heads")
+        if min(self.layers, self.skeleton_layers, self.num_frames) < 1:
+            raise UserError("layers, skeleton_layers and num_frames must be at least 1")
+        if min(self.image_size, self.crop_size) < 8:
+            raise UserError("image_size and crop_size must be at least 8")
+        if not max(self.dropout, self.drop_path) < 1:
+            raise UserError("dropout and drop_path must be below 1")
+        for name, most in _MOST.items():
+            if getattr(self, name) > most:
+                raise UserError(f"{name} must be at most {most}")

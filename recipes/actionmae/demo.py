@@ -1,6 +1,6 @@
-"""Generated clips of a stick figure, in NTU RGB+D's file formats, with a table that names their classes.
+"""Generated clips of a stick figure in NTU RGB+D's file formats, with a table of their classes.
 
-Only motion tells the classes apart. They come in pairs, and one of each pair is the other played backwards.
+Only motion tells the classes apart. They come in pairs, of a motion and its reverse.
 """
 
 from __future__ import annotations
@@ -14,19 +14,17 @@ from PIL import Image, ImageDraw
 
 CLASSES = ("raise arms", "lower arms", "sit down", "stand up", "lift a leg", "put a leg down")
 _SIDE = 48
-# Chains of Kinect's 25 joints: the spine, the arms and the legs.
-_SPINE, _ARMS, _LEGS = (
-    (0, 1, 20, 2, 3),
-    ((4, 5, 6, 7, 21, 22), (8, 9, 10, 11, 23, 24)),
-    ((12, 13, 14, 15), (16, 17, 18, 19)),
-)
+
+# Chains of Kinect's 25 joints
+_SPINE = (0, 1, 20, 2, 3)
+_ARMS = (4, 5, 6, 7, 21, 22), (8, 9, 10, 11, 23, 24)
+_LEGS = (12, 13, 14, 15), (16, 17, 18, 19)
 
 
 def generate(folder: Path, train: int, held_out: int) -> None:
     rows = []
-    for setup, (split, count) in enumerate(
-        {"train": train, "val": held_out, "test": held_out}.items(), 1
-    ):
+    sizes = {"train": train, "val": held_out, "test": held_out}
+    for setup, (split, count) in enumerate(sizes.items(), 1):
         for index in range(count):
             performer, action = divmod(index, len(CLASSES))
             name = f"S{setup:03d}C001P{performer + 1:03d}R001A{action + 1:03d}"
@@ -47,67 +45,64 @@ def _write_clip(folder: Path, name: str, action: int, rng: np.random.Generator) 
     }
     for path in paths.values():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-    progress = np.linspace(0, 1, rng.integers(8, 13)) ** rng.uniform(0.8, 1.25) * rng.uniform(
-        0.85, 1
-    )
-    side, size, place = (
-        rng.integers(2),
-        rng.uniform(0.85, 1.05),
-        rng.uniform((-0.2, -1, 2.5), (0.2, -0.9, 3.5)),
-    )
-    poses = [
-        _pose(action // 2, amount, int(side))
-        for amount in (progress[::-1] if action % 2 else progress)
-    ]
+
+    # The motion
+    progress = np.linspace(0, 1, rng.integers(8, 13)) ** rng.uniform(0.8, 1.25)
+    progress = progress * rng.uniform(0.85, 1)
+    if action % 2:
+        progress = progress[::-1]
+    side = int(rng.integers(2))
+    size = rng.uniform(0.85, 1.05)
+    place = rng.uniform((-0.2, -1, 2.5), (0.2, -0.9, 3.5))
+    poses = [_pose(action // 2, amount, side) for amount in progress]
     joints = np.array(poses) * size + place + rng.normal(0, 0.008, (len(poses), 25, 3))
     bodies = np.array([_silhouette(pose) for pose in joints])[..., None]
 
-    wall = np.asarray(
-        Image.fromarray(rng.integers(0, 110, (3, 3, 3), np.uint8)).resize((_SIDE, _SIDE))
-    )
+    # What each sensor makes of it
+    patches = Image.fromarray(rng.integers(0, 110, (3, 3, 3), np.uint8))
+    wall = np.asarray(patches.resize((_SIDE, _SIDE)))
     write_video(folder / paths["rgb"], np.where(bodies, rng.integers(130, 256, 3, np.uint8), wall))
-    heat = np.where(bodies, rng.uniform(140, 230), wall[..., :1] / 2) + rng.normal(
-        0, 5, bodies.shape
-    )
+
+    heat = np.where(bodies, rng.uniform(140, 230), wall[..., :1] / 2)
+    heat = heat + rng.normal(0, 5, bodies.shape)
     write_video(folder / paths["ir"], heat.clip(0, 255).astype(np.uint8).repeat(3, 3))
+
     (folder / paths["depth"]).mkdir()
     for number, body in enumerate(bodies[..., 0], 1):
         millimetres = body * (1000 * place[2] + rng.normal(0, 15, body.shape))
-        Image.fromarray(millimetres.astype(np.uint16)).save(
-            folder / paths["depth"] / f"MDepth-{number:08d}.png"
-        )
+        image = Image.fromarray(millimetres.astype(np.uint16))
+        image.save(folder / paths["depth"] / f"MDepth-{number:08d}.png")
+
     write_skeleton(folder / paths["skeleton"], joints[:, None])
     return paths
 
 
 def _pose(motion: int, amount: float, kicking_side: int) -> np.ndarray:
-    """Return joints [25, 3] in metres, with the feet on the floor. `amount` runs from 0, standing, to 1."""
-    joints, bend = np.zeros((25, 3)), 1.2 * amount * (motion == 1)
+    """Return joints [25, 3] in metres above the floor. `amount` runs from 0, standing, to 1."""
+    joints = np.zeros((25, 3))
+    bend = 1.2 * amount * (motion == 1)
     joints[list(_SPINE), 1] = 0.85 * np.cos(bend) + np.array([0, 0.27, 0.52, 0.6, 0.72])
+
     for side, sign in enumerate((-1, 1)):
         arm = 0.25 + 2.2 * amount * (motion == 0)
+        shoulder = joints[20] + (0.17 * sign, 0, 0)
         reach = np.array([0, 0.27, 0.52, 0.58, 0.64, 0.61])[:, None]
-        joints[list(_ARMS[side])] = (
-            joints[20] + (0.17 * sign, 0, 0) + reach * (sign * np.sin(arm), -np.cos(arm), 0)
-        )
+        joints[list(_ARMS[side])] = shoulder + reach * (sign * np.sin(arm), -np.cos(arm), 0)
+
         kick = 1.4 * amount * (motion == 2 and side == kicking_side)
         thigh, shin = (
             np.array([sign * np.sin(angle), -np.cos(angle), 0])
             for angle in (kick + bend, kick - bend)
         )
-        joints[list(_LEGS[side])] = (
-            joints[0]
-            + (0.1 * sign, 0, 0)
-            + np.cumsum([0 * shin, 0.42 * thigh, 0.38 * shin, 0.05 * shin], 0)
-        )
+        hip = joints[0] + (0.1 * sign, 0, 0)
+        bones = [0 * shin, 0.42 * thigh, 0.38 * shin, 0.05 * shin]
+        joints[list(_LEGS[side])] = hip + np.cumsum(bones, 0)
     return joints
 
 
 def _silhouette(joints: np.ndarray) -> np.ndarray:
-    image, points = (
-        Image.new("1", (_SIDE, _SIDE)),
-        ((joints[:, :2] * (1, -1) / 2.4 + 0.5) * _SIDE).tolist(),
-    )
+    points = ((joints[:, :2] * (1, -1) / 2.4 + 0.5) * _SIDE).tolist()
+    image = Image.new("1", (_SIDE, _SIDE))
     draw = ImageDraw.Draw(image)
     for chain in (_SPINE, *((20, *arm) for arm in _ARMS), *((0, *leg) for leg in _LEGS)):
         for start, end in pairwise(chain):

@@ -12,14 +12,14 @@ _SIDE = 160  # pixels that are looked at, along a frame's longer side
 
 
 def colour_index(depth: np.ndarray, depth_range: tuple[float, float] | None) -> np.ndarray:
-    """[H, W] -> uint8 [H, W]. Without a range, a frame runs from its own minimum to its maximum, as in the paper."""
+    """[H, W] -> uint8 [H, W]. Without a range, a frame spans its own, as in the paper."""
     depth = _finite(depth)
     low, high = depth_range or (depth.min(), depth.max())
     return ((depth - low) * 256 / (high - low or 1)).clip(0, 255).astype(np.uint8)
 
 
 def clip_range(frames: Iterable[np.ndarray]) -> tuple[float, float]:
-    """Return one range for all frames: from the camera to the farthest surface, whatever stray pixels say."""
+    """Return one range for all frames, up to the farthest surface. Stray pixels do not count."""
     extremes = []
     for frame in frames:
         if frame.ndim == 2:  # the others have colours already

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .model import Output
+from .model import Modulate, Output
 
 
 def action_loss(
@@ -19,7 +20,7 @@ def action_loss(
     mask_weight: float = 1.0,
     smoothing: float = 0.1,
 ) -> dict[str, Tensor]:
-    """Return each clip's `loss` [N] and its two weighted terms."""
+    """Return each clip's `loss` [N] and its two weighted components."""
     label = label_weight * F.cross_entropy(
         output.logits.float(), labels, reduction="none", label_smoothing=smoothing
     )
@@ -29,11 +30,15 @@ def action_loss(
 
 @dataclass
 class Modulation:
-    """One step's factors on each modality's gradients: below 1 for those that already classify well alone."""
+    """One step's factors on each modality's gradients: below 1 for those that do well alone."""
 
     alpha: float
     total: Callable[[Tensor], Tensor]  # sums over the processes
     scores: Tensor | None = None  # [M], of this process's clips
+
+    def for_batch(self, labels: Tensor) -> Modulate | None:
+        """Return the model's `modulate` argument for a micro-batch. An alpha of 0 has none."""
+        return partial(self.factors, labels) if self.alpha else None
 
     def gather(self, labels: Tensor, own_logits: Tensor) -> Tensor:
         """Count a micro-batch ahead of the step. Only gradient accumulation needs this."""
@@ -42,7 +47,7 @@ class Modulation:
         return torch.ones_like(scores)
 
     def factors(self, labels: Tensor, own_logits: Tensor) -> Tensor:
-        """Return [M] for the global batch, from `labels` [N] and each modality's own logits [N, M, C]."""
+        """Return the global batch's [M], from `labels` [N] and each modality's logits [N, M, C]."""
         if self.scores is None:
             self.gather(labels, own_logits)
         assert self.scores is not None

@@ -1,4 +1,4 @@
-"""Top-1 and top-5 for every subset of modalities, as an `evaluate` metric that needs no download, and by class."""
+"""Top-1 and top-5 for every subset of modalities, as an `evaluate` metric, and for each class."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class SubsetAccuracy(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
         ranked = datasets.List(datasets.List(datasets.Value("int32")))
         return evaluate.MetricInfo(
-            description="Top-1 and top-5 accuracy, from each clip's likeliest classes under each subset of modalities.",
+            description="Top-1 and top-5 accuracy under each subset of the modalities.",
             citation="",
             features=datasets.Features(
                 {"predictions": ranked, "references": datasets.Value("int32")}
@@ -36,7 +36,7 @@ class SubsetAccuracy(evaluate.Metric):
 
 
 def accuracy(ranked: np.ndarray, labels: Sequence[int], subsets: Sequence[str]) -> dict[str, float]:
-    """Score `ranked` [clips, subsets, 5], the likeliest classes first. The last subset is the whole set."""
+    """Score `ranked` [clips, subsets, 5], likeliest first. The last subset is the whole set."""
     metric = SubsetAccuracy(keep_in_memory=True)
     scores: dict[str, float] = metric.compute(
         predictions=ranked.tolist(), references=labels, subsets=subsets
@@ -54,24 +54,25 @@ def commonest(
 
 def confusion(predicted: np.ndarray, labels: Sequence[int], classes: int) -> np.ndarray:
     """Return counts [true class, predicted class]."""
-    return np.bincount(np.array(labels) * classes + predicted, minlength=classes**2).reshape(
-        classes, classes
-    )
+    cells = np.array(labels) * classes + predicted
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
 def per_subset(
-    scores: Mapping[str, float], losses: np.ndarray, subsets: Mapping[str, Sequence[str]]
+    scores: Mapping[str, float], losses: np.ndarray | None, subsets: Mapping[str, Sequence[str]]
 ) -> list[dict[str, Any]]:
     """Return a row for each subset, with its two weighted losses from `losses` [subsets, 2]."""
-    return [
-        {
-            "modalities": " + ".join(subsets[name]),
+    rows = []
+    for number, (name, modalities) in enumerate(subsets.items()):
+        row = {
+            "modalities": " + ".join(modalities),
             "top1": scores[f"top1_{name}"],
             "top5": scores[f"top5_{name}"],
         }
-        | {"label_loss": label_loss, "mask_loss": mask_loss}
-        for name, (label_loss, mask_loss) in zip(subsets, losses.tolist(), strict=True)
-    ]
+        if losses is not None:
+            row["label_loss"], row["mask_loss"] = losses[number].tolist()
+        rows.append(row)
+    return rows
 
 
 def per_class(
@@ -80,23 +81,19 @@ def per_class(
     classes: Sequence[str],
     subsets: Mapping[str, Sequence[str]],
 ) -> list[dict[str, Any]]:
-    """Return a row for each class that has clips: its scores with all modalities, and its top-1 with each alone."""
+    """Return a row for each class with clips: its scores from all modalities, and each alone."""
     rows = []
     for number in sorted(set(labels)):
-        own = ranked[np.array(labels) == number]
-        hits, mistakes = (
-            own == number,
-            Counter(label for label in own[:, -1, 0].tolist() if label != number),
-        )
-        alone = {
-            f"top1_{name}": hits[:, i, 0].mean()
-            for i, name in enumerate(subsets)
-            if len(subsets[name]) == 1
-        }
-        scores = {"top1": hits[:, -1, 0].mean(), "top5": hits[:, -1].any(1).mean(), **alone}
-        rows.append(
-            {"number": number + 1, "class": classes[number], "clips": len(own)}
-            | {name: float(score) for name, score in scores.items()}
-            | {"mistaken_for": classes[mistakes.most_common(1)[0][0]] if mistakes else None}
-        )
+        own = ranked[np.array(labels) == number]  # [clips, subsets, 5]
+        hits = own == number
+        row: dict[str, Any] = {"number": number + 1, "class": classes[number], "clips": len(own)}
+        row["top1"] = float(hits[:, -1, 0].mean())
+        row["top5"] = float(hits[:, -1].any(1).mean())
+        for column, (name, modalities) in enumerate(subsets.items()):
+            if len(modalities) == 1:
+                row[f"top1_{name}"] = float(hits[:, column, 0].mean())
+
+        mistakes = Counter(label for label in own[:, -1, 0].tolist() if label != number)
+        row["mistaken_for"] = classes[mistakes.most_common(1)[0][0]] if mistakes else None
+        rows.append(row)
     return rows

@@ -14,42 +14,22 @@ from . import transforms
 from .config import ActionMaeConfig
 from .data import collate
 
-_SIDE, _MOST_FRAMES = 112, 8
+_SIDE = 112  # of a frame's tile
+_MOST_FRAMES = 8
 
 
 def filmstrip(batch: Mapping[str, Any], config: ActionMaeConfig, position: int = 0) -> Image.Image:
-    """Draw one clip of a batch exactly as the model gets it: a row for each modality, with time running right."""
+    """Draw one clip of a batch as the model gets it: a row for each modality, with time across."""
     columns = min(config.num_frames, _MOST_FRAMES)
     sheet = Image.new("RGB", (columns * _SIDE, len(batch["frames"]) * _SIDE), "white")
-    for row, (modality, frames) in enumerate(batch["frames"].items()):
-        length = (
-            int(batch["masks"][modality][position].sum())
-            if modality in batch["masks"]
-            else config.num_frames
-        )
-        shown = transforms.even_frames(length, columns)
-        frames = frames[position, shown]
-        if modality == "skeleton":
-            tiles = _skeleton_tiles(frames.cpu().numpy())
-        else:
-            colours = (
-                batch["colours"][None, position, shown]
-                if modality == "rgb" and "colours" in batch
-                else None
-            )
-            images = transforms.to_images(frames[None], modality, config.image_size, colours)[0]
-            tiles = [
-                Image.fromarray(tile)
-                for tile in (images * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
-            ]
-        for column, tile in enumerate(tiles):
-            sheet.paste(
-                tile.resize((_SIDE - 2,) * 2, Image.Resampling.BILINEAR),
-                (column * _SIDE + 1, row * _SIDE + 1),
-            )
-        ImageDraw.Draw(sheet).text(
-            (5, row * _SIDE + 3), modality, "white", stroke_width=1, stroke_fill="black"
-        )
+    draw = ImageDraw.Draw(sheet)
+
+    for row, modality in enumerate(batch["frames"]):
+        top = row * _SIDE
+        for column, tile in enumerate(_tiles(batch, config, position, modality, columns)):
+            small = tile.resize((_SIDE - 2, _SIDE - 2), Image.Resampling.BILINEAR)
+            sheet.paste(small, (column * _SIDE + 1, top + 1))
+        draw.text((5, top + 3), modality, "white", stroke_width=1, stroke_fill="black")
     return sheet
 
 
@@ -57,17 +37,38 @@ def draw_sample(sample: dict[str, Any], config: ActionMaeConfig) -> tuple[Image.
     return filmstrip(collate([sample]), config), config.classes[sample["label"]]
 
 
+def _tiles(
+    batch: Mapping[str, Any], config: ActionMaeConfig, position: int, modality: str, count: int
+) -> list[Image.Image]:
+    """Return up to `count` evenly spaced frames of one modality of one clip."""
+    length = config.num_frames
+    if modality in batch["masks"]:
+        length = int(batch["masks"][modality][position].sum())
+    shown = transforms.even_frames(length, count)
+    frames = batch["frames"][modality][position, shown]
+    if modality == "skeleton":
+        return _skeleton_tiles(frames.cpu().numpy())
+
+    colours = None
+    if modality == "rgb" and "colours" in batch:
+        colours = batch["colours"][None, position, shown]
+    images = transforms.to_images(frames[None], modality, config.image_size, colours)[0]
+    pixels = (images * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+    return [Image.fromarray(tile) for tile in pixels]
+
+
 def _skeleton_tiles(frames: np.ndarray) -> list[Image.Image]:
     """Joints [T, J, 3] from the front, on one scale. Each joint keeps its colour."""
     tracked = np.asarray(frames.any(2))
     points = frames[tracked][:, :2] if tracked.any() else np.zeros((1, 2))
-    middle, extent = (points.min(0) + points.max(0)) / 2, np.ptp(points, axis=0).max() or 1
+    middle = (points.min(0) + points.max(0)) / 2
+    extent = np.ptp(points, axis=0).max() or 1
+    places = (frames[..., :2] - middle) / extent * (0.85, -0.85) + 0.5  # from 0 to 1, y downwards
     colours = transforms.jet()[np.linspace(40, 230, frames.shape[1]).astype(int)].tolist()
+
     tiles = []
-    for joints, seen in zip(
-        (frames[..., :2] - middle) / extent * (0.85, -0.85) + 0.5, tracked, strict=True
-    ):
-        tiles.append(Image.new("RGB", (2 * _SIDE,) * 2, "#1c2330"))
+    for joints, seen in zip(places, tracked, strict=True):
+        tiles.append(Image.new("RGB", (2 * _SIDE, 2 * _SIDE), "#1c2330"))
         draw = ImageDraw.Draw(tiles[-1])
         for joint in np.flatnonzero(seen):
             draw.circle((joints[joint] * 2 * _SIDE).tolist(), 4, tuple(colours[joint]))
@@ -75,30 +76,28 @@ def _skeleton_tiles(frames: np.ndarray) -> list[Image.Image]:
 
 
 def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> Image.Image:
-    """Rows are true classes and columns predicted ones, numbered as in the table of classes. Shades are row shares."""
+    """Rows are true classes and columns predicted ones. A shade is a fraction of its row."""
     cell = max(12, min(48, 660 // len(classes)))
-    font, left, top = ImageFont.load_default(min(15, cell - 2)), 220, 24
-    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    shades = (
-        (245 - shares[..., None] * (216, 167, 29)).astype(np.uint8).repeat(cell, 0).repeat(cell, 1)
-    )
+    roomy = cell >= 20
+    left, top = 220, 24
+    font = ImageFont.load_default(min(15, cell - 2))
+
+    fractions = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    colours = (245 - fractions[..., None] * (216, 167, 29)).astype(np.uint8)
+    shades = colours.repeat(cell, 0).repeat(cell, 1)
     sheet = Image.new("RGB", (left + len(shades) + 4, top + len(shades) + 4), "white")
     sheet.paste(Image.fromarray(shades), (left, top))
+
     draw = ImageDraw.Draw(sheet)
     for row, name in enumerate(classes):
         middle = (row + 0.5) * cell
-        draw.text(
-            (left - 6, top + middle), f"{printable(name)[:24]}  {row + 1}", "black", font, "rm"
-        )
-        if cell >= 20 or row % 5 == 4:
+        title = f"{printable(name)[:24]}  {row + 1}"
+        draw.text((left - 6, top + middle), title, "black", font, "rm")
+        if roomy or row % 5 == 4:
             draw.text((left + middle, top / 2), str(row + 1), "black", font, "mm")
-        for column in np.flatnonzero(counts[row]) if cell >= 20 else []:
-            ink = "white" if shares[row, column] > 0.5 else "black"
-            draw.text(
-                (left + (column + 0.5) * cell, top + middle),
-                str(counts[row, column]),
-                ink,
-                font,
-                "mm",
-            )
+        if roomy:
+            for column in np.flatnonzero(counts[row]):
+                ink = "white" if fractions[row, column] > 0.5 else "black"
+                centre = left + (column + 0.5) * cell, top + middle
+                draw.text(centre, str(counts[row, column]), ink, font, "mm")
     return sheet

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Schedule:
-    """Called with the updates done so far, it returns the factor on the rates."""
+    """Called with the updates done so far, it returns the factor on the learning rates."""
 
     steps_per_epoch: int
-    scale: float  # the global batch over the batch that the rate is given for
+    scale: float  # the global batch over the batch that the learning rate is given for
     warmup_epochs: float = 5
     drop_every: float = 30
     extra_drop: int = 80

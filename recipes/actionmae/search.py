@@ -24,12 +24,8 @@ class Search:
 
     root: Path
     streams: list[Path] = field(default_factory=list)
-    others: list[Path] = field(
-        default_factory=list
-    )  # files of other kinds, and images that are no clip's frames
-    repeats: list[Path] = field(
-        default_factory=list
-    )  # links to folders that are read under another name
+    others: list[Path] = field(default_factory=list)  # other files, and images that are no frames
+    repeats: list[Path] = field(default_factory=list)  # links to folders read under another name
 
     def __post_init__(self) -> None:
         self._real_root, self._entered = self.root.resolve(), set[Path]()

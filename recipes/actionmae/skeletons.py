@@ -1,4 +1,4 @@
-"""Skeleton files. Each reader returns the first body's joints [T, J, 3], with zeros where nothing was tracked."""
+"""Skeleton files. A reader returns the first body's joints [T, J, 3], with zeros if untracked."""
 
 from __future__ import annotations
 
@@ -21,16 +21,21 @@ Skeleton = tuple[np.ndarray, tuple[int, ...]]  # the joints, and a count for eac
 
 # A skeleton is read whole, so these bound its memory.
 MOST_TEXT_BYTES = 64_000_000
-_MOST_FRAMES, _MOST_BODIES, _MOST_JOINTS, _MOST_POINTS = 200_000, 100, 1000, 5_000_000
+_MOST_FRAMES = 200_000
+_MOST_BODIES = 100
+_MOST_JOINTS = 1000
+_MOST_POINTS = 5_000_000
 
 _LINE = re.compile(r"\S[^\n]*")
-_NOT_A_NUMBER = re.compile(
-    r"[-+]?(nan\(\w*\)|1\.#\w+)", re.IGNORECASE
-)  # as Windows programs print it
+_NOT_A_NUMBER = re.compile(r"[-+]?(nan\(\w*\)|1\.#\w+)", re.IGNORECASE)  # as Windows prints it
 
 
 def read_ntu(path: Path) -> Skeleton:
-    """Read `.skeleton` text: a frame count; per frame a body count; per body a line of flags and its counted joints."""
+    """Read `.skeleton` text.
+
+    It has a count of frames. Each frame has a count of bodies, and each body a line of flags, a
+    count of joints and a line for each joint.
+    """
     lines = _Lines(path)
     frames, crowded = [], 0
     for frame in range(1, lines.count("the number of frames", _MOST_FRAMES) + 1):
@@ -41,11 +46,11 @@ def read_ntu(path: Path) -> Skeleton:
             bodies.append(lines.take(count, f"the joints of frame {frame}"))
         crowded += len(bodies) > 1
         first = bodies[0] if bodies else []
-        frames.append(
-            np.array([_xyz(line[0].replace(",", ".").split(), line, path) for line in first])
-        )
+        joints = [_xyz(line[0].replace(",", ".").split(), line, path) for line in first]
+        frames.append(np.array(joints))
 
-    if extra := next(lines.remaining, None):
+    extra = next(lines.remaining, None)
+    if extra:
         raise UserError(
             f"{_place(path, extra)}: more lines than its {len(frames)} frame(s) account for"
         )
@@ -53,12 +58,11 @@ def read_ntu(path: Path) -> Skeleton:
 
 
 def read_nw_ucla(paths: Sequence[Path]) -> Skeleton:
-    """Read a file for each frame: a header line, then 20 lines of `x,y,z,confidence` for each body."""
+    """Read a file for each frame: a header, then 20 lines of `x,y,z,confidence` for each body."""
     frames, crowded = [], 0
     for path in paths:
-        rows = list(
-            islice((line for line in _Lines(path).remaining if line[0].count(",") >= 2), 21)
-        )
+        joint_lines = (line for line in _Lines(path).remaining if line[0].count(",") >= 2)
+        rows = list(islice(joint_lines, 21))
         crowded += len(rows) > 20
         frames.append(np.array([_xyz(line[0].split(","), line, path) for line in rows[:20]]))
     return _stack(frames, 20, crowded, paths[0].parent)
@@ -67,17 +71,19 @@ def read_nw_ucla(paths: Sequence[Path]) -> Skeleton:
 def from_array(joints: np.ndarray, path: Path, crowded: int = 0) -> Skeleton:
     if joints.ndim != 3 or joints.shape[2] not in (2, 3) or not joints.size:
         raise UserError(
-            f"{path}: expected frames x joints x 3 (or 2) numbers, found the shape {list(joints.shape)}"
+            f"{path}: expected frames x joints x 3 (or 2) numbers, "
+            f"found the shape {list(joints.shape)}"
         )
     _require_within_limits(len(joints), joints.shape[1], path)
     joints = np.pad(joints.astype(np.float32), [(0, 0), (0, 0), (0, 3 - joints.shape[2])])
     lost = ~np.isfinite(joints).all(2)
     joints[lost] = 0
-    return joints, (int((~joints.any((1, 2))).sum()), crowded, int(lost.sum()))
+    empty_frames = ~joints.any((1, 2))
+    return joints, (int(empty_frames.sum()), crowded, int(lost.sum()))
 
 
 def centred(joints: np.ndarray) -> np.ndarray:
-    """Move the origin to the middle of the first body seen. Joints that were not tracked stay at zero."""
+    """Move the origin to the middle of the first body seen. Untracked joints stay at zero."""
     tracked = np.asarray(joints.any(2))
     if not tracked.any():
         return joints
@@ -138,7 +144,8 @@ def _stack(frames: list[np.ndarray], usual_joints: int, crowded: int, path: Path
     for index, frame in enumerate(frames):
         if len(frame) not in (0, count):
             raise UserError(
-                f"{path}: frame {index + 1} has {len(frame)} joints, but earlier frames have {count}"
+                f"{path}: frame {index + 1} has {len(frame)} joints, "
+                f"but earlier frames have {count}"
             )
         if len(frame):
             joints[index] = frame

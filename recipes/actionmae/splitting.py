@@ -1,4 +1,4 @@
-"""Which clips are the same, by their files' content, and so which may be trained on and which scored."""
+"""Which clips have the same content, and so which may be trained on and which scored."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class ClipSplitter(Splitter[Clip]):
-    """Two clips are the same if they share any stream. A folder of frames is one stream, so a blank frame is not."""
+    """Two clips are the same if they share a stream: a file or a whole folder, not one frame."""
 
     def __init__(self, found: Collection) -> None:
         super().__init__(
@@ -44,24 +44,22 @@ def with_contents(clips: Sequence[Clip]) -> list[Clip]:
 
     def completed(clip: Clip) -> Clip:
         found = {modality: next(results) for modality in clip.streams}
-        return dataclasses.replace(
-            clip, contents={m: text for m, text in found.items() if isinstance(text, str)}
-        )
+        readable = {modality: text for modality, text in found.items() if isinstance(text, str)}
+        return dataclasses.replace(clip, contents=readable)
 
     return [completed(clip) if clip.contents is None else clip for clip in clips]
 
 
 def marked_splits(found: Collection, modalities: Sequence[str], excluded: set[str]) -> Splits:
-    """Return unchecked clips by the split that the data gives them. Those without one are training clips."""
-    clips = [
-        clip for clip in found.clips if "skeleton" not in modalities or clip.name not in excluded
-    ]
+    """Return unchecked clips by the split that the data gives them, or else as training clips."""
+    clips = found.clips
+    if "skeleton" in modalities:
+        clips = [clip for clip in clips if clip.name not in excluded]
     if not clips:
         raise UserError(f"--missing_skeletons lists all {len(found.clips)} clip(s)")
-    if len(clips) < len(found.clips):
-        log.warning(
-            f"left out {len(found.clips) - len(clips)} clip(s) that are listed in --missing_skeletons"
-        )
+    left_out = len(found.clips) - len(clips)
+    if left_out:
+        log.warning(f"left out {left_out} clip(s) that are listed in --missing_skeletons")
 
     splits: Splits = {}
     for clip in with_contents(clips):
@@ -70,27 +68,22 @@ def marked_splits(found: Collection, modalities: Sequence[str], excluded: set[st
 
 
 def assume_protocol_was_trained_on(model: Provenance, found: Collection, splits: Splits) -> None:
-    """A model from the Hub lists no training clips, but under another of NTU's protocols its own tells them."""
+    """A model from the Hub lists no training clips, but on NTU its protocol tells them."""
     trained = model.facts.get("protocol", "")
-    if (
-        model.samples is not None
-        or trained == found.protocol
-        or not {trained, found.protocol} <= catalog.PROTOCOLS
-    ):
+    both_are_ntu = {trained, found.protocol} <= catalog.PROTOCOLS
+    if model.samples is not None or not both_are_ntu or trained == found.protocol:
         return
+
     log.warning(f"the model lists no training clips, so all that {trained} trains on count as seen")
-    seen = [
-        clip
-        for clips in splits.values()
-        for clip in clips
-        if ntu_split(clip.name, trained) == "train"
-    ]
+    everything = (clip for clips in splits.values() for clip in clips)
+    seen = [clip for clip in everything if ntu_split(clip.name, trained) == "train"]
     model.add_samples(ClipSplitter(found).all_contents(seen))
 
 
 def describe(clips: Sequence[Clip]) -> str:
     counts = Counter(modality for clip in clips for modality in clip.streams)
-    return f"{len(clips)} clips ({', '.join(f'{count} {modality}' for modality, count in counts.items())})"
+    each = ", ".join(f"{count} {modality}" for modality, count in counts.items())
+    return f"{len(clips)} clips ({each})"
 
 
 def _sources(stream: Stream) -> Sequence[object]:

@@ -9,9 +9,10 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -26,42 +27,46 @@ from .arrays import ARRAY_SUFFIXES, array_frames, open_array
 from .clip import Stream
 from .transforms import Geometry, in_colour, to_canvas
 
+Item = TypeVar("Item")
+
 _MOST_PIXELS = 36_000_000  # of a frame; 8K video has 33 million
-# Checks decode in several threads, which take turns at frames of more pixels than this.
-_LARGE, _turn = 4_000_000, threading.Lock()
+_LARGE = 4_000_000  # checks decode in several threads, which take turns at frames of more pixels
+_turn = threading.Lock()
 
 
 def files_of(stream: Stream) -> list[Path]:
     """Return a stream's one file, or its frames in order."""
     if not os.path.isdir(stream.path):  # noqa: PTH112 (a table's cell may be too long for a name)
         return [stream.path]
+
     found = files.visible(stream.path)
     if stream.ending:
         frames = [path for path in found if path.name.lower().endswith(stream.ending)]
     else:
-        kinds = {path: re.sub(r"\d+", "#", path.name.lower()) for path in found if is_image(path)}
-        counts, frames = Counter(kinds.values()).most_common(2), list(kinds)
-        if (
-            len(counts) == 2 and counts[0][1] > 1
-        ):  # a numbered series, and a thumbnail or the like beside it
-            if counts[1][1] > 1:
-                raise UserError(
-                    f"{stream.path}: holds two series of frames, {counts[0][0]} and {counts[1][0]}"
-                )
-            frames = [path for path in frames if kinds[path] == counts[0][0]]
+        frames = _numbered_series([path for path in found if is_image(path)], stream.path)
     if not frames:
         raise UserError(f"{stream.path}: no frames in this folder")
     return sorted(frames, key=lambda path: files.natural(path.name))
 
 
+def _numbered_series(images: list[Path], folder: Path) -> list[Path]:
+    """Leave out a thumbnail or the like that lies beside a series of numbered frames."""
+    patterns = {path: re.sub(r"\d+", "#", path.name.lower()) for path in images}
+    series = [pattern for pattern, count in Counter(patterns.values()).most_common(2) if count > 1]
+    if not series:
+        return images
+    if len(series) > 1:
+        raise UserError(f"{folder}: holds two series of frames, {series[0]} and {series[1]}")
+    return [path for path in images if patterns[path] == series[0]]
+
+
 def content_of(stream: Stream) -> str:
-    """Return one digest of a stream's files. Runs' fingerprints are made from it, so its value must never change."""
+    """Return one digest of a stream's files. Runs store it, so its value must never change."""
     hasher = hashlib.blake2b(digest_size=8)
     for path in files_of(stream):
         try:
-            if (
-                path.suffix.lower() == ".skeleton" or not path.is_file()
-            ):  # this names what is wrong, and at once
+            if path.suffix.lower() == ".skeleton" or not path.is_file():
+                # `read_bytes` says at once if the file is missing, too large or a pipe.
                 hasher.update(files.read_bytes(path, skeletons.MOST_TEXT_BYTES))
             else:
                 with path.open("rb") as file:
@@ -84,34 +89,32 @@ def read_skeleton(stream: Stream) -> skeletons.Skeleton:
 def read_frames(
     stream: Stream, modality: str, height: int | None, wanted: Collection[int] | None = None
 ) -> Iterator[np.ndarray]:
-    """Yield every frame, or the `wanted` ones, one at a time: pictures [H, W, 3] or measurements [H, W]."""
-    path, count = stream.path, 0
+    """Yield every frame, or the `wanted` ones: images [H, W, 3] or measurements [H, W]."""
+
+    def only_wanted(items: Iterable[Item]) -> Iterator[Item]:
+        return (item for index, item in enumerate(items) if not wanted or index in wanted)
+
+    path = stream.path
     if is_video(path):
         frames = _video_frames(path, modality, height, wanted)
     elif path.suffix.lower() in ARRAY_SUFFIXES:
         array = open_array(path, modality)
         _require_within_limit(array.shape[1:3], path)
-        frames = (
-            frame
-            for i, frame in enumerate(array_frames(array, path, modality))
-            if not wanted or i in wanted
-        )
+        frames = only_wanted(array_frames(array, path, modality))
     else:
-        frames = (
-            _picture(file, modality)
-            for i, file in enumerate(files_of(stream))
-            if not wanted or i in wanted
-        )
+        frames = (_read_image(file, modality) for file in only_wanted(files_of(stream)))
 
+    count = 0
     for frame in frames:
         count += 1
         with _turn_for(frame.shape):
             frame = _without_false_colour(frame, modality)
         yield frame
-    if count < len(wanted or [0]):
-        raise UserError(
-            f"{path}: {'has lost frames since the run began' if wanted else 'holds no frames'}"
-        )
+
+    if wanted and count < len(wanted):
+        raise UserError(f"{path}: has lost frames since the run began")
+    if not count:
+        raise UserError(f"{path}: holds no frames")
 
 
 def each_canvas(
@@ -126,7 +129,7 @@ def each_canvas(
 def read_canvases(
     stream: Stream, modality: str, where: Geometry, indices: np.ndarray | None = None
 ) -> np.ndarray:
-    """Return uint8 [T, canvas, canvas, 1 or 3] of every frame, or of those at the rising `indices`."""
+    """Return uint8 [T, canvas, canvas, 1 or 3] of all frames, or of those at rising `indices`."""
     wanted = None if indices is None else set(indices.tolist())
     canvases = stacked(list(each_canvas(stream, modality, where, wanted)), modality)
     return canvases if indices is None else canvases[np.unique(indices, return_inverse=True)[1]]
@@ -148,17 +151,16 @@ def _require_within_limit(sides: Sequence[int], path: Path) -> None:
 
 
 def _without_false_colour(frame: np.ndarray, modality: str) -> np.ndarray:
-    """Grey that was saved as RGB goes back to one channel. Depth that is already coloured stays as it is."""
+    """Grey that was saved as RGB goes back to one channel. Coloured depth stays as it is."""
     if frame.ndim == 2 or modality == "rgb":
         return frame
     red, green, blue = np.moveaxis(frame, 2, 0).astype(np.int16)
     tint = max(np.abs(red - green).max(), np.abs(blue - green).max())
-    return (
-        frame[..., 1] if tint <= (8 if modality == "depth" else 0) else frame
-    )  # lossy codecs tint a little
+    tolerance = 8 if modality == "depth" else 0  # lossy codecs tint a little
+    return frame[..., 1] if tint <= tolerance else frame
 
 
-def _picture(path: Path, modality: str) -> np.ndarray:
+def _read_image(path: Path, modality: str) -> np.ndarray:
     content = files.read_bytes(path)
     # Where this fails, `open_image` says what is wrong.
     unreadable = OSError, SyntaxError, ValueError, Image.DecompressionBombError
@@ -172,38 +174,44 @@ def _picture(path: Path, modality: str) -> np.ndarray:
 def _video_frames(
     path: Path, modality: str, height: int | None, wanted: Collection[int] | None
 ) -> Iterator[np.ndarray]:
-    """Decode in one pass, and convert only the wanted frames: shrunk by FFmpeg, and with depth at its full range."""
+    """Decode in one pass, and convert only the wanted frames."""
     import av
 
-    count, last = 0, max(wanted) if wanted else None
+    count = 0
+    last = max(wanted) if wanted else None
     with opened(path) as stream:
         _require_within_limit((stream.height, stream.width), path)
         try:
-            for count, frame in enumerate(stream.container.decode(stream), 1):
-                if not wanted or count - 1 in wanted:
-                    turns = round(frame.rotation / 90)  # phones store their pictures sideways
-                    scale = (
-                        min(1, height / (frame.width if turns % 2 else frame.height))
-                        if height
-                        else 1
-                    )
-                    deep = modality == "depth" and frame.format.name.startswith("gray")
-                    size = round(frame.width * scale), round(frame.height * scale)
-                    wanted_form = {
-                        "width": size[0],
-                        "height": size[1],
-                        "format": "gray16le" if deep else "rgb24",
-                    }
-                    yield np.rot90(to_array(frame, interpolation="AREA", **wanted_form), turns)
-                if count - 1 == last:
+            for index, frame in enumerate(stream.container.decode(stream)):
+                count = index + 1
+                if not wanted or index in wanted:
+                    yield _converted(frame, modality, height)
+                if index == last:
                     return
         except av.FFmpegError as error:
             place = f" after frame {count}" if count else ""
             raise UserError(f"{path}: not a readable video{place} ({first_line(error)})") from None
-        # An AVI that was cut short simply ends. Its header also counts frames that only repeat the last one.
-        if (
-            count
-            and stream.container.format.name == "avi"
-            and max(count, (frame.dts or 0) + 1) < stream.frames - 2
-        ):
-            raise UserError(f"{path}: cut short, after {count} of {stream.frames} frames")
+
+        # An AVI that was cut short simply ends. Its header also counts frames that only repeat
+        # the one before, which the last timestamp covers.
+        if count and stream.container.format.name == "avi":
+            reached = max(count, (frame.dts or 0) + 1)
+            if reached < stream.frames - 2:
+                raise UserError(f"{path}: cut short, after {count} of {stream.frames} frames")
+
+
+def _converted(frame: Any, modality: str, height: int | None) -> np.ndarray:
+    """Return a video's frame upright, shrunk to `height`, and with all of depth's bits."""
+    turns = round(frame.rotation / 90)  # phones store their frames sideways
+    upright_height = frame.width if turns % 2 else frame.height
+    scale = min(1, height / upright_height) if height else 1
+    is_deep = modality == "depth" and frame.format.name.startswith("gray")
+
+    array = to_array(
+        frame,
+        width=round(frame.width * scale),
+        height=round(frame.height * scale),
+        format="gray16le" if is_deep else "rgb24",
+        interpolation="AREA",
+    )
+    return np.rot90(array, turns)

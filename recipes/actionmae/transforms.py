@@ -1,6 +1,7 @@
 """From decoded frames to the model's input.
 
-Loaders choose frames, crop and flip, all in uint8. Colouring, resizing and jitter follow on the device, in batches.
+Loaders choose frames, crop and flip, all in uint8. Colouring, resizing and jitter follow on the
+device, in batches.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -32,40 +33,47 @@ class Geometry:
     canvas: int  # the side that the window is resized to
     crop: int  # the side of training's random crop of the canvas
     eval_crop: int  # the side of evaluation's centre crop
-    centred: int | None = (
-        None  # that side in the frame's own pixels, where its rounding places the window
-    )
+    centred: int | None = None  # that side in the frame's pixels; its rounding places the window
+
+
+class InputSize(Protocol):
+    """A model's config, or the options that have adopted it."""
+
+    @property
+    def image_size(self) -> int: ...
 
 
 def geometry(config: ActionMaeConfig, modality: str) -> Geometry:
-    framing, size, side, rgb = (
-        config.framing,
-        config.image_size,
-        config.crop_size,
-        modality == "rgb",
-    )
+    framing, size = config.framing, config.image_size
+    rgb = modality == "rgb"
     if framing == "whole":
         return Geometry(None, None, None, size, size, size)
     if framing == "stretch":
         return Geometry(None, None, None, size * 8 // 7, size, size)
+    if framing == "uwa3d" and rgb:
+        return Geometry(None, 176, (64, 72), size, size, size)
     if framing == "uwa3d":
-        return Geometry(None, 176 if rgb else None, (64, 72) if rgb else None, size, size, size)
+        return Geometry(None, None, None, size, size, size)
     if framing == "utd_mhad":  # people stand in the middle, and low in the frame
         return Geometry(240, 224, (16, 48), size * 8 // 7, size, size)
-    window, crop = (side, int(0.8 * side)) if rgb else (int(1.2 * side), side)
+
+    # NTU and NW-UCLA, first in the frame's own pixels
+    side = config.crop_size
+    window = side if rgb else int(1.2 * side)
+    crop = int(0.8 * side) if rgb else side
+    height = 270 if rgb and framing != "nw_ucla" else None
     # The authors' NTU 120 scores come from an evaluation without the zoom that training uses.
     centred = window if rgb and framing == "ntu_no_zoom" else crop
-    canvas, crop, eval_crop = (
-        round(length * min(1, size / side)) for length in (window, crop, centred)
-    )
+
+    scale = min(1, size / side)
     return Geometry(
-        270 if rgb and framing != "nw_ucla" else None,
+        height,
         window,
-        None,
-        canvas,
-        crop,
-        eval_crop,
-        centred,
+        corner=None,
+        canvas=round(window * scale),
+        crop=round(crop * scale),
+        eval_crop=round(centred * scale),
+        centred=centred,
     )
 
 
@@ -78,7 +86,7 @@ def jet() -> np.ndarray:
 
 
 def in_colour(frames: np.ndarray, modality: str) -> np.ndarray:
-    """uint8 [..., 1 or 3] -> [..., 3]. One channel is a colour index for depth, and grey otherwise."""
+    """uint8 [..., 1 or 3] -> [..., 3]. One channel is a colour index for depth, or else grey."""
     if frames.shape[-1] == 3:
         return frames
     return jet()[frames[..., 0]] if modality == "depth" else frames.repeat(3, -1)
@@ -90,51 +98,49 @@ def to_canvas(
     where: Geometry,
     depth_range: tuple[float, float] | None = None,
 ) -> np.ndarray:
-    """Return uint8 [canvas, canvas, 1 or 3] from a picture [H, W, 3] or from measurements [H, W]."""
+    """Return uint8 [canvas, canvas, 1 or 3] from an image [H, W, 3] or measurements [H, W]."""
     if frame.ndim == 2:
-        frame = (colour_index(frame, depth_range) if modality == "depth" else frame)[..., None]
+        if modality == "depth":
+            frame = colour_index(frame, depth_range)
+        frame = frame[..., None]
+
     if where.height and len(frame) > where.height:
-        frame = _resize(
-            frame, modality, round(frame.shape[1] * where.height / len(frame)), where.height
-        )
-    if side := where.window:
-        if min(frame.shape[:2]) < side or (
-            where.corner and (np.add(where.corner, side) > frame.shape[:2]).any()
-        ):
-            frame = _pad(in_colour(frame, modality), side, where.corner)
-        inner = where.centred or side
-        starts = (
-            min(round((n - inner) / 2) - round((side - inner) / 2), n - side)
-            for n in frame.shape[:2]
-        )
-        top, left = where.corner or starts
-        frame = frame[top : top + side, left : left + side]
+        width = round(frame.shape[1] * where.height / len(frame))
+        frame = _resize(frame, modality, width, where.height)
+    if where.window:
+        frame = _cut_window(frame, modality, where.window, where)
     return _resize(frame, modality, where.canvas, where.canvas)
 
 
-def _pad(frame: np.ndarray, side: int, corner: tuple[int, int] | None) -> np.ndarray:
-    lacking = np.maximum(np.add(corner or (0, 0), side) - frame.shape[:2], 0)
-    return np.pad(frame, [*((0, n) if corner else (n // 2, n - n // 2) for n in lacking), (0, 0)])
+def _cut_window(frame: np.ndarray, modality: str, side: int, where: Geometry) -> np.ndarray:
+    """Return the square of this side. A frame that is too small for it is padded with black."""
+    lacking = np.maximum(np.add(where.corner or (0, 0), side) - frame.shape[:2], 0)
+    if lacking.any():
+        margins = [(0, n) if where.corner else (n // 2, n - n // 2) for n in lacking]
+        frame = np.pad(in_colour(frame, modality), [*margins, (0, 0)])
+
+    def centred_start(length: int) -> int:
+        inner = where.centred or side
+        return min(round((length - inner) / 2) - round((side - inner) / 2), length - side)
+
+    top, left = where.corner or map(centred_start, frame.shape[:2])
+    return frame[top : top + side, left : left + side]
 
 
 def _resize(frame: np.ndarray, modality: str, width: int, height: int) -> np.ndarray:
     if frame.shape[:2] == (height, width):
         return frame
-    frame = (
-        in_colour(frame, modality) if modality == "depth" else frame
-    )  # colour indices cannot be averaged
+    if modality == "depth":  # colour indices cannot be averaged
+        frame = in_colour(frame, modality)
     image = Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame)
-    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)).reshape(
-        height, width, -1
-    )
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(resized).reshape(height, width, -1)
 
 
 def even_frames(length: int, count: int) -> np.ndarray:
-    return (
-        np.arange(length)
-        if length <= count
-        else np.round(np.arange(count) * length / count).astype(int)
-    )
+    if length <= count:
+        return np.arange(length)
+    return np.round(np.arange(count) * length / count).astype(int)
 
 
 @dataclass(frozen=True)
@@ -159,27 +165,28 @@ class Augmentation:
         """[T, canvas, canvas, C] -> [T, side, side, C], cut at random and perhaps mirrored."""
         draws = self._uniform(len(frames), 3)
         corners = (draws[:, :2] * (frames.shape[1] - side + 1)).astype(int)
-        return np.stack(
-            [
-                frame[top : top + side, left : left + side][:, :: -1 if mirrored else 1]
-                for frame, (top, left), mirrored in zip(
-                    frames, corners, draws[:, 2] < self.flip, strict=True
-                )
-            ]
-        )
+        flips = draws[:, 2] < self.flip
+
+        crops = []
+        for frame, (top, left), mirrored in zip(frames, corners, flips, strict=True):
+            square = frame[top : top + side, left : left + side]
+            crops.append(square[:, ::-1] if mirrored else square)
+        return np.stack(crops)
 
     def colours(self, count: int) -> Tensor:
-        """Return [count, 3]: a brightness factor, a turn of the hue and another factor. One factor is 1."""
+        """Return [count, 3]: a factor on brightness, a turn of the hue, and another factor.
+
+        One factor is 1, so that brightness changes either before the hue or after it.
+        """
         brightness, hue, order = (self._uniform(count, 3) - 0.5).T
-        brightness, first = brightness * self.jitter, order < 0
-        return torch.tensor(
-            np.stack([1 + brightness * first, 0.6 * hue * self.jitter, 1 + brightness * ~first], 1)
-        )
+        brightness = brightness * self.jitter
+        before = 1 + brightness * (order < 0)
+        after = 1 + brightness * (order >= 0)
+        return torch.tensor(np.stack([before, 0.6 * hue * self.jitter, after], 1))
 
     def _uniform(self, count: int, columns: int) -> np.ndarray:
-        return np.broadcast_to(
-            np.random.random((count if self.per == "frame" else 1, columns)), (count, columns)
-        )
+        rows = count if self.per == "frame" else 1
+        return np.broadcast_to(np.random.random((rows, columns)), (count, columns))
 
 
 def centre_crop(frames: np.ndarray, side: int) -> np.ndarray:
@@ -187,7 +194,7 @@ def centre_crop(frames: np.ndarray, side: int) -> np.ndarray:
     return frames[:, start : start + side, start : start + side]
 
 
-def model_inputs(batch: Mapping[str, Any], config: ActionMaeConfig) -> dict[str, Any]:
+def model_inputs(batch: Mapping[str, Any], config: InputSize) -> dict[str, Any]:
     """Return the model's `inputs` and `masks` for a batch, on the batch's device."""
     inputs = {}
     for modality, frames in batch["frames"].items():
@@ -201,19 +208,18 @@ def model_inputs(batch: Mapping[str, Any], config: ActionMaeConfig) -> dict[str,
 
 
 def to_images(frames: Tensor, modality: str, size: int, colours: Tensor | None = None) -> Tensor:
-    """uint8 [N, T, H, W, 1 or 3] -> [N, T, 3, size, size] in [0, 1], jittered by `colours` [N, T, 3]."""
+    """uint8 [N, T, H, W, 1 or 3] -> [N, T, 3, size, size] in 0..1. `colours` is [N, T, 3]."""
     if frames.shape[-1] == 1 and modality == "depth":
         frames = _jet_on(frames.device)[frames[..., 0].int()]
     images = frames.expand(*frames.shape[:-1], 3).flatten(0, 1).permute(0, 3, 1, 2) / 255
     if images.shape[-1] != size:
-        images = F.interpolate(
-            images, (size, size), mode="bilinear", antialias=images.shape[-1] > size
-        )
+        shrinks = images.shape[-1] > size
+        images = F.interpolate(images, (size, size), mode="bilinear", antialias=shrinks)
+
     if colours is not None:
         before, turn, after = colours.flatten(0, 1).T[..., None, None, None]
-        images = (
-            turn_hue(images.contiguous().mul_(before).clamp_(max=1), turn).mul_(after).clamp_(max=1)
-        )
+        images = images.contiguous().mul_(before).clamp_(max=1)
+        images = turn_hue(images, turn).mul_(after).clamp_(max=1)
     return images.unflatten(0, frames.shape[:2])
 
 

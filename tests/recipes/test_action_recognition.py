@@ -10,6 +10,7 @@ from common.config import parse_options
 from common.errors import UserError
 from recipes.action_recognition import PRESETS, Options
 from recipes.actionmae import demo
+from recipes.actionmae.contract import SubsetScores
 from recipes.actionmae.model import ActionMae
 from tests.reference import seeded
 from tests.support import jobs
@@ -200,6 +201,7 @@ def test_without_validation_the_test_clips_pick_no_model(tmp_path):
         run(*flags, "--patience", 1, output=tmp_path / "patient")
 
 
+@pytest.mark.slow
 def test_modulation_follows_the_global_batch(clips, tmp_path):
     flags = (*SMOKE, "--data", clips, "--model", "baseline", "--max_steps", 2, "--eval_every", 0)
     plain, whole, parts = (
@@ -235,6 +237,7 @@ def test_a_frozen_warm_start_in_a_debug_run(trained, clips, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_early_stopping(clips, tmp_path):
     folder = run(
         *SMOKE, "--data", clips, "--lr", 1e-12, "--eval_every", 1, "--patience", 0, output=tmp_path
@@ -242,6 +245,7 @@ def test_early_stopping(clips, tmp_path):
     assert rows(folder)[-1]["step"] == 2
 
 
+@pytest.mark.slow
 def test_the_authors_checkpoint(tmp_path):
     manifest = (
         Path(seeded.__file__).parent
@@ -295,6 +299,43 @@ def test_bad_options(flags, message, trained, clips, tmp_path):
     places = {"WEIGHTS": trained / "final", "NTU": clips / "nturgb+d_rgb"}
     with pytest.raises(UserError, match=message):
         run(*SMOKE, "--data", clips, *(places.get(flag, flag) for flag in flags), output=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "refused"),
+    [
+        ("--split test", "split"),
+        ("--demo_train 5", "demo_train"),
+        ("--debug --epochs 3", "epochs"),
+        ("--protocol ntu60_cross_view", "protocol"),
+        ("--val_size 2", "val_size"),
+        ("--crop_size 100", "crop_size"),
+        ("--model baseline --memory_tokens 2", "memory_tokens"),
+        ("--modalities rgb --depth_range clip", "depth_range"),
+        ("--modalities rgb --centre_skeleton", "centre_skeleton"),
+        ("--modalities skeleton --flip 0.5", "flip"),
+        ("--pretrained_lr_factor 0.1", "pretrained_lr_factor"),
+        ("--weights MODEL --backbone resnet.pth", "backbone"),
+        ("--mode predict --weights MODEL --input CLIPS --released_slots", "released_slots"),
+    ],
+)
+def test_a_flag_without_effect_is_refused(flags, refused, trained, clips, tmp_path):
+    places = {"MODEL": trained / "final", "CLIPS": clips}
+    flags = [places.get(word, word) for word in flags.split()]
+    with pytest.raises(UserError, match=f"--{refused} would have no effect"):
+        run(*SMOKE, "--data", clips, *flags, output=tmp_path)
+
+
+def test_a_recogniser_without_losses_is_scored(trained, clips, tmp_path, monkeypatch):
+    class Oracle:
+        def score_subsets(self, batch, modalities):
+            certain = torch.eye(len(demo.CLASSES))[batch["label"]]
+            return SubsetScores(certain[:, None].expand(-1, 2 ** len(modalities) - 1, -1))
+
+    monkeypatch.setattr(f"{MODULE}.recogniser_of", lambda model, options: Oracle())
+    run("--mode", "eval", "--weights", trained / "final", "--data", clips, output=tmp_path)
+    results = read(tmp_path, "results.json")
+    assert (results["metrics"]["top1_mean"], results["losses"]) == (1, {})
 
 
 @pytest.mark.slow

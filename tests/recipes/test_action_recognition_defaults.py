@@ -1,4 +1,4 @@
-"""What action recognition does when no option is set: honest scores, safe augmentation, and no work lost."""
+"""What a user gets who sets no option: honest scores, suitable defaults and no work lost."""
 
 import dataclasses
 import json
@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,25 +28,12 @@ from tests.support.outputs import assert_identical, read, rows
 from .actionmae import layouts
 
 MODULE = "recipes.action_recognition"
-SIZES = (
-    "--size",
-    "micro",
-    "--image_size",
-    16,
-    "--num_frames",
-    3,
-    "--width",
-    16,
-    "--heads",
-    2,
-    "--layers",
-    1,
-)
-TINY = (*SIZES, "--skeleton_layers", 1, "--batch_size", 2, "--log_with", "none", "--eval_every", 0)
+TINY = Path(__file__).parent / "actionmae" / "tiny.yaml"
 
 
 def train(source, *flags, output, steps=1):
-    return jobs.run(MODULE, *TINY, "--data", source, "--max_steps", steps, *flags, output=output)
+    flags = "--config", TINY, "--data", source, "--max_steps", steps, *flags
+    return jobs.run(MODULE, *flags, output=output)
 
 
 def evaluate(model, source, *flags, output):

@@ -1,6 +1,5 @@
 # accelerate launch recipes/action_recognition.py --config utd_mhad --data UTD-MHAD/
-# A small ActionMAE from scratch, on a CPU. On a part with 6 actions and 96 clips, top-1 for the even subjects is 0.98
-# with both modalities, 1.00 from depth and 0.96 from skeletons. All 27 actions have not been tried.
+# A small ActionMAE from scratch, on a CPU. docs/action_recognition.md has its scores, on 6 of the 27 actions.
 modalities: [depth, skeleton]
 val_size: 0
 cache_frames: true

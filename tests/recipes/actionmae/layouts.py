@@ -1,4 +1,4 @@
-"""Tiny datasets in each layout that the recipe reads. Frame t of every picture stream has a bright row t."""
+"""Tiny datasets in each layout that is read. Frame t of every image stream has a bright row t."""
 
 import numpy as np
 from PIL import Image

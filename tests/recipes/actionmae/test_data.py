@@ -15,6 +15,7 @@ from recipes.actionmae import catalog, data, readers, skeletons, streams, transf
 from recipes.actionmae.clip import Stream
 from recipes.actionmae.config import ActionMaeConfig
 from recipes.actionmae.demo import write_skeleton, write_video
+from tests.support.outputs import snapshot
 
 from . import layouts
 
@@ -312,6 +313,12 @@ def test_a_stored_dataset_with_videos_arrays_and_class_labels(tmp_path, monkeypa
     clips = check(find(tmp_path / "stored"))
     assert [(clip.label, clip.split) for clip in clips] == [("wave", "val"), ("sit", "val")]
     assert [stream.length for stream in clips[0].streams.values()] == [layouts.LENGTH] * 2
+
+    # They are written once, as readable as any other file, and a later reading leaves them alone.
+    written = snapshot(tmp_path / "hub" / "clips")
+    assert [path.stat().st_mode for path in written] == [(tmp_path / "a.mp4").stat().st_mode] * 2
+    find(tmp_path / "stored")
+    assert snapshot(tmp_path / "hub" / "clips") == written
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,7 @@ def test_the_largest_sizes_are_the_standard_resnets(size, name):
     assert [p.shape for p in ours.parameters()] == [p.shape for p in theirs.parameters()][:-2]
 
 
+@pytest.mark.slow
 def test_a_pretrained_resnet50_computes_what_torchvision_does(tmp_path):
     model, theirs = (
         build(size="base", modalities=("ir",)).eval(),
