@@ -28,7 +28,7 @@ class Search:
     repeats: list[Path] = field(default_factory=list)  # links to folders read under another name
 
     def __post_init__(self) -> None:
-        self._real_root, self._entered = self.root.resolve(), set[Path]()
+        self._is_repeat = files.repeat_finder(self.root)
         if self.root.is_dir():
             self._enter(self.root, 0)
         else:
@@ -43,7 +43,8 @@ class Search:
             self.streams.append(folder)
             return
 
-        before, images = len(self.streams), []
+        before = len(self.streams)
+        images = []
         for path in files.visible(folder):
             if path.is_dir() and self._is_repeat(path):
                 self.repeats.append(path)
@@ -60,15 +61,3 @@ class Search:
             self.streams.append(folder)
         else:
             self.others += images
-
-    def _is_repeat(self, folder: Path) -> bool:
-        real = folder.resolve()
-        if folder.is_symlink() and real.is_relative_to(self._real_root):
-            has_own_name = not any(
-                part.startswith(".") for part in real.relative_to(self._real_root).parts
-            )
-            if has_own_name:
-                return True
-        repeated = real in self._entered
-        self._entered.add(real)
-        return repeated
