@@ -73,7 +73,7 @@ class ImageTable:
 
     @functools.cached_property
     def splits(self) -> dict[str, list[Row]]:
-        """The rows by split. `--mode eval` has `train`, if there is one, and last the scored split."""
+        """The rows by split. In `--mode eval`: `train`, if there is one, then the scored one."""
         options, model = self._options, self._run.provenance
         marked = defaultdict(list)
         for row in self._rows():
@@ -240,4 +240,4 @@ def _draw_row(image: Image.Image, *cells: Any) -> tuple[Image.Image, str]:
     masks = [cell for cell in cells if isinstance(cell, Image.Image)]
     panels = [image, *(with_mask(image, mask) for mask in masks)]
     caption = ", ".join(str(cell) for cell in cells if not isinstance(cell, Image.Image))
-    return Image.fromarray(np.hstack(panels)), caption
+    return Image.fromarray(np.hstack([np.asarray(panel) for panel in panels])), caption

@@ -17,22 +17,19 @@ from .engine.record import read_record
 from .errors import UserError, first_line
 from .weights import download, is_foreign_file, looks_like_hub_id
 
-SAMPLES_FILE = (
-    "training_samples.npy"  # never uploaded: it would tell whether a given file was trained on
-)
+# Never uploaded: it would tell whether a given file was trained on.
+SAMPLES_FILE = "training_samples.npy"
 
 
 @dataclass
 class Provenance:
-    facts: dict[str, str] = field(
-        default_factory=dict
-    )  # for the card and the report: class, protocol, licence
+    # For the card and the report: class, protocol, licence.
+    facts: dict[str, str] = field(default_factory=dict)
     baseline: Any = None  # the trivial predictor as fitted on the training data, in plain values
     data: str | None = None  # the last name of --data
     val_size: float | None = None
-    samples: set[int] | None = (
-        None  # the training files' digests, also those of the weights that it started from
-    )
+    # The training files' digests, also those of the weights that it started from.
+    samples: set[int] | None = None
 
     def has_seen(self, contents: Iterable[str]) -> bool:
         return self.samples is not None and any(
@@ -48,7 +45,7 @@ class Provenance:
             self.samples = (self.samples or set()) | samples
 
     def write(self, folder: Path) -> None:
-        """Add this to the config.json in `folder`, if the model has one, and write the samples beside it."""
+        """Add this to the config.json in `folder`, if there is one, and write the samples."""
         if (path := folder / "config.json").is_file():
             entry = {
                 "facts": self.facts,
@@ -73,9 +70,8 @@ class Provenance:
         if is_foreign_file(path) or not folder.is_dir():
             return cls()
 
-        config = (
-            files.read_json(folder / "config.json") if (folder / "config.json").is_file() else None
-        )
+        path = folder / "config.json"
+        config = files.read_json(path) if path.is_file() else None
         entry = config.get("provenance") if isinstance(config, dict) else None
         try:
             found = cls._from_format_1(folder) if entry is None else cls(**entry)
@@ -89,7 +85,7 @@ class Provenance:
 
     @classmethod
     def _from_format_1(cls, folder: Path) -> Provenance:
-        """Such an export stored none. Its run's options tell most, and its card the data's name and protocol."""
+        """Such an export stored none. Its run's options tell most, and its card the rest."""
         home = folder.resolve().parent
         record = read_record(home.parent if home.name == "checkpoints" else home)
         if record is not None:
@@ -112,5 +108,5 @@ def weights_name(source: str) -> str:
 
 
 def data_name(source: str | None) -> str:
-    """Return the last name of a path or Hub id, which is all of it that an export or a report shows."""
+    """Return the last name of a path or Hub id, which is all that an export or report shows."""
     return Path(source or "").expanduser().resolve().name if source else ""

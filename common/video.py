@@ -21,12 +21,8 @@ VIDEO_SUFFIXES = frozenset(
     {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
 )
 _PATIENCE_SECONDS = 60.0  # for one read, after which the file counts as unreadable
-_SEEK_RETREATS = (
-    0,
-    2,
-    16,
-    math.inf,
-)  # some containers land after the time asked for, and need a longer run-up
+# Some containers land after the time asked for, and need a longer run-up.
+_SEEK_RETREATS = (0, 2, 16, math.inf)
 _thread = threading.local()
 
 
@@ -53,9 +49,10 @@ def read_frames(path: Path) -> Iterator[Image.Image]:
 
 
 def sample_frames(path: Path, start: float, fps: float) -> Iterator[Image.Image]:
-    """Yield `fps` frames a second from `start` to the video's end, which may be none. It seeks, and decodes lazily.
+    """Yield `fps` frames a second, if any, from `start` on. It seeks, and decodes lazily.
 
-    As in FFmpeg's fps filter, a slot shows the last frame from before its middle, whatever the video's own rate.
+    As in FFmpeg's fps filter, a slot shows the last frame from before its middle, whatever the
+    video's own rate.
     """
     with opened(path) as stream:
         slot, shown, end = 0, None, 0.0
@@ -106,7 +103,8 @@ def write_video(path: Path, frames: Iterable[Image.Image], fps: float, **setting
 def to_array(frame: Any, **conversion: Any) -> np.ndarray:
     """Return `frame.reformat(**conversion)` as an array.
 
-    PyAV's own converter keeps a pool of threads, and a loader worker that inherits it waits for them for ever.
+    PyAV's own converter keeps a pool of threads, and a loader worker that inherits it waits for
+    them for ever.
     """
     from av.video.reformatter import VideoReformatter
 
@@ -134,9 +132,8 @@ def opened(path: Path) -> Iterator[Any]:
         ) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise UserError(f"{path}: holds no video frames")
-            container.streams.video[
-                0
-            ].codec_context.thread_count = 1  # loader workers are the parallelism
+            # Loader workers are the parallelism.
+            container.streams.video[0].codec_context.thread_count = 1
             yield container.streams.video[0]
     except av.FFmpegError as error:
         raise UserError(f"{path}: not a readable video ({first_line(error)})") from None

@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 class Progress:
     step: int = 0  # updates done
     evaluated: bool = False  # whether this step's evaluation, if it is due one, has been completed
-    best: dict[str, dict[str, float]] = field(
-        default_factory=dict
-    )  # export folder -> its step and score
+    # Export folder -> its step and score.
+    best: dict[str, dict[str, float]] = field(default_factory=dict)
     evaluations_without_gain: int = 0
     loss_scale: float = 2.0**16  # fp16 only, like the next two
     steps_at_scale: int = 0
     skipped_steps: int = 0
     warnings: list[str] = field(default_factory=list)  # of all launches so far
     counts: dict[str, int] = field(default_factory=dict)  # what `Run.count` has added up
-    # Term -> [sum, count], so that a mean in the log is the same whether or not a stop fell inside it.
+    # Term -> [sum, count], so that a stop does not change a mean in the log.
     since_log: dict[str, list[float]] = field(default_factory=dict)
     since_epoch: dict[str, list[float]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What a launch leaves on disk: results.json, predictions.jsonl, the report and the list of problems."""
+"""What a launch leaves on disk: results.json, predictions.jsonl, the report and problems.txt."""
 
 from __future__ import annotations
 
@@ -49,19 +49,17 @@ class Outcome:
     def __init__(
         self, options: RunOptions, folder: OutputFolder, monitor: Monitor, provenance: Provenance
     ) -> None:
-        self.options, self.folder, self.monitor, self.provenance = (
-            options,
-            folder,
-            monitor,
-            provenance,
-        )
+        self.options = options
+        self.folder = folder
+        self.monitor = monitor
+        self.provenance = provenance
         self.path = folder.path
         self.title = Path(sys.argv[0]).stem.replace("_", " ").capitalize()
 
     def write_results(
         self, result: Evaluation | None, pictures: Sequence[Picture], **more: Any
     ) -> None:
-        """Write results.json and the report. Both say what the model is, and what was skipped or guessed."""
+        """Write results.json and the report, with the model's facts and the warnings."""
         facts = {name: value for name, value in self.provenance.facts.items() if value}
         notes: dict[str, Any] = {"model": facts, "warnings": self.monitor.warnings.all()}
         if self.options.mode != "check":
@@ -110,10 +108,8 @@ class Outcome:
         """Return the summary of the training run's last evaluation."""
         if (folder := self.folder.own_score()) is None:
             return None
-        stored, names = (
-            files.read_json(folder / "results.json"),
-            [f.name for f in dataclasses.fields(Evaluation)],
-        )
+        stored = files.read_json(folder / "results.json")
+        names = [field.name for field in dataclasses.fields(Evaluation)]
         return Evaluation(**{name: stored[name] for name in names if name in stored}).summary()
 
     def log_own_score(self) -> None:
@@ -122,7 +118,7 @@ class Outcome:
             log.info(f"report: {folder / 'report.html'}")
 
     def subject(self, samples: Samples, about: str) -> str:
-        """Return a digest of all that a result depends on: the options, the files that they name, code and samples."""
+        """Return a digest of all that a result depends on: options, files, code and samples."""
         values = {
             name: value
             for name, value in self.options.as_dict().items()
