@@ -1,4 +1,4 @@
-"""Encoders of single frames: a ResNet for pictures, and convolutions along the joints for skeletons."""
+"""Encoders of single frames: a ResNet for images, and convolutions along a skeleton's joints."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from common.nn.recompute import recomputed
 
 from .config import ActionMaeConfig
 
-# Size -> name, blocks per stage, bottlenecks or not, width of the stem. `micro` has no pretrained weights.
+# Size -> name, blocks per stage, bottlenecks or not, width of the stem. `micro` has no pretrained
+# weights.
 RESNETS = {
     "micro": ("micro", (1, 1, 1), False, 16),
     "tiny": ("resnet18", (2, 2, 2, 2), False, 64),
@@ -22,9 +23,8 @@ RESNETS = {
     "large": ("resnet101", (3, 4, 23, 3), True, 64),
     "huge": ("resnet152", (3, 8, 36, 3), True, 64),
 }
-_CPU_PIXELS = (
-    8 * 224 * 224
-)  # the activations of this many input pixels are reused by the allocator, not mapped anew
+# The activations of this many input pixels are reused by the allocator, not mapped anew.
+_CPU_PIXELS = 8 * 224 * 224
 
 
 class ConvNorm(nn.Module):
@@ -80,11 +80,8 @@ class ResNet(nn.Module):
         for stage, depth in enumerate(depths):
             blocks = []
             for index in range(depth):
-                blocks.append(
-                    Residual(
-                        self.channels, stem << stage, 2 if stage and not index else 1, bottleneck
-                    )
-                )
+                stride = 2 if stage and not index else 1
+                blocks.append(Residual(self.channels, stem << stage, stride, bottleneck))
                 self.channels = blocks[-1].outputs
             self.stages.append(nn.Sequential(*blocks))
 
@@ -97,17 +94,13 @@ class ResNet(nn.Module):
 
     def _pool(self, maps: Tensor) -> Tensor:
         # The input's layout picks the kernels. Weights stay contiguous, which sharding needs.
-        maps = maps.contiguous(
-            memory_format=torch.channels_last
-            if self.config.channels_last
-            else torch.contiguous_format
-        )
+        layout = torch.channels_last if self.config.channels_last else torch.contiguous_format
+        maps = maps.contiguous(memory_format=layout)
         for stage in self.stages:
-            maps = (
-                recomputed(stage, stage, maps)
-                if self.config.checkpoint_stages and self.training
-                else stage(maps)
-            )
+            if self.config.checkpoint_stages and self.training:
+                maps = recomputed(stage, stage, maps)
+            else:
+                maps = stage(maps)
         return maps.mean((2, 3))
 
 
@@ -125,7 +118,8 @@ class SkeletonEncoder(nn.Module):
     def forward(self, joints: Tensor) -> Tensor:
         """[F, J, 3] -> [F, channels]."""
         layers, count = len(self.convs), joints.shape[1]
-        # Each layer costs two joints. If none would be left, the first layers are padded, and five or six remain.
+        # Each layer costs two joints. If none would be left, the first layers are padded, and five
+        # or six remain.
         padded = 0 if count > 2 * layers else layers - max(count - 5, 0) // 2
         features = self.embedding(joints).mT
         for index, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):

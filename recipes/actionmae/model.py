@@ -1,4 +1,4 @@
-"""The ActionMAE network: one token per modality, an autoencoder that predicts the missing ones, and their fusion.
+"""The ActionMAE network: a token per modality, an autoencoder for the missing ones, and fusion.
 
 N clips, T frames, M modalities, K memory tokens, C classes, width W.
 """
@@ -30,7 +30,8 @@ Modulate = Callable[[Tensor], Tensor]
 
 _DEPTH_RANGES = {
     "frame": "each frame from its minimum to its maximum",
-    "clip": "all frames from 0 to the clip's farthest surface, as recipes.actionmae.depth.clip_range finds it",
+    "clip": "all frames from 0 to the clip's farthest surface, "
+    "as recipes.actionmae.depth.clip_range finds it",
 }
 _CLASSES_IN_CARD = 120
 
@@ -43,7 +44,7 @@ class Output(NamedTuple):
 
 
 class ActionMae(Pretrained):
-    """Also the baseline, which has no autoencoder and puts zeros in the place of a missing token."""
+    """Also the baseline, which has no autoencoder and puts zeros in place of a missing token."""
 
     model_type = "actionmae"
     config_class = ActionMaeConfig
@@ -60,9 +61,8 @@ class ActionMae(Pretrained):
             TransformerFusion(config) if config.fusion == "transformer" else LinearFusion(config)
         )
         for name, layer in self.named_modules():
-            if isinstance(layer, nn.Linear) and not name.endswith(
-                ("query", "key", "value")
-            ):  # those are set as one
+            set_as_one = name.endswith(("query", "key", "value"))
+            if isinstance(layer, nn.Linear) and not set_as_one:
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(layer.bias)
         self.train()
@@ -83,13 +83,13 @@ class ActionMae(Pretrained):
         """Classify clips from the modalities in `inputs`. The encoders of the others do not run.
 
         inputs: modality -> normalised frames [N, T, 3, H, W], or joints [N, T, J, 3].
-        masks: modality -> [N, T], false at the padding after a short clip. Leave out a modality that has none.
-        kept: [N, k], the indices of the modalities that each clip keeps. By default it keeps all that are given.
+        masks: modality -> [N, T], false at the padding after a short clip; only where there is any.
+        kept: [N, k], the indices of the modalities that each clip keeps (default: all given).
         """
         tokens = self.encode(inputs, masks)
-        return self.classify(
-            tokens, self._indices(list(inputs), tokens) if kept is None else kept, modulate
-        )
+        if kept is None:
+            kept = self._indices(list(inputs), tokens)
+        return self.classify(tokens, kept, modulate)
 
     def encode(
         self, inputs: Mapping[str, Tensor], masks: Mapping[str, Tensor] | None = None
@@ -114,7 +114,7 @@ class ActionMae(Pretrained):
         modulate: Modulate | None = None,
         first_slots: bool = False,
     ) -> Output:
-        """Fuse the `kept` [N, k] of `tokens` [N, M, W]. The others serve only as the reconstruction's targets."""
+        """Fuse the `kept` [N, k] of `tokens` [N, M, W]. The others are reconstruction targets."""
         present = F.one_hot(kept, tokens.shape[1]).any(1)
         missing, released = tokens.shape[1] - kept.shape[1], self.config.wiring == "released"
         error = tokens.new_zeros(len(tokens), dtype=torch.float32)
@@ -129,14 +129,14 @@ class ActionMae(Pretrained):
             slots = predicted if released else torch.where(present[..., None], tokens, predicted)
         else:
             slots = self.autoencoder(tokens, kept) if released else tokens
-        return Output(
-            self.fusion(slots) if modulate is None else self.fusion(slots, modulate), error
-        )
+
+        logits = self.fusion(slots) if modulate is None else self.fusion(slots, modulate)
+        return Output(logits, error)
 
     def subsets(
         self, tokens: Tensor, modalities: Sequence[str], first_slots: bool = False
     ) -> dict[str, Output]:
-        """Return the outputs for each subset of `modalities`, named by initials and ending with the whole set."""
+        """Return the outputs for each subset of `modalities`, by initials, the whole set last."""
         return {
             name: self.classify(tokens, self._indices(subset, tokens), first_slots=first_slots)
             for name, subset in subsets_of(modalities).items()
@@ -144,12 +144,12 @@ class ActionMae(Pretrained):
 
     @torch.no_grad()
     def predict(self, **paths: str | Path) -> dict[str, float]:
-        """Return the probability of each class, the likeliest first, for one clip: `predict(rgb="wave.mp4")`."""
+        """Return one clip's class probabilities, the likeliest first: `predict(rgb="wave.mp4")`."""
         batch = data.one_clip(paths, self.config, next(self.parameters()).device)
         return dict(self.ranking(self(**transforms.model_inputs(batch, self.config)).logits[0]))
 
     def ranking(self, logits: Tensor) -> list[tuple[str, float]]:
-        """Return each class and its probability, the likeliest first, from one clip's logits [C]."""
+        """Return each class and its probability, the likeliest first, from logits [C]."""
         probabilities = logits.float().softmax(0).tolist()
         return sorted(
             zip(self.config.classes, probabilities, strict=True), key=lambda pair: -pair[1]
@@ -158,7 +158,8 @@ class ActionMae(Pretrained):
     def preprocessing(self) -> dict[str, Any]:
         config = self.config
         return {
-            "frames": f"round(i * length / {config.num_frames}), halves to even; shorter clips are padded",
+            "frames": f"round(i * length / {config.num_frames}), halves to even; "
+            "shorter clips are padded",
             "crops": {
                 m: dataclasses.asdict(transforms.geometry(config, m))
                 for m in self.encoders
@@ -177,11 +178,15 @@ class ActionMae(Pretrained):
         if len(config.classes) > _CLASSES_IN_CARD:
             classes += ", and the others in config.json"
         return (
-            f"# {'ActionMAE' if self.autoencoder else 'Baseline'} classifier ({', '.join(config.modalities)})\n\n"
-            f"The model of arXiv 2211.13916 in the {config.wiring} wiring, with {RESNETS[config.size][0]} backbones, "
+            f"# {'ActionMAE' if self.autoencoder else 'Baseline'} classifier "
+            f"({', '.join(config.modalities)})\n\n"
+            f"The model of arXiv 2211.13916 in the {config.wiring} wiring, "
+            f"with {RESNETS[config.size][0]} backbones, "
             f"{config.fusion} fusion and {len(config.classes)} classes: {classes}.\n\n"
-            "```\npython recipes/action_recognition.py --mode predict --weights THIS_FOLDER --input CLIP\n```\n\n"
-            "In Python, `recipes.actionmae.model.ActionMae.from_pretrained` opens this folder. The terms of the "
+            "```\npython recipes/action_recognition.py "
+            "--mode predict --weights THIS_FOLDER --input CLIP\n```\n\n"
+            "In Python, `recipes.actionmae.model.ActionMae.from_pretrained` opens this folder. "
+            "The terms of the "
             "backbone and data that it was trained from apply.\n"
         )
 
@@ -198,7 +203,7 @@ def subsets_of(modalities: Sequence[str]) -> dict[str, tuple[str, ...]]:
 
 
 def position_codes(tokens: Tensor) -> Tensor:
-    """Return [L, W] for tokens [N, L, W]: the sines and then the cosines of the positions 1 to L."""
+    """Return [L, W] for tokens [N, L, W]: the sines, then the cosines, of the positions 1 to L."""
     _, length, width = tokens.shape
     frequencies = 10000.0 ** (-torch.arange(width // 2, device=tokens.device) / (width // 2))
     angles = torch.arange(1, length + 1, device=tokens.device)[:, None] * frequencies
@@ -258,10 +263,10 @@ class ClipEncoder(nn.Module):
 
     def forward(self, clips: Tensor, mask: Tensor | None) -> Tensor:
         """[N, T, ...] and its mask [N, T] -> [N, W]."""
-        if (
-            self.released or mask is None
-        ):  # released weights depend on padding that is encoded and attended
-            features, mask = self._encode(clips.flatten(0, 1)).unflatten(0, clips.shape[:2]), None
+        # Released weights depend on padding that is encoded and attended.
+        if self.released or mask is None:
+            features = self._encode(clips.flatten(0, 1)).unflatten(0, clips.shape[:2])
+            mask = None
         else:
             real = self._encode(clips[mask])
             features = real.new_zeros(*mask.shape, real.shape[1]).index_put((mask,), real)
@@ -271,10 +276,10 @@ class ClipEncoder(nn.Module):
         return self.temporal(_prepend(self.class_token, features), mask)[:, 0]
 
     def _encode(self, frames: Tensor) -> Tensor:
-        lone = self.training and len(frames) == 1  # batch norm refuses a single value
-        return self.projection(
-            self.frames(torch.cat([frames, frames]) if lone else frames)[: len(frames)]
-        )
+        count = len(frames)
+        if self.training and count == 1:  # batch norm refuses a single value
+            frames = torch.cat([frames, frames])
+        return self.projection(self.frames(frames)[:count])
 
 
 class Autoencoder(nn.Module):
@@ -283,41 +288,38 @@ class Autoencoder(nn.Module):
         self.released, self.memories = config.wiring == "released", config.memory_tokens
         self.memory = _learned(self.memories, config.width) if self.memories else None
         self.mask_token = _learned(1, config.width)
-        self.encoder, self.decoder = (
-            Transformer(config, config.layers),
-            Transformer(config, config.layers),
-        )
+        self.encoder = Transformer(config, config.layers)
+        self.decoder = Transformer(config, config.layers)
         self.prediction = nn.Linear(config.width, config.width)
 
     def forward(self, tokens: Tensor, kept: Tensor, first_slots: bool = False) -> Tensor:
         """Predict all of `tokens` [N, M, W] from the `kept` [N, k].
 
-        `first_slots` repeats a fault of the authors' evaluation: kept tokens fill the first slots, not their own.
+        `first_slots` repeats a fault of the authors' evaluation: kept tokens fill the first slots,
+        not their own.
         """
-        (clips, count, width), visible = tokens.shape, kept.shape[1]
-        codes = (
-            0.0 if self.released else position_codes(tokens)
-        )  # released weights depend on slots without codes
+        clips, count, width = tokens.shape
+        visible = kept.shape[1]
+
+        # Released weights depend on slots without codes.
+        codes = 0.0 if self.released else position_codes(tokens)
         places = kept[..., None].expand(-1, -1, width)
         encoded = (tokens + codes).gather(1, places)
         encoded = self.encoder(encoded if self.memory is None else _prepend(self.memory, encoded))
-        if (
-            visible == count
-        ):  # released weights depend on fusing the first outputs, memory tokens included
+        # Released weights depend on fusing the first outputs, memory tokens included.
+        if visible == count:
             return encoded[:, :count]
         if first_slots:
             places = torch.arange(visible, device=kept.device)[:, None].expand_as(places)
         memory, encoded = encoded.split([self.memories, visible], 1)
-        slots = (
-            self.mask_token.to(encoded.dtype).expand(clips, count, -1).scatter(1, places, encoded)
-        )
-        return self.prediction(
-            self.decoder(torch.cat([memory, slots + codes], 1))[:, self.memories :]
-        )
+        blanks = self.mask_token.to(encoded.dtype).expand(clips, count, -1)
+        slots = blanks.scatter(1, places, encoded)
+        decoded = self.decoder(torch.cat([memory, slots + codes], 1))
+        return self.prediction(decoded[:, self.memories :])
 
 
 class LinearFusion(nn.Module):
-    """`sum` and `concat` are one function. In `sum` each modality owns its share of the weights, and a bias."""
+    """`sum` and `concat` are one function. In `sum` each modality owns its weights and a bias."""
 
     def __init__(self, config: ActionMaeConfig) -> None:
         super().__init__()
@@ -333,9 +335,9 @@ class LinearFusion(nn.Module):
             return F.linear(slots.flatten(1), self.weight, self.bias.sum(0))
         count, weight = slots.shape[1], self.weight.unflatten(1, slots.shape[1:])
         bias: Tensor = self.bias
-        factors = modulate((torch.einsum("nmw,cmw->nmc", slots, weight) + bias / count).detach())[
-            :, None
-        ]
+        own_logits = torch.einsum("nmw,cmw->nmc", slots, weight) + bias / count
+        factors = modulate(own_logits.detach())[:, None]
+
         # Scaling inside the graph works on every backend; editing gradients afterwards does not.
         if self.owned:
             weight, bias = _scale_gradient(weight, factors), _scale_gradient(bias, factors)

@@ -1,4 +1,4 @@
-"""Video encoders, [B, T, H, W, 3] in uint8 or 0..1 -> a grid [B, t, h, w, C]. Text encoders, [N, L] -> [N, L, C]."""
+"""Encoders: video [B, T, H, W, 3] -> a grid [B, t, h, w, C], and text [N, L] -> [N, L, C]."""
 
 from __future__ import annotations
 
@@ -32,9 +32,8 @@ class FrameNetwork(nn.Module):
 
     def forward(self, video: Tensor) -> Tensor:
         frames = in_unit_range(video).flatten(0, 1)
-        frames = (frames - frames.new_tensor(self.settings["mean"])) / frames.new_tensor(
-            self.settings["std"]
-        )
+        mean, std = frames.new_tensor([self.settings["mean"], self.settings["std"]])
+        frames = (frames - mean) / std
         (maps,) = self.network(frames.permute(0, 3, 1, 2))
         if getattr(self.network, "output_fmt", "NCHW") != "NHWC":
             maps = maps.permute(0, 2, 3, 1)
@@ -43,7 +42,7 @@ class FrameNetwork(nn.Module):
 
 
 class TinyVideo(nn.Sequential):
-    """Two convolutions over the stacked frames, for learning generated shapes from scratch. A cell is 8 pixels."""
+    """Two convolutions over the stacked frames, to learn generated shapes. A cell is 8 pixels."""
 
     channels = 64
 
@@ -58,9 +57,8 @@ class TinyVideo(nn.Sequential):
         )
 
     def forward(self, video: Tensor) -> Tensor:
-        maps: Tensor = super().forward(
-            in_unit_range(video.permute(0, 2, 3, 1, 4).flatten(3)).permute(0, 3, 1, 2)
-        )
+        stacked = in_unit_range(video.permute(0, 2, 3, 1, 4).flatten(3))
+        maps: Tensor = super().forward(stacked.permute(0, 3, 1, 2))
         return maps.permute(0, 2, 3, 1)[:, None]
 
 
@@ -88,9 +86,8 @@ class TinyText(nn.Module):
     def __init__(self, rows: int) -> None:
         super().__init__()
         self.table = nn.Embedding(rows, self.channels)
-        nn.init.normal_(
-            self.table.weight, std=0.5
-        )  # at the usual 1, attention starts too sharp to learn
+        # At the usual 1, attention starts too sharp to learn.
+        nn.init.normal_(self.table.weight, std=0.5)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         vectors: Tensor = self.table(tokens)

@@ -1,7 +1,7 @@
-"""What turns encoded clips and sentences into scores and heat maps: CoMMA's attention, or MIL-NCE's dot product.
+"""From encoded clips and sentences to scores and heat maps: CoMMA's head, and MIL-NCE's.
 
-A head's parameters act on each clip and each sentence alone, and give it a *code*. Comparing codes takes no parameter,
-so it can span processes and micro-batches on any backend.
+A head's parameters act on each clip and each sentence alone, and give it a *code*. Comparing codes
+takes no parameter, so it can span processes and micro-batches on any backend.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 
 class DotProductHead(nn.Module):
-    """MIL-NCE. A clip's code is its regions' embeddings [R, D], or their mean [1, D]; a sentence's is [D]."""
+    """MIL-NCE. A clip's code is its regions' embeddings [R, D] or their mean; a sentence's, [D]."""
 
     def __init__(
         self, video_channels: int, text_channels: int, width: int, pools_padding: bool
@@ -29,11 +29,9 @@ class DotProductHead(nn.Module):
         return codes
 
     def encode_sentences(self, words: Tensor, mask: Tensor) -> Tensor:
-        codes: Tensor = self.text(
-            (words if self.pools_padding else words.masked_fill(~mask[..., None], -math.inf)).amax(
-                1
-            )
-        )
+        if not self.pools_padding:
+            words = words.masked_fill(~mask[..., None], -math.inf)
+        codes: Tensor = self.text(words.amax(1))
         return codes
 
     def forward(self, regions: Tensor, words: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,25 +43,23 @@ class DotProductHead(nn.Module):
 
     @staticmethod
     def locate(clips: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
-        """A score is the mean of its regions' scores; this is their softmax [clips, sentences, R]."""
+        """A score is the mean of its regions'; this is their softmax [clips, sentences, R]."""
         return (sentences @ clips.mT).softmax(-1)
 
 
 class AttentionHead(nn.Module):
-    """CoMMA: cross-attention, self-attention and cross-attention again, on every pair of clip and sentence.
+    """CoMMA: cross-, self- and again cross-attention, on every pair of clip and sentence.
 
-    The first stage makes each region a mixture of words, and each word a mixture of regions. Self-attention's
-    projections commute with mixing, so they are applied to the words and regions beforehand, and all that is left
-    for a pair is small matrices of mixture weights. This is exact.
+    The first stage makes each region a mixture of words, and each word a mixture of regions.
+    Self-attention's projections commute with mixing, so they are applied to the words and regions
+    beforehand, and all that is left for a pair is small matrices of mixture weights. This is exact.
     """
 
     def __init__(self, video_channels: int, text_channels: int, width: int) -> None:
         super().__init__()
         self.video, self.text = nn.Linear(video_channels, width), nn.Linear(text_channels, width)
-        self.video_attention, self.text_attention = (
-            FactoredAttention(width),
-            FactoredAttention(width),
-        )
+        self.video_attention = FactoredAttention(width)
+        self.text_attention = FactoredAttention(width)
 
     def encode_clips(self, regions: Tensor, for_locating: bool = False) -> Tensor:
         """[B, R, C] -> [B, R, 2D + R]. It is the text stream that is made of regions."""
@@ -80,31 +76,27 @@ class AttentionHead(nn.Module):
 
     @staticmethod
     def score(clips: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
-        """Return [clips, sentences]. Pairs go in blocks, which a large batch computes again in the backward pass."""
+        """Return [clips, sentences]. Pairs go in blocks, which a large batch computes twice."""
         side = 16 if clips.device.type == "cpu" else 64
         if torch.is_grad_enabled() and len(clips) * len(sentences) > 4 * side**2:
             scores: Tensor = _Recomputed.apply(clips, sentences, mask, side)
             return scores
-        lengths, order = mask.sum(1).sort(
-            stable=True
-        )  # padding affects no score, so a block can drop its own
-        longest = (
-            lengths.tolist() if mask.is_cpu else [mask.shape[1]] * len(mask)
-        )  # a GPU would have to wait
+
+        # Padding affects no score, so a block can drop its own. A GPU would have to wait to know.
+        lengths, order = mask.sum(1).sort(stable=True)
+        longest = lengths.tolist() if mask.is_cpu else [mask.shape[1]] * len(mask)
         groups = []
-        for number, (codes, real) in enumerate(
-            zip(sentences[order].split(side), mask[order].split(side), strict=True)
-        ):
+        blocks = zip(sentences[order].split(side), mask[order].split(side), strict=True)
+        for number, (codes, real) in enumerate(blocks):
             length = longest[number * side + len(codes) - 1]
             groups.append((*unpack(codes, length), real[:, :length]))
-        scores = clips.new_empty(
-            len(clips), len(sentences)
-        )  # kept apart, small results would fragment the heap
+
+        # Kept apart, small results would fragment the heap.
+        scores = clips.new_empty(len(clips), len(sentences))
         for row, block in enumerate(map(unpack, clips.split(side))):
+            rows = slice(row * side, (row + 1) * side)
             for column, group in enumerate(groups):
-                scores[row * side : (row + 1) * side, column * side : (column + 1) * side] = _score(
-                    *block, *group
-                )
+                scores[rows, column * side : (column + 1) * side] = _score(*block, *group)
         return scores[:, order.argsort()]
 
     @staticmethod
@@ -118,7 +110,8 @@ class AttentionHead(nn.Module):
 class _Recomputed(torch.autograd.Function):
     """`AttentionHead.score` with one block's graph alive at a time.
 
-    `torch.utils.checkpoint` keeps every block's nodes, between which a CPU's heap fragments to many gigabytes.
+    `torch.utils.checkpoint` keeps every block's nodes, between which a CPU's heap fragments to many
+    gigabytes.
     """
 
     @staticmethod
@@ -146,7 +139,7 @@ class _Recomputed(torch.autograd.Function):
 
 
 class FactoredAttention(nn.Module):
-    """The parameters of single-head self-attention, applied to the vectors that its inputs will be mixtures of."""
+    """Single-head self-attention's parameters, applied to the vectors that its inputs will mix."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -155,42 +148,40 @@ class FactoredAttention(nn.Module):
         self.output_weight, self.output_bias = stock.out_proj.weight, stock.out_proj.bias
 
     def forward(self, vectors: Tensor) -> Tensor:
-        """[B, N, D] -> [B, N, 2D + N]: each vector, what attending to it adds, and its logits against the others."""
-        (query, key, value), (query_bias, _, value_bias) = (
-            self.input_weight.chunk(3),
-            self.input_bias.chunk(3),
-        )
+        """[B, N, D] -> [B, N, 2D + N]: each vector, what attending to it adds, and its logits."""
+        query, key, value = self.input_weight.chunk(3)
+        query_bias, _, value_bias = self.input_bias.chunk(3)
+
         # The key's bias shifts a whole row of logits, which softmax cannot see.
-        logits = (
-            _twice(vectors, query, key.T, query_bias @ key) @ vectors.mT * vectors.shape[-1] ** -0.5
-        )
-        added = _twice(
-            vectors, value, self.output_weight, self.output_weight @ value_bias + self.output_bias
-        )
+        queries = _twice(vectors, query, key.T, query_bias @ key)
+        logits = queries @ vectors.mT * vectors.shape[-1] ** -0.5
+
+        added_bias = self.output_weight @ value_bias + self.output_bias
+        added = _twice(vectors, value, self.output_weight, added_bias)
         return torch.cat([vectors, added, logits], -1)
 
 
 def _twice(vectors: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
-    """Apply two square weights in turn. For more vectors than they have rows, multiplying them first is cheaper."""
+    """Apply two square weights in turn. For many vectors, multiplying them first is cheaper."""
     if vectors.shape[:-1].numel() > len(first):
         return F.linear(vectors, second @ first, bias)
     return F.linear(F.linear(vectors, first), second, bias)
 
 
 def unpack(codes: Tensor, length: int | None = None) -> tuple[Tensor, Tensor]:
-    """Return the basis [B, 2n, D] and the logits [B, n, n] of the first n = `length` vectors of codes."""
+    """Return the basis [B, 2n, D] and logits [B, n, n] of the codes' first n = `length` vectors."""
     count = codes.shape[1]
     width = (codes.shape[2] - count) // 2
     basis, logits = codes[:, :length].split([2 * width, count], -1)
-    return basis.unflatten(-1, (2, width)).transpose(1, 2).flatten(1, 2), logits[
-        ..., :length
-    ].contiguous()
+    basis = basis.unflatten(-1, (2, width)).transpose(1, 2).flatten(1, 2)
+    return basis, logits[..., :length].contiguous()
 
 
 class _Weights(NamedTuple):
     """Of every pair [clips, sentences, ...]. R counts regions and L words."""
 
-    video: Tensor  # [R, 2L]: the video stream after self-attention, as mixtures of the sentence's basis
+    # [R, 2L]: the video stream after self-attention, as mixtures of the sentence's basis.
+    video: Tensor
     text: Tensor  # [L, 2R]: the text stream, of the clip's basis
     last_words: (
         Tensor  # [L]: the second cross stage's attention on the text stream, averaged over regions
@@ -209,7 +200,8 @@ def _attend(
     clips, (sentences, length), count = len(regions), mask.shape, region_logits.shape[1]
     padding = torch.zeros_like(mask, dtype=words.dtype).masked_fill(~mask, -math.inf)
     products = (words.flatten(0, 1) * scale) @ regions.flatten(0, 1).T
-    # Four [clips, sentences, L, R]: words and what attending to them adds, against regions and what they add.
+    # Four [clips, sentences, L, R]: words and what attending to them adds, against regions and what
+    # they add.
     quarters = (
         products.view(sentences, 2, length, clips, 2, count).permute(1, 4, 3, 0, 2, 5).contiguous()
     )
@@ -225,27 +217,24 @@ def _attend(
     text = torch.cat([on_regions, mixed], -1)
 
     halves = (first, by_added_regions), (by_added_words, by_both_added)
-    last = (
-        torch.cat([on_regions @ own.mT + mixed @ added.mT for own, added in halves], -1) @ video.mT
-    )
+    parts = [on_regions @ own.mT + mixed @ added.mT for own, added in halves]
+    last = torch.cat(parts, -1) @ video.mT
     return _Weights(video, text, (last + padding[..., None]).softmax(-2).mean(-1), last)
 
 
 def pooled_streams(
     regions: Tensor, region_logits: Tensor, words: Tensor, word_logits: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the means [clips, sentences, D] of the final video stream and of the final text stream's real words."""
+    """Return the means [clips, sentences, D] of the final video stream and of the real words."""
     weights = _attend(regions, region_logits, words, word_logits, mask, regions.shape[-1] ** -0.5)
     mean_word = (mask.to(words.dtype) / mask.sum(1, keepdim=True)).expand_as(weights.last_words)
     on_video = (mean_word[..., None] * weights.last_logits.softmax(-1)).sum(-2)
-    of_words = (
-        torch.stack([torch.full_like(on_video, 1 / on_video.shape[-1]), on_video], -2)
-        @ weights.video
-    )
+    mean_region = torch.full_like(on_video, 1 / on_video.shape[-1])
+
+    of_words = torch.stack([mean_region, on_video], -2) @ weights.video
     of_regions = torch.stack([weights.last_words, mean_word], -2) @ weights.text
-    pooled = torch.einsum("csky,cyd->cskd", of_regions, regions) + torch.einsum(
-        "csky,syd->cskd", of_words, words
-    )
+    from_regions = torch.einsum("csky,cyd->cskd", of_regions, regions)
+    pooled = from_regions + torch.einsum("csky,syd->cskd", of_words, words)
     video, text = pooled.unbind(2)
     return video, text
 

@@ -1,4 +1,4 @@
-"""S3D-G, MIL-NCE's video network. Tensors are [B, T, H, W, C], so that every layer is a channels-last 2-D one."""
+"""S3D-G, MIL-NCE's video network. Tensors are [B, T, H, W, C]: each layer is channels-last 2-D."""
 
 from __future__ import annotations
 
@@ -68,16 +68,14 @@ class S3d(nn.Module):
 class Unit(nn.Module):
     """A convolution over space or over time, batch norm and ReLU.
 
-    It owns the norm's scale and shift, to fold them into its kernel whenever the statistics are fixed.
+    It owns the norm's scale and shift, to fold them into its kernel when statistics are fixed.
     """
 
     def __init__(self, inputs: int, outputs: int, kernel: tuple[int, int, int] = (1, 1, 1)) -> None:
         super().__init__()
         self.weight = nn.Parameter(nn.Conv3d(inputs, outputs, kernel, bias=False).weight.detach())
-        self.scale, self.shift = (
-            nn.Parameter(torch.ones(outputs)),
-            nn.Parameter(torch.zeros(outputs)),
-        )
+        self.scale = nn.Parameter(torch.ones(outputs))
+        self.shift = nn.Parameter(torch.zeros(outputs))
         self.norm = nn.BatchNorm2d(outputs, affine=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -113,7 +111,7 @@ class Unit(nn.Module):
 
 
 class Stem(Unit):
-    """The first convolution, over space and time at once: the frames that it spans are stacked as channels."""
+    """The first convolution, over space and time at once: its frames are stacked as channels."""
 
     def __init__(self, space_to_depth: bool) -> None:
         super().__init__(*((24, 64, (2, 4, 4)) if space_to_depth else (3, 64, (3, 7, 7))))
@@ -125,18 +123,17 @@ class Stem(Unit):
             x = F.pad(x, (0, 0, 0, 0, 0, 0, 1, 1)).unfold(1, 3, 2).transpose(-1, -2).flatten(-2)
             return self._convolve(x.flatten(0, 1), kernel, 2, (3, 3)).unflatten(0, x.shape[:2])
         batch, frames, height, width, _ = x.shape
-        # Released weights depend on this order of channels, and on losing the first index of each axis.
-        x = x.reshape(batch, frames // 2, 2, height // 2, 2, width // 2, 2, 3).permute(
-            0, 1, 3, 5, 2, 4, 6, 7
-        )
-        lost = int(
-            self.norm.training
-        )  # batch statistics include those places; otherwise they need not be computed
+        # Released weights depend on this order of channels, and on losing the first index of each
+        # axis.
+        x = x.reshape(batch, frames // 2, 2, height // 2, 2, width // 2, 2, 3)
+        x = x.permute(0, 1, 3, 5, 2, 4, 6, 7)
+
+        # Batch statistics include those places; otherwise they need not be computed.
+        lost = int(self.norm.training)
         x = F.pad(x.flatten(4), (0, 0, 1 + lost, 2, 1 + lost, 2, lost, 1))
         x = torch.cat([x[:, :-1], x[:, 1:]], -1)
-        return self._convolve(x.flatten(0, 1), kernel, 1, (0, 0)).unflatten(0, x.shape[:2])[
-            :, lost:, lost:, lost:
-        ]
+        x = self._convolve(x.flatten(0, 1), kernel, 1, (0, 0)).unflatten(0, x.shape[:2])
+        return x[:, lost:, lost:, lost:]
 
 
 def separable(inputs: int, outputs: int) -> nn.Sequential:
@@ -175,9 +172,12 @@ class Block(nn.Module):
 def max_pool(
     x: Tensor, kernel: tuple[int, ...], stride: tuple[int, ...], gate: Gate | None = None
 ) -> Tensor:
-    """Pool T, H and W of a tensor that is not negative. A gate's factors are positive, so they can wait until after.
+    """Pool T, H and W of a tensor that is not negative.
 
-    Unstrided windows are centred. Released weights depend on strided ones being padded at the end alone.
+    A gate's factors are positive, so they can wait until after the pooling.
+
+    Unstrided windows are centred. Released weights depend on strided ones being padded at the end
+    alone.
     """
     centred, pooled = max(stride) == 1, x
     if x.requires_grad or not _is_eager_on_cpu(x):

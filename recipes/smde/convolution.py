@@ -27,27 +27,25 @@ class Conv3x3(Conv):
     ) -> Tensor:
         """[B, inputs, H, W] -> [B, outputs, H, W].
 
-        With `size`, the input is first enlarged to that by repeating pixels, and `skip` joins it as further channels.
+        With `size`, the input is first enlarged to that by repeating pixels, and `skip` joins it as
+        further channels.
         """
         if size is None:
             return super().forward(input)
-        if (
-            tuple(size) != (2 * input.shape[2], 2 * input.shape[3])
-            or self.padding_mode != "reflect"
-            or is_plain()
-        ):
+
+        doubled = tuple(size) == (2 * input.shape[2], 2 * input.shape[3])
+        if not doubled or self.padding_mode != "reflect" or is_plain():
             enlarged = F.interpolate(input, tuple(size))
             return super().forward(enlarged if skip is None else torch.cat([enlarged, skip], 1))
         if skip is None:
             return _convolve_doubled(input, self.weight, self.bias)
         own, skipped = self.weight.split([input.shape[1], skip.shape[1]], 1)
-        return _convolve_doubled(input, own, None).add_(
-            convolve(skip, skipped, self.bias, 1, reflect=True)
-        )
+        result = _convolve_doubled(input, own, None)
+        return result.add_(convolve(skip, skipped, self.bias, 1, reflect=True))
 
 
 def _convolve_doubled(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Nine taps on a doubled map meet only four distinct pixels, so their sums can act on the small map."""
+    """Nine taps on a doubled map meet only four pixels, so their sums can act on the small map."""
     kernel = F.pad(weight.flip(2, 3).transpose(0, 1), [1] * 4)
     kernel = kernel[..., 1:] + kernel[..., :-1]
     kernel = kernel[..., 1:, :] + kernel[..., :-1, :]
@@ -71,15 +69,12 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     @torch.amp.autocast("cpu", enabled=False)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (padded, kernel), gradient = (
-            ctx.saved_tensors,
-            gradient.contiguous(memory_format=torch.channels_last),
-        )
-        by_bias = (
-            gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(0) if ctx.needs_input_grad[2] else None
-        )
-        return (
-            F.conv2d(gradient, kernel, None, 2, 3),
-            weight_gradient(gradient, padded, kernel, 2, 3, 1),
-            by_bias,
-        )
+        padded, kernel = ctx.saved_tensors
+        gradient = gradient.contiguous(memory_format=torch.channels_last)
+
+        by_padded = F.conv2d(gradient, kernel, None, 2, 3)
+        by_kernel = weight_gradient(gradient, padded, kernel, 2, 3, 1)
+        by_bias = None
+        if ctx.needs_input_grad[2]:
+            by_bias = gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(0)
+        return by_padded, by_kernel, by_bias

@@ -17,10 +17,8 @@ from .geometry import move
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, norm: bool = False) -> None:
         super().__init__()
-        self.conv, self.norm = (
-            Conv3x3(inputs, outputs),
-            nn.BatchNorm2d(outputs) if norm else nn.Identity(),
-        )
+        self.conv = Conv3x3(inputs, outputs)
+        self.norm = nn.BatchNorm2d(outputs) if norm else nn.Identity()
 
     def forward(
         self, values: Tensor, size: Sequence[int] | None = None, skip: Tensor | None = None
@@ -46,9 +44,8 @@ class SkipDecoder(nn.Module):
         values, sigmoids = features[-1], []
         for level in reversed(range(len(self.entries))):
             skip = features[level - 1] if level else None
-            values = self.exits[level](
-                self.entries[level](values), size if skip is None else skip.shape[-2:], skip
-            )
+            values = self.entries[level](values)
+            values = self.exits[level](values, size if skip is None else skip.shape[-2:], skip)
             if level < scales:
                 sigmoids.append(self.heads[level](values).float().sigmoid())
         return sigmoids[::-1]
@@ -65,20 +62,21 @@ def _offset_head(width: int) -> nn.Sequential:
 class FusionLevel(nn.Module):
     """SDFA: adds the decoder's map to the encoder's after moving each by learned offsets.
 
-    Released weights depend on `style`: the skip's norm, the enlargement and the order of the offsets' input.
+    Released weights depend on `style`: the skip's norm, the enlargement and the order of the
+    offsets' input.
     """
 
     def __init__(self, inputs: int, skip: int, width: int, style: str) -> None:
         super().__init__()
         self.sdfa_style = style == "sdfa_net"
         self.entry, self.skip = Block(inputs, width), Block(skip, width, norm=self.sdfa_style)
-        self.up_offset, self.raw_offset, self.distilled_offset = (
-            _offset_head(width) for _ in range(3)
-        )
+        self.up_offset = _offset_head(width)
+        self.raw_offset = _offset_head(width)
+        self.distilled_offset = _offset_head(width)
         self.exit = Block(width, width)
 
     def forward(self, values: Tensor, skip: Tensor, distilled: bool) -> tuple[Tensor, Tensor]:
-        """The coarser level's map and the encoder's [B, C, h, w] -> [B, width, h, w] and the skip's offsets."""
+        """The coarser map and the encoder's [B, C, h, w] -> [B, width, h, w], and the offsets."""
         values, skip = self.entry(values), self.skip(skip)
         if self.sdfa_style:
             up = F.interpolate(values, skip.shape[-2:], mode="bilinear", align_corners=True)
@@ -92,7 +90,7 @@ class FusionLevel(nn.Module):
 
 
 class FusionDecoder(nn.Module):
-    """Three fusion levels and a plain one, with a raw and a distilled branch. `widths` run from coarse to fine."""
+    """Three fusion levels and a plain one, raw or distilled. `widths` run from coarse to fine."""
 
     def __init__(
         self, skips: Sequence[int], widths: Sequence[int], outputs: int, style: str
@@ -103,10 +101,8 @@ class FusionDecoder(nn.Module):
             FusionLevel(inputs[k], skips[-2 - k], widths[k], style) for k in range(3)
         )
         self.entry, self.exit = Block(widths[2], widths[3]), Block(widths[3], widths[3])
-        self.raw_head, self.distilled_head = (
-            Conv3x3(widths[3], outputs),
-            Conv3x3(widths[3], outputs),
-        )
+        self.raw_head = Conv3x3(widths[3], outputs)
+        self.distilled_head = Conv3x3(widths[3], outputs)
 
     def forward(
         self,
@@ -115,9 +111,10 @@ class FusionDecoder(nn.Module):
         distilled: bool = False,
         between: Callable[[int, list[Tensor]], list[Tensor]] | None = None,
     ) -> tuple[list[Tensor], Tensor]:
-        """Each view's four encoder maps -> its logits [B, N, H, W]; and the first view's finest offsets, to look at.
+        """Each view's four maps -> its logits [B, N, H, W]; and the first view's finest offsets.
 
-        Views pass one by one, each with its own batch statistics. `between` may change their maps after each level.
+        Views pass one by one, each with its own batch statistics. `between` may change their maps
+        after each level.
         """
         maps = [features[-1] for features in views]
         for index, level in enumerate(self.levels):
@@ -131,8 +128,7 @@ class FusionDecoder(nn.Module):
         return [head(self.exit(self.entry(values), size)) for values in maps], fused[0][1]
 
     def parameter_sets(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        """Return the parameters that the raw branch uses, and those of the distilled branch alone."""
+        """Return the parameters that the raw branch uses, and those of the distilled one alone."""
         named = list(self.named_parameters())
-        return [p for name, p in named if "distilled" not in name], [
-            p for name, p in named if "distilled" in name
-        ]
+        raw = [parameter for name, parameter in named if "distilled" not in name]
+        return raw, [parameter for name, parameter in named if "distilled" in name]

@@ -1,4 +1,4 @@
-"""Moving pixels between views. Call these in float32: half precision cannot tell neighbouring columns apart."""
+"""Moving pixels between views, in float32: half precision cannot tell adjacent columns apart."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def pixel_grid(height: int, width: int, like: Tensor) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for a short inner side. On a GPU, `@` would round to TF32 and move pixels by a third of one."""
+    """`left @ right` for a short inner side. A GPU's TF32 would move pixels by a third of one."""
     return functools.reduce(
         torch.add, (left[..., k, None] * right[..., None, k, :] for k in range(left.shape[-1]))
     )
@@ -34,9 +34,9 @@ def rigid_motion(vector: Tensor, invert: bool = False) -> Tensor:
     identity = torch.eye(3, dtype=vector.dtype, device=vector.device).expand(len(vector), 3, 3)
     cross = torch.linalg.cross(axis.expand_as(identity), identity, dim=1)
     matrix = angle.cos() * identity + angle.sin() * cross + (1 - angle.cos()) * axis * axis.mT
-    return torch.cat(
-        [matrix.mT, -_product(matrix.mT, translation)] if invert else [matrix, translation], 2
-    )
+    if invert:
+        return torch.cat([matrix.mT, -_product(matrix.mT, translation)], 2)
+    return torch.cat([matrix, translation], 2)
 
 
 def sideways_motion(distance: Tensor) -> Tensor:
@@ -45,24 +45,24 @@ def sideways_motion(distance: Tensor) -> Tensor:
 
 
 class Warp:
-    """Rebuilds the target view from a source picture. What does not depend on depth is computed once."""
+    """Rebuilds the target view from a source image, with all but the depth worked out once."""
 
     def __init__(
         self, source: Tensor, intrinsics: Tensor, motion: Tensor, epsilon: float = 1e-7
     ) -> None:
-        """Take source [B, C, H, W], K [B, 3, 3] in pixels, and motion [B, 3, 4] from target to source coordinates."""
+        """Take source [B, C, H, W], K [B, 3, 3] in pixels, and motion [B, 3, 4] to the source."""
         self.source, self.epsilon = source, epsilon
         height, width = source.shape[-2:]
+
+        # The projection into the source, in the -1 to 1 of `grid_sample`.
         x, y, z = intrinsics.unbind(1)
-        project = _product(
-            torch.stack([x * (2 / (width - 1)) - z, y * (2 / (height - 1)) - z, z], 1), motion
-        )
-        inverse = torch.linalg.inv_ex(
-            intrinsics
-        ).inverse  # `inv` would wait for the device, to look for errors
-        rays = _product(
-            _product(project[..., :3], inverse), pixel_grid(height, width, source).flatten(1)
-        )
+        to_grid = torch.stack([x * (2 / (width - 1)) - z, y * (2 / (height - 1)) - z, z], 1)
+        project = _product(to_grid, motion)
+
+        # `inv` would wait for the device, to look for errors.
+        inverse = torch.linalg.inv_ex(intrinsics).inverse
+        pixels = pixel_grid(height, width, source).flatten(1)
+        rays = _product(_product(project[..., :3], inverse), pixels)
         self.rays = rays.unflatten(2, (-1, width))
         self.origin = project[..., 3:, None]
 
@@ -83,7 +83,7 @@ def move(features: Tensor, offsets: Tensor) -> Tensor:
 
 
 def shift_rows(values: Tensor, shift: Tensor, zero_outside: bool = False) -> Tensor:
-    """Return values(x + shift), linearly interpolated. [B, C or 1, H, W] and `shift` broadcast against each other."""
+    """Return values(x + shift), interpolated. [B, C or 1, H, W] and `shift` are broadcast."""
     width = values.shape[-1]
     position = torch.arange(width, device=shift.device) + shift
     before = position.detach().floor()
@@ -98,7 +98,7 @@ def shift_rows(values: Tensor, shift: Tensor, zero_outside: bool = False) -> Ten
 
 
 def synthesise(image: Tensor, logits: Tensor, shifts: Tensor) -> Tensor:
-    """Return the other view of image [B, 3, H, W], from its logits [B, N, H, W] over signed shifts [B, N]."""
+    """Return the other view of image [B, 3, H, W], from logits [B, N, H, W] over shifts [B, N]."""
     shifts = shifts[..., None, None]
     weights = shift_rows(logits, shifts, zero_outside=True).softmax(1)
 
@@ -114,12 +114,13 @@ def synthesise(image: Tensor, logits: Tensor, shifts: Tensor) -> Tensor:
 
 
 def row_correlation(query: Tensor, key: Tensor, shifts: Tensor) -> Tensor:
-    """Two of [B, C, H, W] -> [B, N, H, W]: query(x) . key(x + shift) for shifts [N], with the row's ends repeated."""
+    """Two of [B, C, H, W] -> [B, N, H, W]: query(x) . key(x + shift), with row ends repeated."""
     width = query.shape[-1]
     position = (torch.arange(width, device=shifts.device)[:, None] + shifts).clamp(0, width - 1)
     before = position.floor().clamp(max=width - 2)
 
-    # Interpolation is linear, so it can follow one product of whole rows instead of making N copies of the keys.
+    # Interpolation is linear, so it can follow one product of whole rows instead of making N copies
+    # of the keys.
     def sample(query: Tensor, key: Tensor) -> Tensor:
         products = query.permute(0, 2, 3, 1) @ key.permute(0, 2, 1, 3)
         columns = torch.cat([before, before + 1], 1).long().expand(*products.shape[:2], -1, -1)
@@ -137,7 +138,10 @@ def in_view(shift: Tensor) -> Tensor:
 
 
 def visibility(disparity: Tensor, first: int, last: int, slack: int) -> Tensor:
-    """A left view's [B, 1, H, W] -> 0 to 1: near 0 where a pixel `first` to `last` columns further right hides it."""
+    """A left disparity [B, 1, H, W] -> 0 to 1.
+
+    It is near 0 where a pixel `first` to `last` columns further right hides this one.
+    """
     width = disparity.shape[-1]
     padded = F.pad(disparity.detach(), (0, last, 1, 1), mode="replicate")
     rows = (padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]) / 3
@@ -149,7 +153,6 @@ def visibility(disparity: Tensor, first: int, last: int, slack: int) -> Tensor:
 
 def back_project(depth: Tensor, intrinsics: Tensor) -> Tensor:
     """Depth [H, W] and K [3, 3] -> points [3, H, W]: x right, y down, z forward."""
-    rays = _product(
-        intrinsics.to(depth).inverse(), pixel_grid(depth.shape[0], depth.shape[1], depth).flatten(1)
-    )
+    pixels = pixel_grid(depth.shape[0], depth.shape[1], depth).flatten(1)
+    rays = _product(intrinsics.to(depth).inverse(), pixels)
     return rays.view(3, *depth.shape) * depth

@@ -18,10 +18,8 @@ VIEW_METRICS = ("colour_rmse", "psnr", "ssim", "psnr_ssim")
 
 
 def _garg_crop(height: int, width: int) -> tuple[slice, slice]:
-    rows, columns = (
-        (0.40810811 * height, 0.99189189 * height),
-        (0.03594771 * width, 0.96405229 * width),
-    )
+    rows = 0.40810811 * height, 0.99189189 * height
+    columns = 0.03594771 * width, 0.96405229 * width
     return slice(*map(int, rows)), slice(*map(int, columns))
 
 
@@ -73,13 +71,14 @@ def valid_pixels(truth: Tensor, protocol: Protocol) -> Tensor:
 def depth_errors(
     depth: Tensor, truth: Tensor, protocol: Protocol, median_scaling: bool
 ) -> dict[str, float]:
-    """Score depth [h, w] against truth [H, W]. `scale` is the ratio of their medians, applied or not."""
+    """Score depth [h, w] against ground truth [H, W]. `scale` is the ratio of their medians."""
+    # The CPU has float64 everywhere, and no waits for each score.
+    depth, truth = depth.cpu(), truth.cpu()
     valid = valid_pixels(truth, protocol)
-    depth = (
-        1 / resize(1 / depth, truth.shape)
-        if protocol.niantic
-        else resize(depth, truth.shape, protocol.nearest)
-    )
+    if protocol.niantic:
+        depth = 1 / resize(1 / depth, truth.shape)
+    else:
+        depth = resize(depth, truth.shape, protocol.nearest)
     p, g = depth[valid], truth[valid]
 
     def median(values: Tensor) -> Tensor:
@@ -103,34 +102,26 @@ def depth_errors(
 
 
 def disparity_errors(disparity: Tensor, truth: Tensor) -> dict[str, float]:
-    """Score [h, w] against [H, W], each in pixels of its own width. `d1` is a share, from 0 to 1."""
+    """Score [h, w] against [H, W], each in pixels of its own width. `d1` is a fraction."""
     valid = valid_pixels(truth, Protocol())
-    error = (resize(disparity, truth.shape) * (truth.shape[1] / disparity.shape[1]) - truth)[
-        valid
-    ].abs()
-    return {
-        "epe": float(error.mean()),
-        "d1": float(((error > 3) & (error > 0.05 * truth[valid])).float().mean()),
-    }
+    enlarged = resize(disparity, truth.shape) * (truth.shape[1] / disparity.shape[1])
+    error = (enlarged - truth)[valid].abs()
+    outliers = (error > 3) & (error > 0.05 * truth[valid])
+    return {"epe": float(error.mean()), "d1": float(outliers.float().mean())}
 
 
 def view_errors(image: Tensor, target: Tensor) -> dict[str, float]:
     """Score a synthesised view against the real one, both [3, H, W] from 0 to 1."""
-    x, y = image.clamp(0, 1), target
-    bell = (-(torch.arange(-5, 6, device=x.device) ** 2) / (2 * 1.5**2)).softmax(0)
+    # On a GPU, TF32 and autocast would round these convolutions enough to move SSIM.
+    x, y = image.clamp(0, 1).cpu(), target.cpu()
+    bell = (-(torch.arange(-5, 6) ** 2) / (2 * 1.5**2)).softmax(0)
     moments = torch.cat([x, y, x * x, y * y, x * y])[:, None]
-    moments = F.conv2d(
-        F.conv2d(moments, bell.view(1, 1, 1, 11), padding=(0, 5)),
-        bell.view(1, 1, 11, 1),
-        padding=(5, 0),
-    )
+    moments = F.conv2d(moments, bell.view(1, 1, 1, 11), padding=(0, 5))
+    moments = F.conv2d(moments, bell.view(1, 1, 11, 1), padding=(5, 0))
+
     mx, my, xx, yy, xy = moments.chunk(5)
-    ssim = (
-        (2 * mx * my + 1e-4)
-        * (2 * (xy - mx * my) + 9e-4)
-        / (mx**2 + my**2 + 1e-4)
-        / (xx - mx**2 + yy - my**2 + 9e-4)
-    )
+    numerator = (2 * mx * my + 1e-4) * (2 * (xy - mx * my) + 9e-4)
+    ssim = numerator / (mx**2 + my**2 + 1e-4) / (xx - mx**2 + yy - my**2 + 9e-4)
     rmse = float((x - y).square().mean().sqrt())
     return {
         "colour_rmse": 255 * rmse,
@@ -140,7 +131,7 @@ def view_errors(image: Tensor, target: Tensor) -> dict[str, float]:
 
 
 def with_combined(means: dict[str, float]) -> dict[str, float]:
-    """Add geometric means. To first order, one improves when the sum of its parts' relative changes does."""
+    """Add geometric means, which improve when the sum of their parts' relative changes does."""
     combined = {}
     if "abs_rel" in means:
         parts = [
