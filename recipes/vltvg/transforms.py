@@ -84,7 +84,7 @@ def arrange(
         left, top = (spare // 2 for spare in room)
     pixels, region = _place(image, canvas, top, left)
     corners = corners + np.array([left, top])
-    return Placed(pixels, region, corners.ravel(), mirrored, colours[:3])  # hue has no step
+    return Placed(pixels, region, corners.ravel(), mirrored, colours[:3])  # without hue, three rows
 
 
 def recolour(images: Tensor, regions: Tensor, colours: Tensor) -> Tensor:
