@@ -282,7 +282,8 @@ def predict(run: Run, options: Options) -> None:
     frames = readers.read_inputs(
         str(options.input), options.right, options.camera, scratch, skip_bad, in_order=True
     )
-    frames = data.every_nth(frames, options.frame_stride)
+    if "frame_stride" in options.typed:  # in a config file it is meant for training
+        frames = data.every_nth(frames, options.frame_stride)
     output = output_for(frames, model, options)
     sources = ["other"] if output == "stereo" else []
     frames = data.readable(frames, sources, skip_bad)
