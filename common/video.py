@@ -69,6 +69,12 @@ def sample_frames(path: Path, start: float, fps: float) -> Iterator[Image.Image]
             )
 
 
+def frame_times(path: Path) -> list[float]:
+    """Return the time of each frame that `read_frames` gives."""
+    with opened(path) as stream:
+        return [time for time, _, _ in _timed_frames(stream, 0)]
+
+
 def duration(path: Path) -> float:
     """Return a video's length, from its header if that has one."""
     with opened(path) as stream:

@@ -1,6 +1,8 @@
-"""Learn depth from stereo pairs or video, without depth labels. See docs/depth_estimation.md.
+"""Learn depth from stereo pairs, video or measurements. See docs/depth_estimation.md.
 
 accelerate launch recipes/depth_estimation.py    # the demo
+python recipes/depth_estimation.py --mode predict --input drive.mp4    # a pretrained model
+accelerate launch recipes/depth_estimation.py --config quick --data recordings/
 accelerate launch recipes/depth_estimation.py --config monodepth2_stereo --data KITTI/
 python recipes/depth_estimation.py --mode predict --weights RUN/best --input photo.jpg
 """
@@ -20,25 +22,36 @@ from common.config import parse_options
 from common.errors import UserError, script
 from common.files import remove, write_json
 from common.options import RunOptions, option
-from common.results import Evaluation, file_stem
+from common.results import Evaluation
 from common.run import Run
 from common.samples import digest
-from recipes.smde import checkpoint, data, demo, flags, outputs, pictures, readers
+from recipes.smde import checkpoint, choices, data, demo, flags, outputs, pictures, readers, rig
 from recipes.smde.cost import measure_cost
 from recipes.smde.criteria import Scoring
 from recipes.smde.frame import Frame
-from recipes.smde.inference import TRAINING_SIZE, DepthEstimator, camera_factor, estimate
-from recipes.smde.metrics import resize
+from recipes.smde.inference import TRAINING_SIZE, DepthEstimator, estimate
 from recipes.smde.model import DepthModel
 from recipes.smde.readers import Reading
 from recipes.smde.scoring import Evaluator
 from recipes.smde.splits import FrameSplitter
 from recipes.smde.stages import Plan, read_weights
 from recipes.smde.transforms import Augmentation, to_floats
+from recipes.smde.video_outputs import with_earlier_frames
+from recipes.smde.writer import Saving, Writer
 
 log = logging.getLogger(__name__)
 PRESETS = Path(str(files("recipes.smde") / "presets"))
 Part = TypeVar("Part")
+Supervision = Literal[
+    "mono",
+    "stereo",
+    "depth",
+    "mono+stereo",
+    "mono+depth",
+    "stereo+depth",
+    "mono+stereo+depth",
+    "auto",
+]
 
 
 @dataclass
@@ -54,6 +67,9 @@ class Options(RunOptions):
     extra_data: list[str] = option([], "more datasets, whose training splits are appended")
     train_on_test_drives: bool = option(False, "KITTI without lists: Eigen's test drives too")
     camera: str | None = option(None, "your images' camera file (default: the nearest camera.yaml)")
+    undistort: bool = option(True, "false: the images are undistorted and rectified already")
+    mask: str | None = option(None, "an image that is black where pixels are to be left out")
+    depth_scale: float = option(256.0, "a depth PNG's value for one metre; 1000 for millimetres")
     frame_stride: int = option(1, "frames from an image to its neighbours, or between predictions")
     kitti_camera: Literal["niantic", "fixed", "corrected", "calibrated"] = option(
         "niantic", "whose intrinsics and baseline KITTI gets; see the manual"
@@ -66,14 +82,17 @@ class Options(RunOptions):
 
     # Model
     method: str = option("monodepth2", "a file of recipes/smde/methods; see also its preset")
-    backbone: str | None = option(None, "resnet18/34/50/101, swin_t/s, tiny, a Hub id, file or URL")
+    backbone: str | None = option(None, "a Hub id, file or URL; resnet18, swin_t, tiny and so on")
     pretrained_backbone: bool = option(True, "false starts that architecture from random weights")
     height: int | None = option(None, "images are resized to this (default: the method's)")
     width: int | None = option(None, "likewise")
     freeze_norm: bool = option(False, "keep batch-norm statistics frozen")
-    supervision: Literal["mono", "stereo", "mono+stereo"] = option(
-        "mono", "Monodepth2: video, pairs, or both"
+    supervision: Supervision = option("mono", "video, pairs, measured depth; auto: the data's best")
+    learn_focal: bool = option(
+        False, "from video, learn the focal length; on without a camera file"
     )
+    camera_height: float = option(0.0, "metres above the ground: gives metres to a relative model")
+    freeze_network: bool = option(False, "the pretrained method: fit only its scale and shift")
     variant: Literal["niantic", "toolbox"] = option(
         "niantic", "Monodepth2: whose pose input and loss to follow"
     )
@@ -137,14 +156,17 @@ class Options(RunOptions):
     save_depth: bool = option(True, "write each prediction as a float32 `.npy`")
     save_depth_png: bool = option(True, "write each prediction as a 16-bit PNG")
     point_cloud: bool = option(False, "also write a PLY file for each prediction")
+    video_depth: Literal["array", "files"] = option("array", "files: also those of each frame")
+    fused_cloud: bool = option(False, "join a video's frames into one thinned point cloud")
 
+    HAS_DEFAULT_MODEL = True
     FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "cache_dir", "picture_every"}
     FREE_ON_RESUME |= {"picture_tiles", "save_depth", "save_depth_png"}
     IN_FORMAT_1: ClassVar = {"train_on_test_drives": True}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("val_size", "frame_stride", "lr", "first_epoch")
+        self.require_positive("val_size", "frame_stride", "lr", "first_epoch", "depth_scale")
         self.require_positive("min_zoom", "crop_height", "crop_width")
         self.require_positive("demo_train", "demo_frames", "demo_held_out")
         if self.beta1 >= 1:
@@ -164,12 +186,13 @@ class Options(RunOptions):
 
 def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
     # The model, for the camera of most frames, and the settings of its loss
+    splits = choices.settle_training(options, splits)
     model = checkpoint.build_trainable(options, data.usual_camera(splits["train"]))
     plan = training_plan(run, options, model)
     flags.check_training(options, model, plan)
 
     # Data
-    frames = data.checked(splits["train"], model.needs().sources, options.skip_bad_samples)
+    frames = data.trainable(splits["train"], model.needs(), options.skip_bad_samples)
     train_set = data.TrainingSet(
         frames,
         model.config,
@@ -193,6 +216,10 @@ def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
     flags.check_scoring(options, validation.criteria)
     run.provenance.baseline = validation.criteria.training_baseline or None
 
+    # A pretrained model's scale and shift are searched for.
+    if model.samples_to_fit and not options.resume_from:
+        model.to(run.device).eval().fit(train_set.examples(model.samples_to_fit, run.device))
+
     # An optimizer for each stage. TiO-Depth has three stages, and the other methods one.
     stages = model.stages(plan)
     optimizers = [
@@ -204,7 +231,7 @@ def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
             group["lr"] = 0.0  # for the log, until the stage begins
 
     # The loop. `stage.loss` is a function near the top of the method's file in smde/methods/:
-    #   monodepth2.py   photometric_loss
+    #   monodepth2.py   photometric_loss, which pretrained.py shares
     #   sdfa_net.py     self_distillation_loss
     #   tio_depth.py    mono_loss, then stereo_loss, then refine_loss
     for step in run.steps(train_set, validation=validation.dataset):
@@ -280,22 +307,32 @@ def predict(run: Run, options: Options) -> None:
     scratch = run.output_dir / f".table_pictures_{run.accelerator.process_index}"
     skip_bad = options.skip_bad_samples
     frames = readers.read_inputs(
-        str(options.input), options.right, options.camera, scratch, skip_bad, in_order=True
+        str(options.input),
+        options.right,
+        options.camera,
+        scratch,
+        skip_bad,
+        True,
+        options.undistort,
     )
     if "frame_stride" in options.typed:  # in a config file it is meant for training
         frames = data.every_nth(frames, options.frame_stride)
+    frames = [rig.described(frame, options.depth_scale, options.mask) for frame in frames]
     output = output_for(frames, model, options)
     sources = ["other"] if output == "stereo" else []
-    frames = data.readable(frames, sources, skip_bad)
-
-    factors = [camera_factor(model, frame.camera, output, exact=True) for frame in frames]
-    budgets = outputs.picture_budgets(frames)
+    frames = data.readable(rig.with_training_camera(frames, model), sources, skip_bad)
     outputs.warn_of_guesses(model, frames, output, options.point_cloud)
+
+    # A model with a pose network also follows the camera through a video.
+    writer = Writer(run.output_dir, model, frames, output, options.part(Saving, draws=run.draws))
+    if writer.follows_camera:
+        frames = with_earlier_frames(frames)
+        sources.append("previous")
 
     dataset = data.EvaluationSet(frames, (model.config.height, model.config.width), sources)
     out = run.predictions(dataset, data.collate)
-    if options.save_depth or options.save_depth_png or options.point_cloud:
-        run.folder("depth")  # claimed before several processes write there
+    if run.is_main:
+        writer.make_room(run.folder)
     run.accelerator.wait_for_everyone()
 
     with run.evaluating():
@@ -303,51 +340,18 @@ def predict(run: Run, options: Options) -> None:
             views = to_floats(batch)
             image, other = views["image"], views.get("other")
             depths = estimate(model, image, other, output, options.post_processing)
+            motions: Any = [None] * len(indices)
+            if writer.follows_camera:
+                motions = model.travel(image, views["previous"], source_is_earlier=True)
 
-            for index, depth in zip(indices, depths[:, 0], strict=True):
-                frame = frames[index]
-                adapted = factors[index] * depth
-                row = write_outputs(run, options, model, index, frame, adapted, output)
-                out.add(index, row)
+            for index, depth, motion in zip(indices, depths[:, 0], motions, strict=True):
+                writer.add(out, index, depth, motion)
 
-                if run.draws and budgets[index]:
-                    picture = pictures.coloured_depth(depth, frame.size)
-                    caption = f"median depth {row['median_depth']:.3g} ({row['unit']})"
-                    out.add_picture(index, frame.name, picture, caption, budgets[index])
-
+    if run.is_main:
+        writer.finish_videos(out)
     write_cost(run, options, model)
     run.write_predictions(out.rows(), out.pictures())
     remove(scratch)
-
-
-def write_outputs(
-    run: Run,
-    options: Options,
-    model: DepthEstimator,
-    index: int,
-    frame: Frame,
-    depth: torch.Tensor,
-    output: str,
-) -> dict[str, Any]:
-    """Write depth [h, w] at the frame's own size, and return its row."""
-    width, height = frame.size
-    depth = resize(depth, (height, width))
-    unit = model.unit_for(frame.size, frame.camera, output)
-    camera, origin = outputs.known_camera(model, frame)
-
-    row: dict[str, Any] = {"image": frame.name, "output": output, "camera": origin}
-    if unit == "metres" and camera and camera.baseline:
-        row["focal_baseline"] = camera.fx * width * camera.baseline  # depth times disparity
-
-    folder = run.output_dir
-    stem = file_stem(index, frame.name)
-    if options.point_cloud and camera:
-        image = frame.open(frame.image)
-        row["point_cloud"] = outputs.write_point_cloud(folder, stem, depth, image, camera)
-    row |= outputs.write_depth(
-        folder, stem, depth, unit, options.save_depth, options.save_depth_png
-    )
-    return row
 
 
 def training_plan(run: Run, options: Options, model: DepthModel) -> Plan:
@@ -389,7 +393,7 @@ def read_for_evaluation(
 ) -> tuple[dict[str, list[Frame]], bool]:
     """Return the data's splits, and whether the model was trained on its KITTI test drives."""
     saw_test_drives = False
-    if run.provenance.samples is None and not options.stored_depth:
+    if run.provenance.samples is None and options.weights and not options.stored_depth:
         # An export that lists no training samples is judged by its run's options.
         saw_test_drives = readers.trained_on_all_of(source, str(options.weights))
 
@@ -399,7 +403,7 @@ def read_for_evaluation(
 
 
 def open_for_use(run: Run, options: Options) -> DepthEstimator:
-    model: DepthEstimator = run.prepare(checkpoint.build_model(options))
+    model: DepthEstimator = run.prepare(choices.model_for_use(options))
     flags.check_method(options, model)
 
     chosen_for = Path(str(options.weights)).name.removeprefix("best_")  # as in best_stereo/
@@ -436,13 +440,16 @@ def as_trained(
 ) -> data.TrainingSet | data.EvaluationSet:
     """Return a split as training would see it. A tiny model tells the size and the views."""
     untrained = dataclasses.replace(options, weights=None, backbone="tiny")
-    camera = data.usual_camera(frames) if split == "train" else None
+    camera = None
+    if split == "train":
+        frames = choices.settle_training(untrained, {"train": frames})["train"]
+        camera = data.usual_camera(frames)
     model = checkpoint.build_trainable(untrained, camera)
     if split != "train":
         size = model.config.height, model.config.width
         return data.EvaluationSet(data.readable_with_truth(frames), size, labelled=True)
 
-    frames = data.checked(frames, model.needs().sources, skip_bad=True)
+    frames = data.trainable(frames, model.needs(), skip_bad=True)
     return data.TrainingSet(frames, model.config, model.needs(), options.part(Augmentation))
 
 

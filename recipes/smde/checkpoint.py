@@ -41,7 +41,9 @@ IMAGENET = {
     "vgg19": "https://download.pytorch.org/models/vgg19-dcbb9e9d.pth",
 }
 # Entries of a config that no weight depends on.
-_FREE = frozenset({"height", "width", "freeze_norm", "drop_path", "camera"})
+_FREE = frozenset({"height", "width", "freeze_norm", "drop_path", "camera", "camera_height"})
+# Entries that training from --weights may change, although they add or remove weights.
+_CONTINUED = frozenset({"supervision", "learn_focal", "freeze_network"})
 
 
 def build_model(options: RunOptions, camera: Camera | None = None) -> DepthEstimator:
@@ -59,6 +61,9 @@ def build_model(options: RunOptions, camera: Camera | None = None) -> DepthEstim
         asked = {*options.given, *extra, "camera"}
         given = {name: values[name] for name in asked if values.get(name) is not None}
         model = open_model(source, **given)
+        if options.mode == "train" and isinstance(model, DepthModel):
+            changes = {name: given[name] for name in _CONTINUED & given.keys()}
+            model = _continued(model, _entries(type(model), changes))
     else:
         model = _from_backbone(kind, values)
 
@@ -69,6 +74,14 @@ def build_model(options: RunOptions, camera: Camera | None = None) -> DepthEstim
         if decided.get(name, value) != value:
             raise UserError(f"{source} has {name} {decided[name]}, but the options ask for {value}")
     return model
+
+
+def _continued(model: DepthModel, entries: dict[str, Any]) -> DepthModel:
+    if all(getattr(model.config, name) == value for name, value in entries.items()):
+        return model
+    if entries.get("supervision", "mono") != "mono":
+        entries.setdefault("learn_focal", False)
+    return model.continued(**entries)
 
 
 def build_trainable(options: RunOptions, camera: Camera | None) -> DepthModel:
@@ -173,7 +186,7 @@ def _read_settings(kind: type[DepthEstimator], flags: Mapping[str, Any]) -> dict
     defaults: dict[str, Any] = {
         field.name: field.default
         for field in dataclasses.fields(kind.config_class)
-        if field.name not in flags and field.name != "architecture"
+        if field.name not in flags and field.name not in ("architecture", "network")
     }
 
     settings = {}
@@ -208,6 +221,10 @@ def _from_backbone(kind: type[DepthEstimator], values: Mapping[str, Any]) -> Dep
         raise _only_predicts(kind)
     backbone = values["backbone"] or kind.default_backbone
     settings = _entries(kind, values)
+
+    model = kind.from_library(backbone, values["pretrained_backbone"], settings)
+    if model is not None:
+        return model
 
     if backbone == "tiny" or not values["pretrained_backbone"]:
         config = kind.config_class(backbone, **settings)

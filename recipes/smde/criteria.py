@@ -16,6 +16,7 @@ from common.splits import fitted
 from . import data, metrics
 from .frame import Frame, check, inspect_pictures
 from .inference import DepthEstimator
+from .rig import with_training_camera
 from .stored import open_stored, read_stored
 from .truth import fit_baseline, has_truth, inspect_truths, median_truth
 
@@ -48,8 +49,10 @@ class Criteria:
         model: DepthEstimator | None,
         how: Scoring,
         training: Sequence[Frame],
-        stored_baseline: Mapping[str, float] | None,
+        stored_baseline: Mapping[str, Any] | None,
     ) -> None:
+        if model is not None:
+            frames = with_training_camera(frames, model)
         self.split = split
         self.how = how
         self.protocol_name = _protocol_name(frames[0], how)
@@ -67,7 +70,8 @@ class Criteria:
             raise UserError(f"{frames[0].where}: no frame of the {split} split has ground truth")
         self.source = ""
         if model is not None and (not self.labelled or how.best_metric in metrics.VIEW_METRICS):
-            self.source = "other" if model.unit == "metres" else "next"
+            by_pair = all(frame.other for frame in frames) or not model.has_motion
+            self.source = "other" if model.unit == "metres" and by_pair else "next"
 
         self.views = []  # that a sample needs besides its image
         if self.source:
@@ -167,7 +171,7 @@ class Criteria:
                 )
                 return True
 
-        assumed = sum(frame.camera is None for frame in self.frames)
+        assumed = sum(not frame.camera or frame.camera_assumed for frame in self.frames)
         if assumed:
             log.warning(
                 f"{assumed} image(s) have no camera file, "
@@ -175,12 +179,12 @@ class Criteria:
             )
         return False
 
-    def _baseline(self, stored: Mapping[str, float] | None) -> tuple[Mapping[str, float], str]:
-        """Return the constant `depth` and `disparity` that the baseline answers, and its name."""
+    def _baseline(self, stored: Mapping[str, Any] | None) -> tuple[Mapping[str, Any], str]:
+        """Return the `depth`, `rows` and `disparity` that baselines answer, and the name."""
         of_scored = median_truth(self.truths)
 
-        def if_complete(constant: Mapping[str, float] | None) -> Mapping[str, float] | None:
-            return constant if constant and of_scored.keys() <= constant.keys() else None
+        def if_complete(constant: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+            return constant if constant and of_scored.keys() - {"rows"} <= constant.keys() else None
 
         kind = "disparity" if self.main in DISPARITY_METRICS else "depth"
         own = if_complete(self.training_baseline)

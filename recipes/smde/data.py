@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,21 +16,23 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from accelerate.utils import send_to_device
 from PIL import Image
 from torch.utils.data import default_collate
 
 from common.cache import ArrayCache, stamp
 from common.errors import UserError
 from common.inspecting import content_digests
-from common.samples import check_all, digest
+from common.samples import check_all, digest, usable
 
-from . import transforms
+from . import sanity, transforms
 from .camera import Camera, rig_ratio
 from .config import DepthConfig
 from .frame import Frame, check, check_with_truth, inspect_pictures
 from .model import Needs
 from .splits import FrameSplitter
-from .transforms import Augmentation, to_bytes
+from .transforms import Augmentation, to_bytes, to_floats
+from .truth import has_truth, in_metres, inspect_truths
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +80,37 @@ def readable_with_truth(frames: Sequence[Frame]) -> list[Frame]:
     return check_all(frames, lambda frame: check_with_truth(frame, inspected), skip_bad=True)
 
 
+def trainable(frames: Sequence[Frame], needs: Needs, skip_bad: bool) -> list[Frame]:
+    """Return the frames that have what a model needs. Every process must make the same call."""
+    if needs.measured:
+        frames = _measured(frames, required=not needs.sources, skip_bad=skip_bad)
+    frames = checked(frames, needs.sources, skip_bad)
+    if "other" in needs.sources:
+        sanity.require_rectified(frames)
+    if "next" in needs.sources:
+        sanity.warn_if_still(frames)
+    return frames
+
+
+def _measured(frames: Sequence[Frame], required: bool, skip_bad: bool) -> list[Frame]:
+    """Check the ground truth to train on. Frames without any stay, unless it is `required`."""
+    labelled = [frame for frame in frames if has_truth(frame)]
+    if not labelled:
+        raise UserError(f"{frames[0].where}: --supervision has `depth`, but no frame has any")
+    if any(f.truth and f.truth.is_disparity and not f.truth.focal_baseline for f in labelled):
+        raise UserError(f"{labelled[0].where}: its ground truth is disparity, and not in metres")
+    if len(labelled) < len(frames):
+        fate = "are left out" if required else "learn from their other views alone"
+        log.warning(f"{len(frames) - len(labelled)} frame(s) have no measured depth, and {fate}")
+
+    results = inspect_truths(labelled, "plain")
+    usable(results, skip_bad)
+    bad = {
+        f.name for f, result in zip(labelled, results, strict=True) if isinstance(result, UserError)
+    }
+    return [frame for frame in (labelled if required else frames) if frame.name not in bad]
+
+
 def checked(frames: Sequence[Frame], sources: Sequence[str], skip_bad: bool) -> list[Frame]:
     """Return the frames that can be warped from `sources`.
 
@@ -107,7 +142,7 @@ def checked(frames: Sequence[Frame], sources: Sequence[str], skip_bad: bool) -> 
 def _no_camera(frame: Frame) -> UserError:
     return UserError(
         f"{frame.where}: no camera.yaml beside or above it, and no --camera. "
-        "It needs `fx`, in pixels"
+        "It needs `fx` in pixels, or `fov` in degrees"
     )
 
 
@@ -156,7 +191,7 @@ class TrainingSet:
                 f"and at least {needs.smallest_side}, not on {rows}x{columns}"
             )
 
-        if asked.mirror == "swap" and needs.sources != ("other",):
+        if asked.mirror == "swap" and (needs.sources != ("other",) or needs.measured):
             raise UserError("--mirror swap goes only with training on stereo pairs alone")
 
     @functools.cached_property
@@ -172,8 +207,22 @@ class TrainingSet:
         held_out = set(FrameSplitter().all_contents(self.validation))
         neighbours = digests("previous", "next") - held_out
 
-        in_order = digest(frame.content for frame in self.frames)  # a resume notices any change
+        # A resume notices any change.
+        more = {frame.mask for frame in self.frames}
+        if self.needs.measured:
+            more |= {frame.truth.path for frame in self.frames if frame.truth}
+        labels = sorted(filter(None, content_digests(sorted(filter(None, more)))))
+        in_order = digest([*(frame.content for frame in self.frames), *labels])
         return [*sorted(digests("image", "other") | neighbours), in_order]
+
+    def examples(self, count: int, device: torch.device) -> dict[str, Any]:
+        """Return a batch of samples from all over the set, without augmentation."""
+        plain = dataclasses.replace(self, augmentation=Augmentation("none", "none"))
+        indices = range(len(self))
+        if self.needs.measured:
+            indices = [index for index in indices if has_truth(self.frames[index])]  # type: ignore[assignment]
+        samples = [plain[index] for index in indices[:: math.ceil(len(indices) / count)]]
+        return to_floats(send_to_device(default_collate(samples), device))
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -220,9 +269,30 @@ class TrainingSet:
         sample: dict[str, Any] = {name: to_bytes(view) for name, view in views.items()}
         sample["intrinsics"] = intrinsics
         sample |= self._rig(frame.camera, is_left, width)
+
+        rows, columns = self.crop
+        for name, values in self._maps(frame, height, width).items():
+            values = values[None, top : top + rows, left : left + columns]
+            sample[name] = values.flip(-1) if mirrored else values
         if self.on_device:
             sample["recolouring"] = recolour
         return sample
+
+    def _maps(self, frame: Frame, height: int, width: int) -> dict[str, torch.Tensor]:
+        """Return any `usable` pixels and `measured` depth [H, W] of the zoomed image."""
+        assert frame.camera is not None
+        maps = {}
+        if frame.mask:
+            maps["usable"] = torch.tensor(np.asarray(frame.usable((width, height))) > 0)
+
+        if self.needs.measured:
+            maps["measured"] = torch.zeros(height, width)
+            if frame.truth and has_truth(frame):
+                depth = in_metres(torch.from_numpy(frame.truth.read()), frame.truth)
+                # As with pairs, a longer lens or a zoom teaches a nearer depth.
+                zoom = rig_ratio(frame.camera.fx, self.config.camera.fx) * width / self.config.width
+                maps["measured"] = transforms.move_measurements(depth, height, width) / zoom
+        return maps
 
     def _swaps_views(self, is_left: bool, mirrored: bool) -> bool:
         if self.needs.left_first:
@@ -262,12 +332,12 @@ class TrainingSet:
         if not self.cropped:
 
             def resized() -> Image.Image:
-                return frame.open(path).resize((width, height), frame.resample)
+                return frame.load(path).resize((width, height), frame.resample)
 
-            return self._cached(path, f"{height}x{width}", resized)
+            return self._cached(frame, path, f"{height}x{width}", resized)
 
         # Resample only the part that is kept.
-        image = self._cached(path, "whole", lambda: frame.open(path))
+        image = self._cached(frame, path, "whole", lambda: frame.load(path))
         rows, columns = self.crop
         scale_x, scale_y = image.width / width, image.height / height
         right = min((left + columns) * scale_x, image.width)
@@ -275,10 +345,14 @@ class TrainingSet:
         box = left * scale_x, top * scale_y, right, bottom
         return image.resize((columns, rows), frame.resample, box)
 
-    def _cached(self, path: Path, form: str, make: Callable[[], Image.Image]) -> Image.Image:
+    def _cached(
+        self, frame: Frame, path: Path, form: str, make: Callable[[], Image.Image]
+    ) -> Image.Image:
         if self.cache is None:
             return make()
         key = f"{path.resolve()} {form}"
+        if frame.camera and frame.camera.lenses:
+            key += f" {frame.camera} {frame.camera.lenses}"
         pixels = ArrayCache(self.cache).get(key, stamp([path]), lambda: np.asarray(make()))
         return Image.fromarray(pixels)
 
@@ -312,7 +386,7 @@ class EvaluationSet:
         return sample
 
     def _load(self, frame: Frame, path: Path) -> torch.Tensor:
-        image = frame.open(path)
+        image = frame.load(path)
         if frame.resample == Image.Resampling.NEAREST:
             # The benchmarks' kind, without Pillow's half-pixel shift
             return F.interpolate(to_bytes(image)[None], self.size)[0]

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from common.errors import UserError
 from common.tables import is_table
 
 from .criteria import Criteria
@@ -25,11 +26,13 @@ def check_mode(options: Options) -> None:
             ["split", "test_list", "protocol", "median_scaling", "improved_truth"],
             "--mode predict scores nothing",
         )
+        refuse(["depth_scale"], "--mode predict reads no ground truth")
         refuse(["kitti_camera"], "--mode predict takes its camera from --camera")
         if is_table(str(options.input)):
             refuse(["right"], "a table names the right views in its `right` column")
     else:
         refuse(["right", "save_depth", "save_depth_png", "point_cloud"], "it is for --mode predict")
+        refuse(["video_depth", "fused_cloud"], "it is for --mode predict")
 
     if options.mode in ("train", "check"):
         refuse(["cost_seconds"], "it is for --mode eval and --mode predict")
@@ -52,7 +55,7 @@ def check_source(options: Options, splits: Mapping[str, Sequence[Frame]]) -> Non
     if is_table(str(options.data)):
         refuse(["train_list", "val_list", "test_list"], "a table has its `split` column")
     if "plain" not in protocols:
-        refuse(["camera"], "a benchmark brings its own cameras")
+        refuse(["camera", "undistort", "depth_scale"], "a benchmark brings its own")
     if options.mode == "train" and options.data != "demo":
         refuse(["demo_train", "demo_frames", "demo_held_out"], "it is for --data demo")
 
@@ -61,12 +64,17 @@ def check_method(options: Options, model: DepthEstimator) -> None:
     """Refuse the entries of other methods' configs."""
     every = {name for method in method_names() for name in _settings(find_method(method))}
     options.refuse_flags(every - _settings(type(model)), f"{model.model_type} has no such setting")
+    if isinstance(model, DepthModel) and model.learns_metres:
+        options.refuse_flags(["camera_height"], "this model has learned metres")
 
 
 def check_training(options: Options, model: DepthModel, plan: Plan) -> None:
     refuse = options.refuse_flags
     check_method(options, model)
     refuse(OPTIONAL_SETTINGS - model.plan_settings, f"{model.model_type} has no such setting")
+
+    if options.mask and "mask" not in model.plan_settings:
+        raise UserError(f"{model.model_type} cannot train with a mask")
 
     if options.weights:
         refuse(["backbone", "pretrained_backbone"], "the encoder comes from --weights")

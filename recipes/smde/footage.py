@@ -28,6 +28,7 @@ class Footage:
     camera: str | None = None
     frame_stride: int = 1
     skip_bad: bool = False
+    raw: bool = True  # or else the images are undistorted and rectified already
     playback: videos.Playback = field(default_factory=videos.Playback)
 
     def read_splits(self, root: Path) -> dict[str, list[Frame]]:
@@ -125,13 +126,13 @@ class Footage:
 
         video = videos.video_of(images[0])
         if video:
-            return read_camera(path, videos.describe(video)["size"])
+            return read_camera(path, videos.describe(video)["size"], self.raw)
         for image in images:
             try:
                 size = picture_size(image)
             except UserError:  # the frames' check reports it, and can also skip it
                 continue
-            return read_camera(path, size)
+            return read_camera(path, size, self.raw)
         return None
 
 

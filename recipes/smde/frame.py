@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,12 +16,13 @@ from PIL import ExifTags, Image
 
 from common import files
 from common.errors import UserError, first_line
-from common.images import open_image
+from common.images import open_image, open_map
 from common.inspecting import inspect_all, passed
 from common.samples import digest
 
 from . import videos
 from .camera import Camera
+from .lens import rectify_image
 
 MOST_MAP_PIXELS = 25_000_000  # scoring holds several copies of a map, in double precision
 _ROLES = {
@@ -35,7 +37,7 @@ Inspected = Mapping[Path, Any]  # what `inspect_pictures` returns
 
 @dataclass(frozen=True)
 class Truth:
-    """Measured depth in metres, or disparity in pixels. No loss reads it."""
+    """Measured depth in metres, or disparity in pixels."""
 
     path: Path
     reader: Callable[[Path], np.ndarray]
@@ -80,11 +82,30 @@ class Frame:
     resample: Image.Resampling = Image.Resampling.LANCZOS
     always_jitter: bool = False
     unlisted: bool = False  # a benchmark's frame that no official split has placed
+    mask: Path | None = None  # an image that is black where pixels are left out
+    camera_assumed: bool = False  # it has no camera file, and was given the model's camera
 
     # What `check` finds
     size: tuple[int, int] = (0, 0)  # width, height
     checksum: str = ""  # of its name, its camera, and the length and end of each file
     content: str = ""  # of all the bytes of those files
+
+    def load(self, path: Path) -> Image.Image:
+        """Return one of the frame's images as its pinhole camera sees it."""
+        return self._rectified(self.open(path), is_right=path == self.other)
+
+    def usable(self, size: tuple[int, int]) -> Image.Image:
+        """Return an image of (width, height) that is 0 where the mask leaves pixels out."""
+        if self.mask is None:
+            return Image.new("L", size, 255)
+        mask = self._rectified(read_mask(self.mask), is_right=False)
+        return mask.resize(size, Image.Resampling.NEAREST)
+
+    def _rectified(self, image: Image.Image, is_right: bool) -> Image.Image:
+        if self.camera is None or not self.camera.lenses:
+            return image
+        lens = self.camera.lenses[-1 if is_right else 0]
+        return rectify_image(image, lens, self.camera.intrinsics)
 
 
 def inspect_pictures(frames: Sequence[Frame], sources: Sequence[str]) -> Inspected:
@@ -122,6 +143,14 @@ def check(frame: Frame, sources: Sequence[str], inspected: Inspected | None = No
             found = "x".join(map(str, view["size"]))
             raise UserError(f"{path} has {found} pixels, but {frame.image} has {width}x{height}")
 
+    if frame.mask:
+        mask = read_mask(frame.mask)
+        if not math.isclose(mask.width / mask.height, width / height, rel_tol=0.03):
+            raise UserError(
+                f"{frame.mask} has {mask.width}x{mask.height} pixels, "
+                f"which is not the shape of {frame.image} with {width}x{height}"
+            )
+
     marks = b"".join(bytes.fromhex(view["mark"]) for view in views)
     return dataclasses.replace(
         frame,
@@ -149,8 +178,18 @@ def picture_size(path: Path) -> tuple[int, int]:
         return open_image(path).size  # which says what is wrong
 
 
-def read_depth_file(path: Path) -> np.ndarray:
-    """Read `.npy` as it is, or a 16-bit PNG in KITTI's unit of 1/256."""
+@functools.lru_cache(maxsize=2)
+def read_mask(path: Path) -> Image.Image:
+    """Return 255 where a mask has over half of its greatest value, and 0 elsewhere."""
+    values = np.asarray(open_map(path).convert("L"))
+    kept = values > values.max() / 2
+    if not kept.any():
+        raise UserError(f"{path}: this mask is all black, and would leave out every pixel")
+    return Image.fromarray(kept.astype(np.uint8) * 255)
+
+
+def read_depth_file(path: Path, per_metre: float = 256) -> np.ndarray:
+    """Read `.npy` as it is, or a 16-bit PNG, by default in KITTI's unit."""
     if path.suffix.lower() == ".npy":
         values = files.map_array(path)
         require_small_map(values.shape, path)
@@ -158,7 +197,7 @@ def read_depth_file(path: Path) -> np.ndarray:
     with opened_map(path) as image:
         if not image.mode.startswith("I"):
             raise ValueError("a PNG must have one 16-bit channel")
-        return np.asarray(image) / np.float32(256)
+        return np.asarray(image) / np.float32(per_metre)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from common.pretrained import Pretrained
 
 from .camera import Camera, rig_ratio
 from .config import DepthConfig
+from .lens import rectify_image
 from .metrics import resize
 from .transforms import to_bytes
 
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 AnyImage = str | Path | Image.Image
 TRAINING_SIZE = "training pictures"  # the fact of an export that holds their WIDTHxHEIGHT
+TRAINED_FOR_NO_CAMERA = "training camera"  # the fact that it is unknown, as for a Hub model
 
 # How far two aspect ratios may differ. With no camera given: only by the rounding of a resize.
 _SAME_SHAPE = 1.03
@@ -61,6 +63,23 @@ class DepthEstimator(Pretrained):
 
     def default_output(self) -> str:
         return self.outputs[0]
+
+    @property
+    def has_motion(self) -> bool:
+        return False
+
+    @property
+    def learns_focal(self) -> bool:
+        return False
+
+    @property
+    def camera(self) -> Camera:
+        """The training camera, with its focal length as learned."""
+        return self.config.camera
+
+    def travel(self, target: Tensor, source: Tensor, source_is_earlier: bool) -> Tensor:
+        """Return `motion`, with its translation in the unit of depth."""
+        return self.motion(target, source, source_is_earlier)
 
     def motion(self, target: Tensor, source: Tensor, source_is_earlier: bool) -> Tensor:
         """Two frames [B, 3, H, W] -> the camera's motion [B, 3, 4] from target to source."""
@@ -113,12 +132,17 @@ class DepthEstimator(Pretrained):
                 "the image's shape is not the training camera's"
             )
 
-        other = None if right is None else self._as_batch(as_image(right))
-        depth = estimate(self, self._as_batch(image), other, output, post_processing)[0, 0]
-        depth = camera_factor(self, camera, output, exact=True) * depth
+        seen_by = camera
+        if camera is None and self.has_training_shape(image.size):
+            seen_by = self.config.camera
+        other = None if right is None else self._as_batch(as_image(right), seen_by, -1)
+        depth = estimate(self, self._as_batch(image, seen_by, 0), other, output, post_processing)
+        depth = camera_factor(self, camera, output, exact=True) * depth[0, 0]
         return resize(depth, (image.height, image.width))
 
-    def _as_batch(self, image: Image.Image) -> Tensor:
+    def _as_batch(self, image: Image.Image, camera: Camera | None, side: int) -> Tensor:
+        if camera and camera.lenses:
+            image = rectify_image(image, camera.lenses[side], camera.intrinsics)
         resized = image.resize((self.config.width, self.config.height), Image.Resampling.LANCZOS)
         device = next(self.parameters()).device
         return to_bytes(resized)[None].to(device) / 255
@@ -234,8 +258,11 @@ def camera_factor(
     if camera is None or model.unit != "metres":
         return 1.0
 
+    if camera == model.config.camera:
+        return 1.0
+
     found = camera.fx
-    trained = model.config.camera.fx
+    trained = model.camera.fx
     if output == "stereo":
         if camera.baseline is None:
             raise UserError("for the stereo output, the camera file needs `baseline`")

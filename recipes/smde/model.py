@@ -14,7 +14,7 @@ from common.weights import fetch_folder
 from .config import DepthConfig
 from .inference import DepthEstimator
 from .methods import method_of
-from .stages import OPTIONAL_SETTINGS, Plan, Stage
+from .stages import OPTIONAL_SETTINGS, Batch, Plan, Stage
 
 __all__ = ["DepthConfig", "DepthModel", "Needs"]  # all that a method's file needs to begin
 
@@ -29,6 +29,7 @@ class Needs:
     chained_pyramid: bool = False  # each from the one before, not from the target
     crop_multiple: int = 1
     smallest_side: int = 1
+    measured: bool = False  # its ground-truth depth
 
 
 class DepthModel(DepthEstimator):
@@ -64,12 +65,36 @@ class DepthModel(DepthEstimator):
     def load_backbone(self, tensors: Mapping[str, Tensor], source: str) -> None:
         raise NotImplementedError
 
+    # What it may provide
+
+    @classmethod
+    def from_library(
+        cls, source: str, pretrained: bool, settings: Mapping[str, Any]
+    ) -> Self | None:
+        """Return a model on a network of timm or transformers, if `source` names one."""
+        return None
+
+    def continued(self, **changes: Any) -> Self:
+        """Return the model with config entries changed that add or remove some of its parts."""
+        return self
+
+    @property
+    def samples_to_fit(self) -> int:
+        return 0
+
+    def fit(self, batch: Batch) -> None:
+        """Set weights from `samples_to_fit` training samples, before the first step."""
+
     # What every method gets
 
     @property
     def unit(self) -> str:
-        """Only the known distance between a pair's cameras can teach metres."""
-        return "metres" if "other" in self.needs().sources else "relative"
+        return "metres" if self.learns_metres else "relative"
+
+    @property
+    def learns_metres(self) -> bool:
+        """Only the known distance between a pair's cameras, or measurements, can teach them."""
+        return "other" in self.needs().sources or self.needs().measured
 
     @property
     def smallest_side(self) -> int:
@@ -111,9 +136,10 @@ class DepthModel(DepthEstimator):
         scale = "up to an unknown scale"
         if self.unit == "metres":
             scale = "in metres for the camera in config.json"
+        labels = "on measured depth" if self.needs().measured else "without depth labels"
         return (
             f"# {self.paper}\n\n"
-            f"Predicts depth {scale}. It was trained without depth labels, and the terms of its "
+            f"Predicts depth {scale}. It was trained {labels}, and the terms of its "
             "training data and of its pretrained encoder apply to it.\n\n"
             "    python recipes/depth_estimation.py --mode predict --weights THIS_FOLDER "
             "--input photo.jpg\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from common import files
 from .camera import Camera
 from .frame import Frame
 from .geometry import back_project
-from .inference import DepthEstimator
+from .inference import TRAINED_FOR_NO_CAMERA, DepthEstimator
 from .videos import video_of
 
 log = logging.getLogger(__name__)
@@ -51,10 +51,10 @@ def picture_budgets(frames: Sequence[Frame]) -> list[int]:
 
 def known_camera(model: DepthEstimator, frame: Frame) -> tuple[Camera | None, str]:
     """Return a frame's camera, and whether it is "given", "assumed" or "unknown"."""
-    if frame.camera is not None:
+    if frame.camera is not None and not frame.camera_assumed:
         return frame.camera, "given"
-    if model.has_training_shape(frame.size):
-        return model.config.camera, "assumed"
+    if model.has_training_shape(frame.size) and TRAINED_FOR_NO_CAMERA not in model.provenance.facts:
+        return model.camera, "assumed"
     return None, "unknown"
 
 
@@ -62,7 +62,7 @@ def warn_of_guesses(
     model: DepthEstimator, frames: Sequence[Frame], output: str, point_cloud: bool
 ) -> None:
     if model.unit != "metres":
-        log.info("depth is relative, not in metres: this model knows no scale")
+        log.warning("depth is relative, not in metres: this model knows no scale")
 
     units = [model.unit_for(frame.size, frame.camera, output) for frame in frames]
     relative = len(units) - units.count(model.unit)
@@ -111,27 +111,44 @@ def write_depth(
 
 
 def write_point_cloud(
-    folder: Path, stem: str, depth: Tensor, image: Image.Image, camera: Camera
+    folder: Path,
+    stem: str,
+    depth: Tensor,
+    image: Image.Image,
+    camera: Camera,
+    usable: Image.Image | None = None,
 ) -> str:
-    """Write a binary PLY with a coloured point for each pixel: x right, y down, z forward."""
-    header = ["ply", "format binary_little_endian 1.0", f"element vertex {depth.numel()}"]
-    header += [f"property float {axis}" for axis in "xyz"]
-    header += [f"property uchar {colour}" for colour in ("red", "green", "blue")]
+    """Write a coloured point for each pixel that is `usable`: x right, y down, z forward."""
 
-    with files.atomic(folder / "depth" / f"{stem}.ply") as draft, draft.open("wb") as file:
-        file.write("\n".join([*header, "end_header\n"]).encode())
+    def parts() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for rows in _strips(*depth.shape):
             intrinsics = camera.matrix(*depth.shape)
             intrinsics[1, 2] -= rows.start
             with torch.autocast("cpu", enabled=False):
                 points = back_project(depth[rows].cpu(), intrinsics).flatten(1).T.numpy()
 
+            box = 0, rows.start, image.width, rows.stop
+            kept = np.asarray(usable.crop(box)).ravel() > 0 if usable else slice(None)
+            yield points[kept], np.asarray(image.crop(box)).reshape(-1, 3)[kept]
+
+    left_out = usable.histogram()[0] if usable else 0
+    write_ply(folder / "depth" / f"{stem}.ply", depth.numel() - left_out, parts())
+    return f"depth/{stem}.ply"
+
+
+def write_ply(path: Path, count: int, parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+    """Write a binary PLY from parts of positions [N, 3] and colours [N, 3], `count` in all."""
+    header = ["ply", "format binary_little_endian 1.0", f"element vertex {count}"]
+    header += [f"property float {axis}" for axis in "xyz"]
+    header += [f"property uchar {colour}" for colour in ("red", "green", "blue")]
+
+    with files.atomic(path) as draft, draft.open("wb") as file:
+        file.write("\n".join([*header, "end_header\n"]).encode())
+        for points, colours in parts:
             vertices = np.empty(len(points), [("position", "<f4", 3), ("colour", "u1", 3)])
             vertices["position"] = points
-            strip = image.crop((0, rows.start, image.width, rows.stop))
-            vertices["colour"] = np.asarray(strip).reshape(-1, 3)
+            vertices["colour"] = colours
             file.write(vertices.tobytes())
-    return f"depth/{stem}.ply"
 
 
 def _strips(height: int, width: int) -> Iterator[slice]:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from matplotlib import colormaps
 from matplotlib.colors import hsv_to_rgb
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from .geometry import back_project
@@ -92,7 +92,9 @@ def comparison(image: Tensor, depth: Tensor, truth: Tensor | None) -> Image.Imag
     """Return an image [3, h, w] and its depth [h, w], with any ground truth [H, W] and error."""
     picture = draw("rgb", image)
     if truth is None:
-        return _grid({"image": picture, "depth": draw("depth", depth[None])}, picture.size)
+        top = float(np.percentile(depth.numpy(), 95))
+        tiles = {"image": picture, "depth": draw("depth", depth[None], top)}
+        return _with_scales(_grid(tiles, picture.size), [("depth", top)])
 
     top = float(np.percentile(truth[truth > 0].numpy(), 95))
     error = torch.where(truth > 0, (resize(depth, truth.shape) - truth).abs() / truth, 0)
@@ -106,10 +108,25 @@ def comparison(image: Tensor, depth: Tensor, truth: Tensor | None) -> Image.Imag
     tiles = {
         "image": picture,
         "depth": draw("depth", depth[None], top),
-        "truth": Image.composite(draw("depth", truth, top), dark, measured),
-        "relative error, to 0.5": Image.composite(draw("error", error, 0.5), dark, measured),
+        "ground truth": Image.composite(draw("depth", truth, top), dark, measured),
+        "relative error": Image.composite(draw("error", error, 0.5), dark, measured),
     }
-    return _grid(tiles, picture.size)
+    return _with_scales(_grid(tiles, picture.size), [("depth", top), ("error", 0.5)])
+
+
+def _with_scales(sheet: Image.Image, scales: Sequence[tuple[str, float]]) -> Image.Image:
+    """Add a bar below for each style, with the values that its colours stand for."""
+    result = ImageOps.expand(sheet, (0, 0, 0, 32), "white")
+    pen = ImageDraw.Draw(result)
+    width = sheet.width // 2 - 16
+    for number, (style, top) in enumerate(scales):
+        left = 8 + number * sheet.width // 2
+        ramp = torch.linspace(0, top, width).expand(1, 12, -1)
+        result.paste(draw(style, ramp, top), (left, sheet.height + 4))
+        labels = {0: ("0", "la"), width // 2: (f"{style} {top / 2:.3g}", "ma")}
+        for x, (text, anchor) in (labels | {width: (f"{top:.3g}", "ra")}).items():
+            pen.text((left + x, sheet.height + 18), text, "black", anchor=anchor)
+    return result
 
 
 def _grid(tiles: Mapping[str, Image.Image | None], size: tuple[int, int]) -> Image.Image:

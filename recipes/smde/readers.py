@@ -20,6 +20,7 @@ from .benchmarks import find_reader
 from .footage import Footage
 from .frame import Frame
 from .kitti import Kitti, is_kitti
+from .rig import described
 from .splits import FrameSplitter
 from .table import read_frames
 
@@ -44,6 +45,9 @@ class Reading:
     improved_truth: str | None = None
     skip_bad_samples: bool = False
     train_on_test_drives: bool = True
+    undistort: bool = True
+    depth_scale: float = 256
+    mask: str | None = None
 
 
 def read_data(source: str, how: Reading, scratch: Path) -> dict[str, list[Frame]]:
@@ -105,18 +109,19 @@ def read_inputs(
     scratch: Path,
     skip_bad: bool = False,
     in_order: bool = False,
+    raw: bool = True,
 ) -> list[Frame]:
     """Return the frames of an image, video, folder or table, with their right views if any.
 
     If they will be opened `in_order`, no video is unpacked, and every process must make the call.
     """
     if is_table(source):
-        splits = read_frames(source, camera, 1, scratch)
+        splits = read_frames(source, camera, 1, scratch, raw)
         return [frame for frames in splits.values() for frame in frames]
 
     path = Path(source).expanduser()
     root = path if path.is_dir() else path.parent
-    footage = Footage(None if in_order else scratch, camera, skip_bad=skip_bad)
+    footage = Footage(None if in_order else scratch, camera, skip_bad=skip_bad, raw=raw)
     return footage.read(path, root, Path(right).expanduser() if right else None)
 
 
@@ -168,7 +173,7 @@ def _read(
     all_lists = {split: path for split, path in beside.items() if path.is_file()} | lists
 
     if is_table(str(root)) or (from_hub and any(root.rglob("*.parquet"))):
-        splits = read_frames(source, how.camera, how.frame_stride, scratch)
+        splits = read_frames(source, how.camera, how.frame_stride, scratch, how.undistort)
     elif is_kitti(root):
         improved = Path(how.improved_truth).expanduser() if how.improved_truth else None
         kitti = Kitti(root, how.kitti_camera, improved, how.frame_stride)
@@ -181,12 +186,17 @@ def _read(
             "use train/ and val/"
         )
     else:
-        footage = Footage(scratch, how.camera, how.frame_stride, how.skip_bad_samples)
+        footage = Footage(
+            scratch, how.camera, how.frame_stride, how.skip_bad_samples, how.undistort
+        )
         splits = footage.read_splits(root)
 
     if not any(splits.values()):
         raise UserError(f"{source}: holds no images where its layout should have them")
-    return splits
+    return {
+        split: [described(frame, how.depth_scale, how.mask) for frame in frames]
+        for split, frames in splits.items()
+    }
 
 
 def _fetch(source: str) -> Path:

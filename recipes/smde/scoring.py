@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -42,7 +44,7 @@ class Evaluator:
         model: DepthEstimator | None,
         how: Scoring,
         training: Sequence[Frame] = (),
-        stored_baseline: Mapping[str, float] | None = None,
+        stored_baseline: Mapping[str, Any] | None = None,
     ) -> None:
         criteria = Criteria(frames, split, model, how, training, stored_baseline)
         self.criteria = criteria
@@ -71,7 +73,7 @@ class Evaluator:
 
         views = {name: batch[name] for name in ("image", "truth", *self.criteria.views)}
         if model is not None and self.criteria.source == "next":
-            views["motion"] = model.motion(batch["image"], batch["next"], False)
+            views["motion"] = model.travel(batch["image"], batch["next"], False)
 
         rows = []
         with torch.autocast(batch["image"].device.type, enabled=False):
@@ -83,6 +85,9 @@ class Evaluator:
                     for output, maps in depths.items()
                 }
                 scores["baseline"] = self._score_baseline(sample)
+                if self.criteria.has_depth and "rows" in self.criteria.constant:
+                    by_row = sample["truth"].new_tensor(self.criteria.constant["rows"])[:, None]
+                    scores["by row"] = scores["baseline"] | self._depth_errors(by_row, sample)
                 rows.append({"index": indices[position], "scores": scores})
         return rows
 
@@ -135,6 +140,8 @@ class Evaluator:
             disparity = to_disparity(model, depth, frame.camera, output)
             scores |= metrics.disparity_errors(disparity, sample["truth"])
         if criteria.source:
+            if model and frame.camera == model.config.camera:
+                frame = dataclasses.replace(frame, camera=model.camera)  # with a learned focal
             rebuilt = _rebuild(frame, sample[criteria.source], adapted, sample.get("motion"))
             scores |= metrics.view_errors(rebuilt, sample["image"])
         return scores

@@ -17,7 +17,7 @@ Terms = dict[str, Tensor]
 
 # The entries of a `Plan` that only some methods read.
 OPTIONAL_SETTINGS = frozenset(
-    {"automask", "min_reprojection", "tie_noise"}
+    {"automask", "min_reprojection", "tie_noise", "mask"}
     | {"stereo_epoch", "stereo_lr_drops", "distill_epoch", "distill_lr_drops", "shared_lr_factor"}
 )
 

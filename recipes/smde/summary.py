@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,15 @@ def summarise(criteria: Criteria, rows: list[Row], output: str) -> Evaluation:
             named |= {f"{other}_{name}": value for name, value in means[other].items()}
             main_by_output[other] = f"{other}_{criteria.main}"
 
-    baseline = {
-        name: value for name, value in means["baseline"].items() if not name.startswith("scale")
-    }
+    # The baseline is the better of a constant and depth by image row.
+    simple, baseline_name = means["baseline"], criteria.baseline_name
+    if "by row" in means:
+        gain = simple[criteria.main] - means["by row"][criteria.main]
+        if (-gain if criteria.main in metrics.HIGHER_IS_BETTER else gain) > 1e-9:
+            simple = means["by row"]
+            baseline_name = re.sub("median depth|a constant", "depth by row", baseline_name)
+    baseline = {name: value for name, value in simple.items() if not name.startswith("scale")}
+
     predictions = [
         {"image": criteria.frames[row["index"]].name, **row["scores"][output]} for row in rows
     ]
@@ -43,7 +50,7 @@ def summarise(criteria: Criteria, rows: list[Row], output: str) -> Evaluation:
         main=criteria.main,
         higher_is_better=criteria.main in metrics.HIGHER_IS_BETTER,
         baseline=baseline,
-        baseline_name=criteria.baseline_name,
+        baseline_name=baseline_name,
         split=criteria.split,
         outputs=main_by_output,
         predictions=predictions,

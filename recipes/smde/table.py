@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
 
 
 def read_frames(
-    source: str, camera: str | None, stride: int, scratch: Path
+    source: str, camera: str | None, stride: int, scratch: Path, raw: bool = True
 ) -> dict[str, list[Frame]]:
     """Return the frames by split. A sequence is the rows of one `sequence`, or else one folder."""
     table = Path(source).expanduser()
@@ -53,12 +53,12 @@ def read_frames(
 
     splits: dict[str, list[Frame]] = defaultdict(list)
     for (split, sequence), entries in sequences.items():
-        splits[split] += _frames(entries, sequence, default_camera, stride)
+        splits[split] += _frames(entries, sequence, default_camera, stride, raw)
     return dict(splits)
 
 
 def _frames(
-    entries: list[_Entry], sequence: str, default_camera: Path | None, stride: int
+    entries: list[_Entry], sequence: str, default_camera: Path | None, stride: int, raw: bool
 ) -> list[Frame]:
     """Without `previous` and `next`, a frame's neighbours are the rows `stride` away."""
     names_neighbours = any(entry.paths.keys() & {"previous", "next"} for entry in entries)
@@ -77,7 +77,7 @@ def _frames(
                 continue
             size = _size(entry.paths["image"])
             if size:  # the frames' check reports a damaged image, and can also skip it
-                return read_camera(path, size)
+                return read_camera(path, size, raw)
         return None
 
     frames = []

@@ -84,6 +84,24 @@ def draw_colour(style: str) -> Recolouring:
     return Recolouring(jitter_of(steps), torch.ones(5))
 
 
+def move_measurements(depth: Tensor, height: int, width: int) -> Tensor:
+    """Resize depth [H, W] without losing sparse points or blending two surfaces.
+
+    Of the measurements that fall into one pixel, the nearest to its middle is kept.
+    """
+    rows, columns = depth.nonzero().unbind(1)
+    y = (rows + 0.5) * (height / depth.shape[0])
+    x = (columns + 0.5) * (width / depth.shape[1])
+    places = y.long().clamp(max=height - 1) * width + x.long().clamp(max=width - 1)
+
+    off_middle = (y.frac() - 0.5).abs() + (x.frac() - 0.5).abs()
+    least = torch.ones(height * width).scatter_reduce(0, places, off_middle, "amin")
+    chosen = off_middle == least[places]
+    values = depth[rows[chosen], columns[chosen]]
+    moved = torch.zeros(height * width).scatter_reduce(0, places[chosen], values, "amax")
+    return moved.view(height, width)
+
+
 def to_bytes(image: Image.Image) -> Tensor:
     """Return [3, H, W] in uint8: a quarter of the traffic between loader and device."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()

@@ -1,4 +1,4 @@
-"""Checking ground truth, and the constant that a baseline answers with."""
+"""Checking ground truth, and what a baseline answers with."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from . import metrics
 from .frame import Frame, Truth
 
 _FITTED_ON = 200  # training frames; the median of more would hardly differ
+_BANDS = 32  # of rows, in the baseline by row
 _turns = threading.Semaphore(2)  # eight threads with a large map each would take gigabytes
 
 
@@ -51,17 +53,27 @@ def inspect_truths(frames: Sequence[Frame], protocol: str) -> list[Any]:
     def about(frame: Frame) -> list[Any]:
         return [frame.where, *frame.truth.depends_on()] if frame.truth else [frame.where]
 
-    return inspect_all(frames, inspect, f"depth truth 1 {protocol}", about)
+    return inspect_all(frames, inspect, f"depth truth 2 {protocol}", about)
 
 
-def median_truth(inspected: Sequence[Any]) -> dict[str, float]:
-    """Return the median of the images' median `depth`, and `disparity` over width, if known."""
-    medians = [result["medians"] for result in inspected if not isinstance(result, UserError)]
+def median_truth(inspected: Sequence[Any]) -> dict[str, Any]:
+    """Return the medians over images of `depth`, of depth by `rows`, and of `disparity` / width."""
+    described = [result for result in inspected if not isinstance(result, UserError)]
+    medians = [result["medians"] for result in described]
     kinds = sorted({kind for found in medians for kind in found})
-    return {kind: median(found[kind] for found in medians if kind in found) for kind in kinds}
+    fitted: dict[str, Any] = {
+        kind: median(found[kind] for found in medians if kind in found) for kind in kinds
+    }
+
+    # A band in which nothing was ever measured takes its neighbours' depth.
+    bands = zip(*(result["rows"] for result in described if result["rows"]), strict=True)
+    known = {place: median(filter(None, band)) for place, band in enumerate(bands) if any(band)}
+    if known:
+        fitted["rows"] = np.interp(range(_BANDS), list(known), list(known.values())).tolist()
+    return fitted
 
 
-def fit_baseline(training: Sequence[Frame], protocol: str) -> dict[str, float]:
+def fit_baseline(training: Sequence[Frame], protocol: str) -> dict[str, Any]:
     """Return the `median_truth` of training frames, which is empty if none has any."""
     labelled = [
         frame for frame in training if frame.truth and frame.protocol == training[0].protocol
@@ -78,8 +90,11 @@ def _describe(truth: Truth, protocol: metrics.Protocol, where: str) -> dict[str,
         raise UserError(f"{where}: {error}") from None
 
     medians = {}
+    rows = []
     if truth.focal_baseline or not truth.is_disparity:
         medians["depth"] = float(torch.from_numpy(metres.numpy()[valid]).median())
+        for band in np.array_split(np.where(valid, metres.numpy(), 0), _BANDS):
+            rows.append(float(np.median(band[band > 0])) if band.any() else 0.0)
     if truth.is_disparity:
         medians["disparity"] = float(values[values > 0].median()) / values.shape[1]
-    return {"content": digest([values.numpy().tobytes()]), "medians": medians}
+    return {"content": digest([values.numpy().tobytes()]), "medians": medians, "rows": rows}

@@ -18,7 +18,7 @@ from common.errors import UserError
 from common.images import open_image
 from common.inspecting import inspect_all, passed
 from common.samples import digest
-from common.video import is_video, opened, read_frames
+from common.video import frame_times, is_video, read_frames
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +54,9 @@ def list_frames(video: Path) -> list[Path]:
 
 
 def describe(video: Path) -> dict[str, Any]:
-    """Return the number of `frames` and their `size`. Every process must make the same call."""
+    """Return the count of `frames`, their `size` and `times`. Every process must call this."""
     try:
-        return dict(passed(inspect_all([video], _inspect, "depth video 1", lambda path: [path])[0]))
+        return dict(passed(inspect_all([video], _inspect, "depth video 2", lambda path: [path])[0]))
     except UserError as error:
         raise DamagedVideo(str(error)) from None
 
@@ -126,5 +126,5 @@ def _frame_name(number: int) -> str:
 def _inspect(video: Path) -> dict[str, Any]:
     with closing(read_frames(video)) as frames:  # type: ignore[type-var]
         size = next(frames).size
-    with opened(video) as stream:
-        return {"frames": sum(1 for _ in stream.container.decode(stream)), "size": size}
+    times = frame_times(video)
+    return {"frames": len(times), "size": size, "times": times}

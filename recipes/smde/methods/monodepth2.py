@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common import backbones
 from common.errors import UserError
 from common.nn.convolution import Conv
 from common.nn.resnet import ARCHITECTURES, architecture_of
 from common.weights import load_strictly, rename
 
-from ..camera import NIANTIC_CAMERA
+from ..camera import NIANTIC_CAMERA, Camera
 from ..decoders import SkipDecoder
+from ..encoders import LibraryEncoder
 from ..geometry import Warp, rigid_motion, sideways_motion
+from ..ground import distance_to_ground
 from ..loss import ColourError, differentiated, edge_smoothness, mask_statistics, weighted
 from ..model import DepthConfig, DepthModel, Needs
 from ..resnet import ResNetEncoder, trunk_of
 from ..stages import Batch, Group, Plan, Stage, Terms, show
 
 SCALES = 4
-SOURCES = {
-    "mono": ("previous", "next"),
-    "stereo": ("other",),
-    "mono+stereo": ("previous", "next", "other"),
-}
+# The views that each part of a supervision, such as mono+stereo, warps.
+SOURCES = {"mono": ("previous", "next"), "stereo": ("other",), "depth": (), "auto": ()}
+_FOCAL_LR_FACTOR = 10  # at the network's learning rate, it would take thousands of steps to move
 
 _AUTHORS_NAMES: dict[str, str | None] = {
     r"encoder\.fc\.": None,
@@ -59,29 +62,58 @@ class Monodepth2Config(DepthConfig):
     variant: str = "niantic"
     min_depth: float = 0.1
     max_depth: float = 100.0
+    learn_focal: bool = False
+    camera_height: float = 0.0
+    network: dict[str, Any] | None = None  # describes a network of timm or transformers
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.architecture not in ARCHITECTURES:
+        if self.network is None and self.architecture not in ARCHITECTURES:
             raise UserError(f"Monodepth2's encoder must be one of {', '.join(ARCHITECTURES)}")
         if min(self.height, self.width) <= 32:
             raise UserError("height and width must be above 32")
-        if self.supervision not in SOURCES:
-            raise UserError(f"supervision must be one of {', '.join(SOURCES)}")
+        if not self.parts <= SOURCES.keys():
+            raise UserError("supervision must be mono, stereo or depth, or several joined by +")
+        if self.learn_focal and self.parts != {"mono"}:
+            raise UserError("--learn_focal is for training on video alone: --supervision mono")
         if not 0 < self.min_depth < self.max_depth:
             raise UserError("min_depth must be above 0 and below max_depth")
+
+    @property
+    def parts(self) -> set[str]:
+        return set(self.supervision.split("+"))
 
 
 def photometric_loss(
     method: Monodepth2, plan: Plan, model: nn.Module, batch: Batch, epoch: int
 ) -> Terms:
-    """Rebuild the image from its other views, by its depth and the camera's motion.
+    """Rebuild the image from its other views by its depth, and meet any measured depth.
 
     `model` is `method` as prepared for the hardware. Only it may run the network.
     """
     neighbours = {name: batch[f"{name}_aug"] for name in method.needs().sources if name != "other"}
     outputs = model(batch["image_aug"], stage="depth", **neighbours)
-    return photometric_terms(method, plan, outputs, batch)
+
+    terms = photometric_terms(method, plan, outputs, batch) if method.needs().sources else {}
+    if "measured" in batch:
+        terms["measured"] = measured_loss(method, outputs["sigmoids"], batch)
+    return weighted({name: term for name, term in terms.items() if name != "loss"}, plan.weights)
+
+
+def measured_loss(method: Monodepth2, sigmoids: list[Tensor], batch: Batch) -> Tensor:
+    """The mean error of log depth where it was measured, over images and scales."""
+    measured = batch["measured"]
+    known = measured > 0
+    wanted = (measured / method.depth_scale).clamp(min=1e-6).log()
+
+    errors = []
+    for sigmoid in sigmoids:
+        depth = method.to_depth(F.interpolate(sigmoid, measured.shape[-2:], mode="bilinear"))
+        error = (depth.log() - wanted).abs() * known
+        errors.append(error.sum((1, 2, 3)) / known.sum((1, 2, 3)).clamp(min=1))
+        if len(errors) == 1:
+            show(batch, "depth", depth=depth)
+    return torch.stack(errors).mean()
 
 
 def photometric_terms(
@@ -93,17 +125,21 @@ def photometric_terms(
 
     # One warp for each source view. The step to a pair's other camera is known.
     motions = dict(outputs["motions"])
-    if method.unit == "metres":
+    if "other" in method.needs().sources:
         motions["other"] = sideways_motion(batch["baseline"] / method.depth_scale)
     epsilon = 1e-7 if niantic else 1e-8
-    warps = [
-        Warp(batch[name], batch["intrinsics"], motion, epsilon) for name, motion in motions.items()
-    ]
+    intrinsics = batch["intrinsics"]
+    if "zoom" in outputs:  # the learned factor on the focal lengths
+        is_focal = F.pad(torch.eye(2, device=target.device), (0, 1, 0, 1))
+        intrinsics = intrinsics * outputs["zoom"] ** is_focal
+    warps = [Warp(batch[name], intrinsics, motion, epsilon) for name, motion in motions.items()]
 
     error_of = ColourError(target)
     unwarped = [error_of(warp.source) for warp in warps] if plan.automask else []
 
     terms: Terms = {}
+    if "zoom" in outputs:
+        terms["focal"] = intrinsics[:, 0, 0].detach().mean() / target.shape[-1]
     photometric = []
     smoothness = []
     for scale, sigmoid in enumerate(outputs["sigmoids"]):
@@ -124,6 +160,9 @@ def photometric_terms(
                 terms |= mask_statistics("photometric", error, kept)
                 show(batch, "mask", mask=kept)
 
+        if "usable" in batch:
+            error = error * batch["usable"]
+
         if scale == 0:
             difference = (rebuilt[-1][:1] - target[:1]).mean(1, keepdim=True)
             show(batch, "depth", depth=depth)
@@ -140,7 +179,7 @@ def photometric_terms(
         smoothness.append(edge_smoothness(sigmoid, image, not niantic))
 
     # Niantic averages the scales, and the toolbox adds them.
-    weight = 1 / SCALES if niantic else 1
+    weight = 1 / len(photometric) if niantic else 1
     terms["photometric"] = weight * torch.stack(photometric).sum()
     attenuated = [term / 2**scale for scale, term in enumerate(smoothness)]
     terms["smoothness"] = weight * torch.stack(attenuated).sum()
@@ -172,24 +211,22 @@ class Monodepth2(DepthModel):
     config_class = Monodepth2Config
     paper = "Monodepth2"
     default_backbone = "resnet18"
-    plan_settings = frozenset({"automask", "min_reprojection", "tie_noise"})
-    loss_weights: ClassVar = {"photometric": 1.0, "smoothness": 0.001}
+    plan_settings = frozenset({"automask", "min_reprojection", "tie_noise", "mask"})
+    loss_weights: ClassVar = {"photometric": 1.0, "smoothness": 0.001, "measured": 1.0}
 
     def __init__(self, config: Monodepth2Config) -> None:
         super().__init__()
         self.config = config
-        tiny = config.architecture == "tiny"
+        self.build_depth_network()
+        if config.learn_focal:
+            self.log_zoom = nn.Parameter(torch.zeros(1))
 
-        encoder = ResNetEncoder(config.architecture)
-        widths = (8, 16, 16, 32, 64) if tiny else (16, 32, 64, 128, 256)
-        self.encoder = encoder
-        self.decoder = SkipDecoder(encoder.channels, widths, SCALES)
-
-        if config.supervision != "stereo":
-            width = 32 if tiny else 256
-            self.pose_encoder = ResNetEncoder(config.architecture, frames=2)
+        if self.has_motion:
+            architecture = config.architecture if config.network is None else "resnet18"
+            width = 32 if architecture == "tiny" else 256
+            self.pose_encoder = ResNetEncoder(architecture, frames=2)
             self.pose_head = nn.Sequential(
-                Conv(encoder.channels[-1], width, 1),
+                Conv(self.pose_encoder.channels[-1], width, 1),
                 nn.ReLU(inplace=True),
                 Conv(width, width, 3, padding=1),
                 nn.ReLU(inplace=True),
@@ -198,30 +235,79 @@ class Monodepth2(DepthModel):
                 nn.Conv2d(width, 12, 1),  # released weights have twelve outputs; six are used
             )
 
+    def build_depth_network(self) -> None:
+        config = self.config
+        encoder = (
+            LibraryEncoder(config.network) if config.network else ResNetEncoder(config.architecture)
+        )
+        widths = (8, 16, 16, 32, 64) if config.architecture == "tiny" else (16, 32, 64, 128, 256)
+        self.encoder = encoder
+        self.decoder = SkipDecoder(encoder.channels, widths, SCALES)
+
+    @property
+    def has_motion(self) -> bool:
+        return "mono" in self.config.parts
+
+    @property
+    def learns_focal(self) -> bool:
+        return self.config.learn_focal
+
+    @property
+    def camera(self) -> Camera:
+        camera = self.config.camera
+        zoom = math.exp(self.log_zoom.item()) if self.learns_focal else 1.0
+        return dataclasses.replace(camera, fx=zoom * camera.fx, fy=zoom * camera.fy)
+
+    @property
+    def unit(self) -> str:
+        return "metres" if self.learns_metres or self.config.camera_height else "relative"
+
     @property
     def depth_scale(self) -> float:
         """Metres in one unit of the network, whose stereo baseline is 0.1 units: 5.4 on KITTI."""
-        return (self.config.camera.baseline or 0.1) / 0.1 if self.unit == "metres" else 1.0
+        return (self.config.camera.baseline or 0.1) / 0.1 if self.learns_metres else 1.0
 
     def needs(self) -> Needs:
-        chained = self.config.variant == "niantic"
+        return self.needs_for(pyramid=SCALES - 1)
+
+    def needs_for(self, pyramid: int) -> Needs:
+        parts = self.config.parts
         return Needs(
-            SOURCES[self.config.supervision],
-            pyramid=SCALES - 1,
-            chained_pyramid=chained,
+            tuple(view for part, views in SOURCES.items() if part in parts for view in views),
+            pyramid=pyramid,
+            chained_pyramid=self.config.variant == "niantic",
             smallest_side=33,
+            measured="depth" in parts,
         )
 
     def sigmoids(self, image: Tensor, scales: int = SCALES) -> list[Tensor]:
         """[B, 3, H, W] -> [B, 1, H / 2^s, W / 2^s] for each scale s."""
-        return self.decoder(self.encoder(_normalise(image)), image.shape[-2:], scales)
+        features = self.encoder(image if self.config.network else _normalise(image))
+        return self.decoder(features, image.shape[-2:], scales)
 
     def to_depth(self, sigmoid: Tensor) -> Tensor:
         far, near = 1 / self.config.max_depth, 1 / self.config.min_depth
         return (far + (near - far) * sigmoid).reciprocal()
 
     def depth(self, image: Tensor, other: Tensor | None, output: str) -> Tensor:
-        return self.depth_scale * self.to_depth(self.sigmoids(image, 1)[0])
+        depth = self.to_depth(self.sigmoids(image, 1)[0])
+        return self._metres_per_unit(depth) * depth
+
+    def travel(self, target: Tensor, source: Tensor, source_is_earlier: bool) -> Tensor:
+        scale: Tensor | float = self.depth_scale
+        if self.config.camera_height:
+            scale = self._metres_per_unit(self.to_depth(self.sigmoids(target, 1)[0]))
+            scale = torch.as_tensor(scale).view(-1, 1, 1)
+        turn, step = self.motion(target, source, source_is_earlier).split([3, 1], 2)
+        return torch.cat([turn, scale * step], 2)
+
+    def _metres_per_unit(self, depth: Tensor) -> Tensor | float:
+        """For depth [B, 1, H, W] in the network's unit: one number, or each image's own."""
+        if self.learns_metres or not self.config.camera_height:
+            return self.depth_scale
+        intrinsics = self.camera.matrix(*depth.shape[2:])
+        heights = [distance_to_ground(one[0], intrinsics) for one in depth]
+        return self.config.camera_height / torch.stack(heights).view(-1, 1, 1, 1)
 
     def motion(self, target: Tensor, source: Tensor, source_is_earlier: bool) -> Tensor:
         in_order = [source, target] if source_is_earlier else [target, source]
@@ -244,11 +330,42 @@ class Monodepth2(DepthModel):
             name: self.motion(image, frame, name == "previous")
             for name, frame in neighbours.items()
         }
-        return {"sigmoids": self.sigmoids(image), "motions": motions}
+        outputs = {"sigmoids": self.sigmoids(image), "motions": motions}
+        return outputs | ({"zoom": self.log_zoom.exp()} if self.learns_focal else {})
 
     def stages(self, plan: Plan) -> list[Stage]:
-        everything = Group("all", list(self.parameters()), plan.lr_drops)
-        return [Stage([everything], functools.partial(photometric_loss, self, plan))]
+        return [Stage(self.groups(plan), functools.partial(photometric_loss, self, plan))]
+
+    def groups(self, plan: Plan) -> list[Group]:
+        network = [tensor for name, tensor in self.named_parameters() if name != "log_zoom"]
+        groups = [Group("all", network, plan.lr_drops)]
+        if self.learns_focal:
+            groups.append(Group("focal", [self.log_zoom], plan.lr_drops, factor=_FOCAL_LR_FACTOR))
+        return groups
+
+    def continued(self, **changes: Any) -> Self:
+        model = type(self)(dataclasses.replace(self.config, **changes))
+        model.provenance = self.provenance
+
+        # A new pose network starts from the depth encoder, as it would from ImageNet.
+        if model.has_motion and not self.has_motion and self.config.network is None:
+            model.load_backbone(self.encoder.state_dict(), "--weights")
+        kept = {name: t for name, t in self.state_dict().items() if name in model.state_dict()}
+        model.load_state_dict(kept, strict=False)
+        return model
+
+    @classmethod
+    def from_library(
+        cls, source: str, pretrained: bool, settings: Mapping[str, Any]
+    ) -> Self | None:
+        if backbones.is_resnet(source):
+            return None
+        found = backbones.find_backbone(source, pretrained)
+        name = found.description["architecture"]
+        model = cls(cls.config_class(name, **settings, network=found.description))
+        found.fill(model.get_submodule("encoder.backbone.network"))
+        model.provenance.facts["backbone"] = found.origin or f"{name} with random weights"
+        return model
 
     @classmethod
     def read_backbone(
@@ -261,7 +378,7 @@ class Monodepth2(DepthModel):
         counters = {name: state[name] for name in state if name.endswith("num_batches_tracked")}
         complete = counters | dict(tensors)  # older files have no counters
         load_strictly(self.encoder, complete, source)
-        if self.config.supervision == "stereo":
+        if not self.has_motion:
             return
 
         # The pose encoder sees two frames. The toolbox leaves its first layer random.

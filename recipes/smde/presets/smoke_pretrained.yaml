@@ -1,0 +1,8 @@
+# accelerate launch recipes/depth_estimation.py --config smoke_pretrained
+# Six steps of a tiny random Depth Anything on stereo pairs, to compare runs number for number.
+extends: smoke
+method: pretrained
+supervision: stereo
+height: 42
+width: 42
+automask: false
