@@ -216,7 +216,7 @@ def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
     flags.check_scoring(options, validation.criteria)
     run.provenance.baseline = validation.criteria.training_baseline or None
 
-    # A pretrained model's scale and shift are searched for.
+    # A few samples set the scale that the model starts from, if it needs that.
     if model.samples_to_fit and not options.resume_from:
         model.to(run.device).eval().fit(train_set.examples(model.samples_to_fit, run.device))
 

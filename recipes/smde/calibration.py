@@ -189,6 +189,10 @@ def _read_matrices(path: Path) -> tuple[dict[str, np.ndarray], Any, bool]:
         for name in names
         if name in entries
     }
+    known = {name for names in _OPENCV_NAMES.values() for name in names} | {"distortionmodel"}
+    for name in sorted(entries.keys() - known):
+        if re.search("dist(or|co)", name):  # it must not be passed over
+            raise ValueError(f"rename `{name}` to D1, or to D2 for a right camera")
     if "P1" in found and "K2" not in found and "R" in found:  # as a ROS message names it
         found.setdefault("R1", found.pop("R"))
 

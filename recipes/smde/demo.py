@@ -65,11 +65,14 @@ class Scene:
         ]
         self.texture = sum(layer / layer.std() for layer in layers)
 
-    def render(self, x: float, z: float) -> tuple[Image.Image, np.ndarray]:
-        """Return the image and the depth [H, W] of a camera at (x, z)."""
+    def render(self, x: float, z: float, turn: float = 0.0) -> tuple[Image.Image, np.ndarray]:
+        """Return the image and the depth [H, W] of a camera at (x, z), turned by some radians."""
         right, down = np.meshgrid(
             (np.arange(WIDTH) - CENTRE[0]) / FOCAL, (np.arange(HEIGHT) - CENTRE[1]) / FOCAL
         )
+        ahead = np.cos(turn) - right * np.sin(turn)  # the world's z for each metre of depth
+        right, down = (right * np.cos(turn) + np.sin(turn)) / ahead, down / ahead
+
         depth, surface = _EYE_LEVEL / down.clip(1e-6), np.zeros((HEIGHT, WIDTH), int)
         for number, (distance, middle, half_width, height) in enumerate(self.boards, 1):
             away = distance - z
@@ -89,4 +92,4 @@ class Scene:
             mode="grid-wrap",
         )
         pixels = (self.colours[surface] * (1 + 0.2 * shade[..., None])).clip(0, 1)
-        return Image.fromarray(np.rint(255 * pixels).astype(np.uint8)), depth
+        return Image.fromarray(np.rint(255 * pixels).astype(np.uint8)), depth / ahead

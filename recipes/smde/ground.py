@@ -23,5 +23,5 @@ def distance_to_ground(depth: Tensor, intrinsics: Tensor) -> Tensor:
         return points[1, -max(1, len(depth) // 10) :].median()
 
     # One normal for all the ground is steadier than each pixel's own.
-    normal = F.normalize((normals * normals[1].sign())[:, is_ground].mean(1), dim=0)
+    normal = F.normalize((normals * normals[1].sign())[:, is_ground].median(1).values, dim=0)
     return (normal[:, None] * points[:, is_ground]).sum(0).median()

@@ -97,7 +97,19 @@ def photometric_loss(
     terms = photometric_terms(method, plan, outputs, batch) if method.needs().sources else {}
     if "measured" in batch:
         terms["measured"] = measured_loss(method, outputs["sigmoids"], batch)
+    if method.learns_focal:
+        terms["range"] = range_loss(outputs["sigmoids"])
     return weighted({name: term for name, term in terms.items() if name != "loss"}, plan.weights)
+
+
+def range_loss(sigmoids: list[Tensor]) -> Tensor:
+    """Keep each image's mean away from the sigmoid's ends. Video leaves the scale free anyway.
+
+    While the focal length is wrong, a turn explains frames better than parallax does. Depth would
+    then run to its limit, and never come back.
+    """
+    means = torch.stack([sigmoid.mean((1, 2, 3)) for sigmoid in sigmoids]).clamp(min=1e-9).log()
+    return (means - means.detach().clamp(math.log(0.1), math.log(0.6))).square().mean()
 
 
 def measured_loss(method: Monodepth2, sigmoids: list[Tensor], batch: Batch) -> Tensor:
@@ -212,7 +224,12 @@ class Monodepth2(DepthModel):
     paper = "Monodepth2"
     default_backbone = "resnet18"
     plan_settings = frozenset({"automask", "min_reprojection", "tie_noise", "mask"})
-    loss_weights: ClassVar = {"photometric": 1.0, "smoothness": 0.001, "measured": 1.0}
+    loss_weights: ClassVar = {
+        "photometric": 1.0,
+        "smoothness": 0.001,
+        "measured": 1.0,
+        "range": 0.1,
+    }
 
     def __init__(self, config: Monodepth2Config) -> None:
         super().__init__()
@@ -342,6 +359,26 @@ class Monodepth2(DepthModel):
         if self.learns_focal:
             groups.append(Group("focal", [self.log_zoom], plan.lr_drops, factor=_FOCAL_LR_FACTOR))
         return groups
+
+    @property
+    def samples_to_fit(self) -> int:
+        return 12 if self.needs().measured else 0
+
+    @torch.no_grad()
+    def fit(self, batch: Batch) -> None:
+        """Start at the usual measured depth. From far off, the sigmoids overshoot and stick."""
+        usual = float(batch["measured"][batch["measured"] > 0].median())
+        near, far = self.config.min_depth, self.config.max_depth
+        wanted = (self.depth_scale / usual - 1 / far) / (1 / near - 1 / far)
+        if not 0 < wanted < 1:
+            limits = f"{near * self.depth_scale:g} to {far * self.depth_scale:g} m"
+            raise UserError(
+                f"the measured depth is usually {usual:.3g} m, but the model spans {limits}: "
+                "check --depth_scale, or change --min_depth and --max_depth"
+            )
+        for head, sigmoid in zip(self.decoder.heads, self.sigmoids(batch["image"]), strict=True):
+            head.get_parameter("bias").add_(math.log(wanted / (1 - wanted)))
+            head.get_parameter("bias").sub_(sigmoid.median().logit(1e-6))
 
     def continued(self, **changes: Any) -> Self:
         model = type(self)(dataclasses.replace(self.config, **changes))
