@@ -294,27 +294,29 @@ def test_dinov2_is_a_backbone_and_its_run_resumes_alone(recordings, tmp_path):
 
 
 def write_walks(root, split, count, first_seed):
-    """Three frames of each scene from a camera that moves and turns, 1.5 m above the floor."""
+    """Three frames of each scene from a camera that moves and turns."""
     for seed in range(first_seed, first_seed + count):
         turn = np.random.default_rng(seed).uniform(-0.08, 0.08)
         for step in (-1, 0, 1):
-            image, depth = scene(seed).render(0.2 * step, 0.2 * step, turn * step)
+            image, _ = scene(seed).render(0.2 * step, 0.2 * step, turn * step)
             folder = root / split / str(seed)
-            (folder / "depth").mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             image.save(folder / f"{step + 1}.png")
-            if split == "test":
-                np.save(folder / "depth" / f"{step + 1}.npy", depth)
 
 
 @pytest.mark.slow
-def test_video_alone_gives_the_focal_length_and_with_the_height_metres(tmp_path, monkeypatch):
+def test_video_alone_gives_the_focal_length(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "CENTRE", (63.5, 23.5))
-    for split, count, first_seed in [("train", 720, 0), ("val", 16, 1000), ("test", 20, 2000)]:
+    for split, count, first_seed in [("train", 720, 0), ("val", 16, 1000)]:
         write_walks(tmp_path / "data", split, count, first_seed)
     flags = ("--config", "demo_video", "--data", tmp_path / "data")
     export = run(*flags, output=tmp_path / "run") / "final"
     assert DepthModel.from_pretrained(export).camera.fx * 128 == pytest.approx(demo.FOCAL, rel=0.1)
 
-    flags += ("--mode", "eval", "--weights", export, "--camera_height", 1.5, "--median_scaling")
-    scale = read(run(*flags, output=tmp_path / "eval"), "results.json")["metrics"]["scale"]
+
+@pytest.mark.slow
+def test_the_cameras_height_gives_a_video_model_metres(tmp_path):
+    run("--config", "demo_video", output=tmp_path)
+    flags = ("--config", "demo_video", "--mode", "eval", "--camera_height", 1.5, "--median_scaling")
+    scale = read(run(*flags, output=tmp_path), "results.json")["metrics"]["scale"]
     assert scale == pytest.approx(1, rel=0.1)
