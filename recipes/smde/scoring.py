@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -184,7 +185,11 @@ class Evaluator:
                 depth = depth * scores[index].get("scale", 1)
 
             truth = in_metres(batch["truth"][0], frame.truth) if criteria.has_depth else None
-            picture = comparison(views["image"][0].cpu(), depth, truth)
+            # The model's input may be stretched, and the picture should not be.
+            image = views["image"].cpu()
+            rows = round(image.shape[3] * frame.size[1] / frame.size[0])
+            image = F.interpolate(image, (max(1, rows), image.shape[3]), mode="bilinear")[0]
+            picture = comparison(image, depth, truth)
             return frame.name, f"{criteria.main} {main[index]:.3f}", picture
 
         badness = main

@@ -3,6 +3,7 @@
 # For video or measured depth, add --supervision.
 method: pretrained
 supervision: stereo
+kitti_camera: calibrated
 batch_size: 8
 epochs: 5
 lr: 1e-5

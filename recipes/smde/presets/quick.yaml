@@ -3,6 +3,7 @@
 # A search fits both before the loop, which then only has to score and export them.
 method: pretrained
 supervision: auto
+kitti_camera: calibrated
 freeze_network: true
 mirror: none
 colour: none
