@@ -3,38 +3,52 @@
 docs/narration_grounding.md is the manual. With no options, this trains the demo.
 
 accelerate launch recipes/narration_grounding.py
-accelerate launch recipes/narration_grounding.py --config hub --data my_videos/
-python recipes/narration_grounding.py --mode predict --weights RUN/best --input clip.mp4 \\
-    --phrase "slice the onion"
+python recipes/narration_grounding.py --mode predict --input videos/ --phrase "slice the onion"
+accelerate launch recipes/narration_grounding.py --config quick --data my_videos/
 """
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
+from common.cache import ArrayCache
 from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.options import RunOptions, option
 from common.results import Evaluation
 from common.run import Run
-from recipes.comma import data, demo, flags, inference, pointing, retrieval, selection, splitting
+from recipes.comma import (
+    data,
+    demo,
+    flags,
+    inference,
+    methods,
+    pointing,
+    retrieval,
+    selection,
+    splitting,
+)
 from recipes.comma.checkpoint import build_model
 from recipes.comma.contract import Grounder
+from recipes.comma.cuts import Cuts
 from recipes.comma.features import FeatureCache
+from recipes.comma.index import Index
 from recipes.comma.library import Split
 from recipes.comma.loss import micro_batch_losses, mil_nce
-from recipes.comma.model import NarrationModel
+from recipes.comma.methods import Model, image_text
 from recipes.comma.pictures import draw_sample
 from recipes.comma.scoring import Evaluator
+from recipes.comma.search import Search
+from recipes.comma.transcribe import Transcriber
 
 log = logging.getLogger(__name__)
 PRESETS = Path(str(files("recipes.comma") / "presets"))
@@ -71,23 +85,33 @@ class Options(RunOptions):
     feature_cache: str | None = option(
         None, "a folder for the frozen video encoder's features; ends augmentation"
     )
+    transcribe: bool = option(False, "make captions from the speech of videos that have none")
+    whisper: str = option("openai/whisper-small", "the Hub id or folder of the model for that")
+    language: str | None = option(None, "of the speech, such as en (default: detect it)")
     demo_train: int = option(2000, "training scenes that `--data demo` generates")
     demo_held_out: int = option(300, "its validation scenes")
 
     # Model
-    model: Literal["comma", "mil_nce"] = option(
-        "comma", "attention between regions and words, or a dot product"
+    model: Literal["comma", "mil_nce", "image_text"] = option(
+        "comma",
+        "attention between regions and words, a dot product, or a pretrained SigLIP or CLIP, "
+        "which evaluates and predicts when there are no weights",
+    )
+    image_text_model: str | None = option(
+        None, f"its Hub id or folder (default: {image_text.DEFAULT})"
     )
     encoders: str | None = option(None, "a MIL-NCE checkpoint or export to put a new head on")
-    video_encoder: str = option("s3d", "s3d, s3d_plain, tiny, or a timm network's Hub id or folder")
-    video_stage: int = option(0, "which of a timm network's feature maps, from 1; 0 is the last")
-    frames_per_cell: int = option(8, "frames over which a timm network's maps are averaged")
+    video_encoder: str = option(
+        "s3d", "s3d, s3d_plain, tiny, or a timm or transformers image network's Hub id or folder"
+    )
+    video_stage: int = option(0, "which of such a network's feature maps, from 1; 0 is the last")
+    frames_per_cell: int = option(8, "frames over which its maps are averaged")
     text_encoder: str = option("word2vec", "word2vec, tiny, or a transformers Hub id or folder")
     word2vec: str | None = option(None, "word2vec.pth, or a checkpoint with the word embeddings")
     dictionary: str | None = option(None, "their words (default: s3d_dict.npy or dict.npy nearby)")
     width: int = option(512, "channels of the joint embedding space")
     num_frames: int = option(16, "frames of a clip")
-    fps: float = option(5.0, "their frame rate")
+    fps: float = option(5.0, "their frame rate; 1 for an image-text model")
     image_size: int = option(224, "their side")
     max_words: int = option(20, "longer sentences are cut")
     lowercase: bool = option(False, "lower-case sentences first")
@@ -133,14 +157,24 @@ class Options(RunOptions):
         "retrieval sees the central square, or the whole frame "
         "(default: squash; square on a benchmark)",
     )
-    eval_windows: int = option(10, "windows of each clip in retrieval")
+    eval_windows: int = option(10, "windows of each clip in retrieval; 3 for an image-text model")
     eval_clips: int | None = option(None, "thin the retrieval queries evenly to this many")
     eval_batch_size: int | None = option(8, "clips per process")
 
     # Prediction
     phrase: list[str] = option([], "sentences to predict with")
-    top: int = option(100, "clips to list for each sentence, when predicting on many videos")
+    top: int = option(100, "clips and moments to list for each sentence, of many videos")
+    per_video: int | None = option(None, "the most moments to list of one video")
+    min_score: float | None = option(
+        None, "a lower score is no match (default: 0.001 for an image-text model, else none)"
+    )
+    index: str | None = option(
+        None,
+        "a folder that keeps the videos' embeddings for later searches "
+        "(default: index/ in the output folder for an image-text model, else none)",
+    )
 
+    HAS_DEFAULT_MODEL = True
     FREE_ON_RESUME = RunOptions.FREE_ON_RESUME.union(
         {"split", "video_root", "caption_root", "max_bad_share"}
     )
@@ -151,6 +185,7 @@ class Options(RunOptions):
         self.require_positive("val_size", "candidates", "demo_train", "demo_held_out")
         self.require_positive("frames_per_cell", "width", "num_frames", "fps", "max_words")
         self.require_positive("lr", "decay_steps", "eval_windows", "eval_clips", "top")
+        self.require_positive("per_video")
         if self.mode == "train" and self.batch_size < 2:
             raise UserError(
                 "--batch_size must be at least 2: "
@@ -170,7 +205,7 @@ def contrastive_loss(scores: Tensor, options: Options) -> Tensor:
 
 def train(run: Run, options: Options, splits: dict[str, Split]) -> None:
     # The model
-    model = build_model(options, lambda: data.sentences(splits["train"]))
+    model = load_model(run, options, lambda: data.sentences(splits["train"]))
     flags.refuse_for_training(options)
     model.freeze(options.freeze_video, options.freeze_text, options.freeze_norm)
     if options.encoders is not None and options.resume_from is None:
@@ -183,8 +218,8 @@ def train(run: Run, options: Options, splits: dict[str, Split]) -> None:
     evaluator = selection.evaluator(options, model.config, unseen, "val")
     train_set = selection.training_set(options, model, splits.pop("train"))
     selection.fit_batch_size(options, len(train_set), run.accelerator.num_processes)
-    if options.feature_cache is not None:
-        cache_features(run, options.feature_cache, model, train_set)
+    if flags.caches(options):
+        cache_features(run, options.feature_cache or run.folder("cache"), model, train_set)
 
     # A resume must notice changed captions. They go last, after all that older runs have stored.
     val_set = evaluator.retrieval_set
@@ -243,35 +278,68 @@ def evaluate(run: Run, evaluator: Evaluator) -> Evaluation:
 
 
 def predict(run: Run, options: Options) -> None:
-    """Point at each phrase in every frame of one video, or find its best clips in many."""
-    run.prepare(build_model(options, list))
+    """Find each phrase's moments: with a point in every frame of one video, or among many."""
+    run.prepare(load_model(run, options))
     model: Grounder
     with run.evaluating() as model:
         inference.check_phrases(model, options.phrase)
-        cuts = inference.Cuts(str(options.input), model.config, options.skip_bad_samples)
+        cuts = Cuts(str(options.input), model.config, options.skip_bad_samples)
         sentences = model.read(options.phrase)
+        search = Search(
+            model, cuts, options.phrase, options.top, options.min_score, options.per_video
+        )
 
-        rows_of = inference.locate if cuts.one_video else retrieval.compare
-        out = run.predictions(cuts.windows(), list)
-        for samples in data.readable_batches(out):
-            for index, row in rows_of(model, sentences, samples):
-                out.add(index, row)
+        folder = index_folder(run, options, cuts)
+        if folder is None:
+            # Encode and score every window.
+            rows_of = inference.locate if cuts.one_video else retrieval.compare
+            out = run.predictions(cuts.windows(), list)
+            for samples in data.readable_batches(out):
+                for number, row in rows_of(model, sentences, samples):
+                    out.add(number, row)
+            rows, pictures = inference.present(run, search, out)
+        else:
+            # Encode only what the index lacks, and score the stored embeddings.
+            index = Index(run, folder, model, cuts)
+            for batch in run.batches(index.gaps(), list):
+                index.add(batch)
+            index.finish()
+            search.frame = index.frame
+            rows, pictures = search.present(run, index.scores(sentences))
 
-        rows, pictures = inference.present(run, model, cuts, options.phrase, options.top, out)
     run.write_predictions(rows, pictures)
 
 
-def make_optimizer(options: Options, model: NarrationModel) -> torch.optim.Optimizer:
-    projections = [*model.head.video.parameters(), *model.head.text.parameters()]
-    attention = [p for name, p in model.head.named_parameters() if "attention" in name]
-    encoders = [*model.video_encoder.parameters(), *model.text_encoder.parameters()]
+def load_model(run: Run, options: Options, captions: Callable[[], Iterable[str]] = list) -> Model:
+    if options.model != "image_text":
+        return build_model(options, captions)
 
-    attention_lr = options.lr if options.attention_lr is None else options.attention_lr
-    groups: list[dict[str, Any]] = [
-        {"name": "projections", "params": projections},
-        {"name": "attention", "params": attention, "lr": attention_lr},
-        {"name": "encoders", "params": encoders},
-    ]
+    # Its encoders never change, so each sentence and validation frame passes through them once.
+    model = image_text.build(options, captions)
+    if options.feature_cache is not None and options.mode != "predict":
+        model.towers.cache = ArrayCache(Path(options.feature_cache).expanduser())
+    elif options.mode == "train":
+        model.towers.cache = ArrayCache(run.folder("cache"))
+    return model
+
+
+def index_folder(run: Run, options: Options, cuts: Cuts) -> Path | None:
+    if cuts.one_video:
+        return None
+    if options.index is not None:
+        return Path(options.index).expanduser()
+    if "feature_cache" in options.typed:
+        return Path(str(options.feature_cache)).expanduser()
+    if options.model == "image_text":
+        return run.folder("index")
+    return None  # a whole grid for each clip can outweigh the videos, so it is kept on request
+
+
+def make_optimizer(options: Options, model: Model) -> torch.optim.Optimizer:
+    groups = model.parameter_groups()
+    for group in groups:
+        if group["name"] == "attention" and options.attention_lr is not None:
+            group["lr"] = options.attention_lr
 
     if options.optimizer == "sgd":
         return torch.optim.SGD(groups, options.lr, momentum=0.9, weight_decay=options.weight_decay)
@@ -303,7 +371,7 @@ def warmup_and_cosine(options: Options, total_steps: int) -> Callable[[int], flo
 
 
 def cache_features(
-    run: Run, folder: str, model: NarrationModel, train_set: data.NarratedClips
+    run: Run, folder: str | Path, model: Model, train_set: data.NarratedClips
 ) -> None:
     """Encode the clips that the cache lacks. The training set then reads from it."""
     run.length(train_set)  # refuses a batch that is too large, before the long wait
@@ -326,18 +394,25 @@ def main() -> None:
     flags.refuse_for_mode(options)
 
     with Run(options) as run:
+        methods.choose(options)
+        transcribe = None
+        if options.transcribe:
+            transcribe = Transcriber(run, options.whisper, options.language)
+
         match options.mode:
             case "train":
-                train(run, options, selection.read_splits(options, data_source(run, options)))
+                source = data_source(run, options)
+                train(run, options, selection.read_splits(options, source, transcribe))
             case "eval":
                 source = data_source(run, options)
-                name, split = selection.split_to_score(options, source, run.provenance)
-                model = run.prepare(build_model(options, list))
+                name, split = selection.split_to_score(options, source, run.provenance, transcribe)
+                model = run.prepare(load_model(run, options))
                 run.report(evaluate(run, selection.evaluator(options, model.config, split, name)))
             case "predict":
                 predict(run, options)
             case "check":
-                read = partial(selection.read_splits, options, data_source(run, options))
+                source = data_source(run, options)
+                read = partial(selection.read_splits, options, source, transcribe)
                 check_data(run, read, partial(selection.as_trained, options), draw_sample)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from common import files, text_models
 from common.errors import UserError, first_line
+from common.hub_models import opening
 from common.provenance import weights_name
 from common.weights import (
     describe_source,
@@ -33,7 +36,7 @@ from .text import Dictionary
 
 log = logging.getLogger(__name__)
 
-OWN_VIDEO_ENCODERS = ("s3d", "s3d_plain", "tiny")  # any other name is a timm network's
+OWN_VIDEO_ENCODERS = ("s3d", "s3d_plain", "tiny")  # any other name is an image network's
 
 # The options that a model stores. A trained one can be run with other values of the free ones.
 _FREE = ("num_frames", "fps", "image_size", "max_words", "lowercase")
@@ -201,15 +204,15 @@ def _from_parts(options: Any, sentences: Callable[[], Iterable[str]]) -> Narrati
     if (new_video and options.freeze_video) or (new_text and options.freeze_text):
         raise UserError(
             "a frozen encoder needs pretrained weights: give --encoders s3d_howto100m.pth, "
-            "or use --config hub, or train it with --freeze_video false --freeze_text false"
+            "or use --config quick or hub, "
+            "or train it with --freeze_video false --freeze_text false"
         )
 
     # The configuration
     settings = _values(options, _OPTIONS)
     settings["video_encoder"] = options.video_encoder
     if not new_video:
-        settings["video_encoder"] = "timm"
-        settings["timm"], video_tensors = _timm_network(options)
+        settings["video_encoder"], settings["timm"], video_tensors = _image_network(options)
 
     tokenizer: Any
     if options.text_encoder == "tiny":
@@ -261,11 +264,42 @@ def _word2vec(options: Any) -> tuple[Tensor, Dictionary]:
     return table, _dictionary(options.dictionary, path, len(table))
 
 
-def _timm_network(options: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _image_network(options: Any) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
+    """Return the library of --video_encoder, its settings and its pretrained tensors."""
+    folder = fetch_folder(options.video_encoder)
+    stored = files.read_json(folder / "config.json")
+    if isinstance(stored, dict) and "model_type" in stored and "pretrained_cfg" not in stored:
+        return "transformers", *_backbone(options)
+    return "timm", *_timm_network(options, folder)
+
+
+def _backbone(options: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the settings of a `FrameBackbone` and its pretrained tensors."""
+    needed = "a timm network or a transformers backbone (such as DINOv2) with this --video_stage"
+    with opening(options.video_encoder, needed) as name:
+        network, report = transformers.AutoBackbone.from_pretrained(
+            name, out_indices=[options.video_stage or -1], dtype="float32", output_loading_info=True
+        )
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+    config = network.config.to_diff_dict() | {"model_type": network.config.model_type}
+    settings = {
+        "config": json.loads(json.dumps(config)),
+        "frames_per_cell": options.frames_per_cell,
+        "mean": list(processor.image_mean),
+        "std": list(processor.image_std),
+    }
+    # Some backbones add a norm to each stage's output, which no classifier's file has.
+    missing = [name for name in report["missing_keys"] if "hidden_states_norms" not in name]
+    if missing:
+        raise UserError(f"--video_encoder {options.video_encoder}: it lacks {min(missing)}")
+    return settings, dict(network.state_dict())
+
+
+def _timm_network(options: Any, folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the settings of a `FrameNetwork` and its pretrained tensors."""
     import timm
 
-    folder = fetch_folder(options.video_encoder)
     try:
         stored = files.read_json(folder / "config.json")
         facts = stored["pretrained_cfg"]

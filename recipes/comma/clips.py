@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor
 from common import video
 from common.errors import UserError
 from common.images import open_image
+
+from .contract import WindowFormat
 
 # A square of the frame's own pixels; its largest square, scaled; or all of it, scaled.
 Crop = Literal["native", "square", "squash"]
@@ -28,6 +30,42 @@ class Clip(NamedTuple):
     size: tuple[int, int]  # the video's width and height
 
 
+class Decoder:
+    """Stays open between reads. One that begins where the last one ended then needs no seek."""
+
+    def __init__(self) -> None:
+        self._stream: Any = None
+        self._next: tuple[Path, int] | None = None  # the video and frame that it stands before
+
+    def take(self, path: Path, start: float, fps: float, count: int) -> Iterator[Image.Image]:
+        first = round(start * fps)
+        if self._next != (path, first):
+            self.close()
+            self._stream = pictures(path, start, fps)
+
+        self._next = None  # an error ends the stream
+        yield from itertools.islice(self._stream, count)
+        self._next = path, first + count
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = self._next = None
+
+
+def window(
+    path: Path,
+    start: float,
+    config: WindowFormat,
+    crop: Crop,
+    place: tuple[float, float] = (0.5, 0.5),
+    decoder: Decoder | None = None,
+) -> Clip:
+    """Return the frames that a model sees at once."""
+    shape = config.fps, config.num_frames, config.image_size
+    return read(path, start, *shape, crop, place, config.resample, decoder)
+
+
 def read(
     path: Path,
     start: float,
@@ -36,6 +74,8 @@ def read(
     size: int,
     crop: Crop,
     place: tuple[float, float] = (0.5, 0.5),
+    resample: int = Image.Resampling.BICUBIC,
+    decoder: Decoder | None = None,
 ) -> Clip:
     """Return `count` frames. `place` puts the crop across and down the frame, each from 0 to 1.
 
@@ -44,14 +84,16 @@ def read(
     frames = np.zeros((count, size, size, 3), np.uint8)
     taken = 0
     for attempt in range(2):
-        with closing(pictures(path, start, fps)) as stream:  # type: ignore[type-var]
-            for image in itertools.islice(stream, count):
-                frames[taken] = np.asarray(_fit(image, size, crop, place))
+        with closing(Decoder()) as own:
+            for image in (decoder or own).take(path, start, fps, count):
+                cropped = _cropped(image, size, crop, place)
+                frames[taken] = np.asarray(cropped.resize((size, size), resample))
                 taken += 1
         if taken:
             return Clip(torch.from_numpy(frames), taken, image.size)
         if attempt == 0:
             start = max(0.0, min(start, length(path, fps)) - count / fps)
+            decoder = None
     raise UserError(f"{path}: no frame could be decoded at {start:g} s; is the file cut short?")
 
 
@@ -65,7 +107,7 @@ def length(path: Path, fps: float) -> float:
     return len(_packed_sizes(path)) / fps if path.suffix == ".bcf" else video.duration(path)
 
 
-def _fit(image: Image.Image, size: int, crop: Crop, place: tuple[float, float]) -> Image.Image:
+def _cropped(image: Image.Image, size: int, crop: Crop, place: tuple[float, float]) -> Image.Image:
     if crop != "squash":
         side = min(image.size)
         if crop == "native":
@@ -73,7 +115,7 @@ def _fit(image: Image.Image, size: int, crop: Crop, place: tuple[float, float]) 
         left = round((image.width - side) * place[0])
         top = round((image.height - side) * place[1])
         image = image.crop((left, top, left + side, top + side))
-    return image.resize((size, size), Image.Resampling.BICUBIC)
+    return image
 
 
 def _packed_sizes(path: Path) -> np.ndarray:

@@ -23,10 +23,14 @@ class WindowFormat(Protocol):
     @property
     def fps(self) -> float: ...
     @property
+    def resample(self) -> int: ...  # the PIL filter that resizes a frame
+    @property
     def seconds(self) -> float: ...
 
 
 class Grounder(Protocol):
+    min_score: float | None  # the least `confidence` of a match, if the model can tell
+
     @property
     def config(self) -> WindowFormat: ...
 
@@ -36,8 +40,20 @@ class Grounder(Protocol):
     def watch(self, video: Tensor) -> Tensor:
         """Encode windows: [B, T, S, S, 3], uint8 -> a grid of features [B, t, h, w, C]."""
 
+    def embed(self, video: Tensor) -> Tensor:
+        """Encode windows for `score` alone: [B, ...]. It is what caches and indexes store."""
+
+    def video_fingerprint(self, crop: str) -> str:
+        """Return a digest of the weights and settings that `embed`'s result depends on."""
+
     def score(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
-        """Return how well each window matches each of `read`'s sentences: [B, N]."""
+        """Return how well each window matches each of `read`'s sentences: logits [B, N].
+
+        grid: from `watch` or `embed`, or a mean of several windows' `embed`.
+        """
+
+    def confidence(self, scores: Tensor) -> Tensor:
+        """Return logits as users see them: as probabilities, if the model is calibrated."""
 
     def locate(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
         """Return where each window shows each of them: heat maps [N, B, t, h, w]."""

@@ -21,6 +21,7 @@ from . import checks, clips, text
 from .captions import Caption, candidates, span
 from .features import FeatureCache
 from .library import Library, Split, Video
+from .methods.image_text import ImageTextConfig
 from .model import NarrationConfig
 from .splitting import splitter_for
 
@@ -87,7 +88,7 @@ class NarratedClips:
 
     library: Library
     sampling: Sampling
-    config: NarrationConfig
+    config: NarrationConfig | ImageTextConfig
     tokenizer: Any
     cache: FeatureCache | None = None
     replaces: bool = True  # whether another sample stands in for one that cannot be read
@@ -153,8 +154,7 @@ class NarratedClips:
         place = (0.5, 0.5)
         if sampling.random_crop:
             place = (random.random(), random.random())
-        shape = config.fps, config.num_frames, config.image_size
-        frames = clips.read(path, random.choice(starts), *shape, sampling.crop, place).frames
+        frames = clips.window(path, random.choice(starts), config, sampling.crop, place).frames
         if sampling.flip and random.random() < 0.5:
             frames = frames.flip(2)
         return words | {"video": frames}

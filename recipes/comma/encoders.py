@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 
 from common.text_models import build_text_model
@@ -31,14 +32,38 @@ class FrameNetwork(nn.Module):
         return {"features_only": True, "out_indices": (settings["stage"],), **size}
 
     def forward(self, video: Tensor) -> Tensor:
-        frames = in_unit_range(video).flatten(0, 1)
-        mean, std = frames.new_tensor([self.settings["mean"], self.settings["std"]])
-        frames = (frames - mean) / std
-        (maps,) = self.network(frames.permute(0, 3, 1, 2))
+        (maps,) = self.network(_normalised(video, self.settings))
         if getattr(self.network, "output_fmt", "NCHW") != "NHWC":
             maps = maps.permute(0, 2, 3, 1)
-        runs = maps.unflatten(0, video.shape[:2]).split(self.settings["frames_per_cell"], 1)
-        return torch.stack([run.mean(1) for run in runs], 1)
+        return _over_runs(maps, len(video), self.settings)
+
+
+class FrameBackbone(nn.Module):
+    """The same for a backbone from transformers, such as DINOv2."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.settings = settings
+        config = transformers.AutoConfig.for_model(**settings["config"])
+        self.network = transformers.AutoBackbone.from_config(config)
+        (self.channels,) = self.network.channels
+
+    def forward(self, video: Tensor) -> Tensor:
+        (maps,) = self.network(_normalised(video, self.settings)).feature_maps
+        return _over_runs(maps.permute(0, 2, 3, 1), len(video), self.settings)
+
+
+def _normalised(video: Tensor, settings: Mapping[str, Any]) -> Tensor:
+    """[B, T, H, W, 3] -> [B * T, 3, H, W]."""
+    frames = in_unit_range(video).flatten(0, 1)
+    mean, std = frames.new_tensor([settings["mean"], settings["std"]])
+    return ((frames - mean) / std).permute(0, 3, 1, 2)
+
+
+def _over_runs(maps: Tensor, clips: int, settings: Mapping[str, Any]) -> Tensor:
+    """[B * T, h, w, C] -> [B, t, h, w, C], the means of runs of frames."""
+    runs = maps.unflatten(0, (clips, -1)).split(settings["frames_per_cell"], 1)
+    return torch.stack([run.mean(1) for run in runs], 1)
 
 
 class TinyVideo(nn.Sequential):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,32 +11,28 @@ from torch import Tensor
 
 from common.cache import ArrayCache, stamp
 from common.errors import UserError
-from common.samples import digest
 
 from . import clips
-from .model import NarrationModel
+from .contract import Grounder
 
 
 class FeatureCache:
     """An entry is one centred, unflipped clip. It goes stale with its video, encoder or format."""
 
-    def __init__(self, folder: str, model: NarrationModel, crop: clips.Crop) -> None:
-        config = model.config
+    def __init__(self, folder: str | Path, model: Grounder, crop: clips.Crop) -> None:
         self._arrays = ArrayCache(Path(folder).expanduser())
-        self._clip = config.fps, config.num_frames, config.image_size, crop
-        weights = (
-            tensor.cpu().numpy().tobytes() for tensor in model.video_encoder.state_dict().values()
-        )
-        self._prefix = digest([json.dumps([self._clip, config.timm], sort_keys=True), *weights])
+        self._config = model.config
+        self._crop = crop
+        self._prefix = model.video_fingerprint(crop)
 
     def frames(self, path: Path, start: int) -> Tensor:
-        return clips.read(path, start, *self._clip).frames
+        return clips.window(path, start, self._config, self._crop).frames
 
     def has(self, path: Path, start: int) -> bool:
         return self._arrays.find(*self._entry(path, start)) is not None
 
     def grid(self, path: Path, start: int) -> Tensor:
-        """Return [t, h, w, C] in fp16."""
+        """Return the model's `embed` of a clip, in fp16."""
         stored = self._arrays.find(*self._entry(path, start))
         if stored is None:
             raise UserError(
@@ -48,7 +43,7 @@ class FeatureCache:
 
     @torch.no_grad()
     def fill(
-        self, model: NarrationModel, batches: Iterable[list[tuple[Path, int, Tensor] | None]]
+        self, model: Grounder, batches: Iterable[list[tuple[Path, int, Tensor] | None]]
     ) -> int:
         """Encode and store batches of `CacheGaps`, and return how many clips that was."""
         count = 0
@@ -56,7 +51,7 @@ class FeatureCache:
             gaps = [gap for gap in batch if gap is not None]
             if gaps:
                 video = torch.stack([frames for _, _, frames in gaps])
-                grids = model.watch(video).half().cpu().numpy()
+                grids = model.embed(video).half().cpu().numpy()
                 for (path, start, _), grid in zip(gaps, grids, strict=True):
                     self._arrays.put(*self._entry(path, start), grid)
                 count += len(gaps)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from common.errors import UserError
 from common.nn.recompute import norm_layers
 from common.pretrained import Pretrained
+from common.samples import digest
 from common.text_models import TOKENIZER_FILE
 from common.video import duration
 from common.weights import fetch_folder
 
 from . import clips, heat, text
 from .contract import Sentences
-from .encoders import FrameNetwork, TextModel, TinyText, TinyVideo, WordVectors
+from .encoders import FrameBackbone, FrameNetwork, TextModel, TinyText, TinyVideo, WordVectors
 from .head import AttentionHead, DotProductHead
 from .s3d import S3d
 
@@ -34,7 +37,7 @@ class NarrationConfig:
     """CoMMA's by default. narration_grounding.py explains each entry."""
 
     model: str = "comma"
-    video_encoder: str = "s3d"  # s3d, s3d_plain, tiny or timm
+    video_encoder: str = "s3d"  # s3d, s3d_plain, tiny, timm or transformers
     text_encoder: str = "word2vec"  # word2vec, tiny or transformers
     vocabulary_size: int = 66_250
     width: int = 512
@@ -43,8 +46,10 @@ class NarrationConfig:
     image_size: int = 224
     max_words: int = 20
     lowercase: bool = False
-    timm: dict[str, Any] = field(default_factory=dict)
-    transformers: dict[str, Any] = field(default_factory=dict)
+    timm: dict[str, Any] = field(default_factory=dict)  # the image network, of either library
+    transformers: dict[str, Any] = field(default_factory=dict)  # the text encoder
+
+    resample: ClassVar[int] = Image.Resampling.BICUBIC
 
     def __post_init__(self) -> None:
         if self.video_encoder == "s3d" and (self.num_frames % 2 or self.image_size % 2):
@@ -67,6 +72,7 @@ class NarrationModel(Pretrained):
     model_type = "narration"
     config_class = NarrationConfig
     config: NarrationConfig
+    min_score: float | None = None  # a contrastive loss ranks, and sets no level for a match
 
     def __init__(self, config: NarrationConfig, tokenizer: Any = None) -> None:
         super().__init__()
@@ -90,6 +96,16 @@ class NarrationModel(Pretrained):
             self.video_encoder.requires_grad_(False)
         if words:
             self.text_encoder.requires_grad_(False)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        projections = [*self.head.video.parameters(), *self.head.text.parameters()]
+        attention = [p for name, p in self.head.named_parameters() if "attention" in name]
+        encoders = [*self.video_encoder.parameters(), *self.text_encoder.parameters()]
+        return [
+            {"name": "projections", "params": projections},
+            {"name": "attention", "params": attention},
+            {"name": "encoders", "params": encoders},
+        ]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -129,6 +145,16 @@ class NarrationModel(Pretrained):
         parts = [video] if whole else video.split(_CLIPS_AT_ONCE)
         return torch.cat([self.video_encoder(part) for part in parts])
 
+    def embed(self, video: Tensor) -> Tensor:
+        return self.watch(video)
+
+    def video_fingerprint(self, crop: str) -> str:
+        config = self.config
+        clip = config.fps, config.num_frames, config.image_size, crop
+        tensors = self.video_encoder.state_dict().values()
+        weights = (tensor.cpu().numpy().tobytes() for tensor in tensors)
+        return digest([json.dumps([clip, config.timm], sort_keys=True), *weights])
+
     def tokenise(self, sentences: Sequence[str], any_case: bool = True) -> tuple[Tensor, Tensor]:
         return text.tokenise(
             self.tokenizer, sentences, self.config.max_words, self.config.lowercase, any_case
@@ -163,6 +189,9 @@ class NarrationModel(Pretrained):
         embeddings = self.head.encode_clips(grid.flatten(1, 3))
         with torch.autocast(grid.device.type, enabled=False):
             return self.head.score(embeddings.float(), sentences.float(), mask)
+
+    def confidence(self, scores: Tensor) -> Tensor:
+        return scores
 
     def locate(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
         """Return heat maps [N, B, t, h, w] in fp32, each of which sums to 1."""
@@ -229,11 +258,13 @@ class NarrationModel(Pretrained):
         return model
 
 
-def _video_encoder(config: NarrationConfig) -> S3d | FrameNetwork | TinyVideo:
+def _video_encoder(config: NarrationConfig) -> S3d | FrameNetwork | FrameBackbone | TinyVideo:
     if config.video_encoder in ("s3d", "s3d_plain"):
         return S3d(space_to_depth=config.video_encoder == "s3d")
     if config.video_encoder == "tiny":
         return TinyVideo(config.num_frames)
+    if config.video_encoder == "transformers":
+        return FrameBackbone(config.timm)
     return FrameNetwork(config.timm)
 
 

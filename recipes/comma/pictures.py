@@ -89,6 +89,21 @@ def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:
     return side_by_side([Image.fromarray(frame) for frame in frames]), sample["text"]
 
 
+def in_pairs(frames: Sequence[tuple[str, Image.Image]]) -> Image.Image:
+    """Return labelled frames of one video in rows of two."""
+    width, height = ImageOps.contain(frames[0][1], (256, 256)).size
+    columns = min(2, len(frames))
+    rows = (len(frames) + 1) // 2
+    sheet = Image.new("RGB", ((width + 4) * columns - 4, (height + 4) * rows - 4), "white")
+
+    for number, (label, frame) in enumerate(frames):
+        cell = frame.resize((width, height))
+        outline = {"stroke_width": 2, "stroke_fill": "black"}
+        ImageDraw.Draw(cell).text((4, 2), label, "white", font_size=9 * columns, **outline)
+        sheet.paste(cell, ((width + 4) * (number % 2), (height + 4) * (number // 2)))
+    return sheet
+
+
 def side_by_side(frames: Sequence[Image.Image]) -> Image.Image:
     sheet = Image.new("RGB", (196 * len(frames) - 4, 192), "white")
     for number, frame in enumerate(frames):

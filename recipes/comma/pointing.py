@@ -84,8 +84,9 @@ class Segments:
         # A frame's heat map blends with the windows on either side, and with no others.
         first = max(0, min(positions) // window - 1) * window
         count = min(total, (max(positions) // window + 2) * window) - first
-        side = self.config.image_size
-        clip = clips.read(segment.path, start + first / fps, fps, count, side, "squash")
+        shape = fps, count, self.config.image_size
+        resample = self.config.resample
+        clip = clips.read(segment.path, start + first / fps, *shape, "squash", resample=resample)
         padded = F.pad(clip.frames, (0, 0) * 3 + (0, -count % window))
 
         size = clip.size

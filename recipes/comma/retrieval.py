@@ -62,6 +62,7 @@ class Windows:
     crop: clips.Crop = "square"
     fingerprint: str = ""
     contents: Sequence[str] = ()  # the videos' digests
+    decoder: clips.Decoder | None = None  # for stretches that follow one another
 
     def __len__(self) -> int:
         return len(self.stretches)
@@ -83,8 +84,7 @@ class Windows:
         last_start = max(start, end - config.seconds - _MARGIN)
         starts = np.unique(np.linspace(start, last_start, self.count)).tolist()
         return [
-            clips.read(path, time, config.fps, config.num_frames, config.image_size, self.crop)
-            for time in starts
+            clips.window(path, time, config, self.crop, decoder=self.decoder) for time in starts
         ]
 
 
@@ -97,7 +97,7 @@ def compare(
     averaging embeddings.
     """
     windows = [sample["windows"] for sample in samples.values()]
-    grids = model.watch(torch.cat(windows)).float()
+    grids = model.embed(torch.cat(windows)).float()
     per_clip = grids.split([len(of_clip) for of_clip in windows])
     averaged = torch.stack([of_clip.mean(0) for of_clip in per_clip])
 

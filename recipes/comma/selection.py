@@ -13,17 +13,19 @@ from common.samples import check_all, require_split
 from . import checks, data, flags, splitting
 from .contract import WindowFormat
 from .library import Library, Split
-from .model import NarrationConfig, NarrationModel
-from .readers import read_dataset
+from .methods import Model
+from .methods.image_text import ImageTextConfig
+from .model import NarrationConfig
+from .readers import Transcribe, read_dataset
 from .scoring import Evaluator
 from .text import Dictionary
 
 log = logging.getLogger(__name__)
 
 
-def read_splits(options: Any, source: str) -> dict[str, Split]:
+def read_splits(options: Any, source: str, transcribe: Transcribe | None) -> dict[str, Split]:
     """Return the splits of --data, kept apart and checked, with training's validation split."""
-    splits = _read(options, source)
+    splits = _read(options, source, transcribe)
     if options.mode == "train":
         require_split(splits, "train", options.data)
     if "train" in splits:
@@ -48,9 +50,11 @@ def read_splits(options: Any, source: str) -> dict[str, Split]:
     return splits
 
 
-def split_to_score(options: Any, source: str, model: Provenance) -> tuple[str, Split]:
+def split_to_score(
+    options: Any, source: str, model: Provenance, transcribe: Transcribe | None
+) -> tuple[str, Split]:
     """Return the name and the videos of what `--mode eval` scores."""
-    splits = _read(options, source)
+    splits = _read(options, source, transcribe)
     name, split = splitting.for_evaluation(splits, options.split, options.val_size, model, source)
     log.info(f"videos: {len(split.videos)} {name} from {source}")
 
@@ -66,8 +70,8 @@ def evaluator(options: Any, config: WindowFormat, split: Split, name: str) -> Ev
     return result
 
 
-def training_set(options: Any, model: NarrationModel, split: Split) -> data.NarratedClips:
-    count_captions = options.epoch_of == "captions" or options.feature_cache is not None
+def training_set(options: Any, model: Model, split: Split) -> data.NarratedClips:
+    count_captions = options.epoch_of == "captions" or flags.caches(options)
     library = data.library_of(split.videos, count_captions, model.config.fps, options.max_bad_share)
     return data.NarratedClips(
         library,
@@ -87,9 +91,12 @@ def as_trained(options: Any, name: str, split: Split) -> data.NarratedClips:
     else:
         videos = check_all(split.videos, data.playable, skip_bad=True)
 
-    config = NarrationConfig(
-        num_frames=options.num_frames, fps=options.fps, image_size=options.image_size
-    )
+    config: NarrationConfig | ImageTextConfig = ImageTextConfig(fps=options.fps)
+    if options.model != "image_text":
+        # Weights are not opened here, and their encoder may be any.
+        encoder = "" if options.weights or options.encoders else options.video_encoder
+        sizes = {name: getattr(options, name) for name in ("num_frames", "fps", "image_size")}
+        config = NarrationConfig(video_encoder=encoder, **sizes)
     return data.NarratedClips(Library(videos), data.Sampling.of(options), config, Dictionary([]))
 
 
@@ -108,9 +115,9 @@ def fit_batch_size(options: Any, samples: int, processes: int) -> None:
         )
 
 
-def _read(options: Any, source: str) -> dict[str, Split]:
+def _read(options: Any, source: str, transcribe: Transcribe | None) -> dict[str, Split]:
     roots = options.video_root, options.caption_root
-    splits = read_dataset(source, *roots, options.skip_bad_samples)
+    splits = read_dataset(source, *roots, options.skip_bad_samples, transcribe)
     flags.refuse_for_layout(options, next(iter(splits.values())).layout, source)
     return splits
 
@@ -130,6 +137,11 @@ def _tolerates(options: Any, split: Split) -> bool:
 
 def _settle_defaults(options: Any, train: Split, scored: Split) -> None:
     """Set the options whose default depends on the data. A run stores them for its resumes."""
+    if options.model == "image_text":  # it was trained on whole images
+        options.crop = options.crop or "squash"
+        options.eval_crop = options.eval_crop or "squash"
+        options.flip = bool(options.flip)
+
     # Cropping and mirroring can hide or change what a caption names. These two can bear them.
     as_in_paper = train.layout == "howto100m" or options.data == "demo"
     if options.crop is None:

@@ -9,14 +9,21 @@ from common.tables import is_table
 
 from ..library import Layout, Splits
 from . import activitynet, howto100m, msrvtt, youcook
-from .folder import read_folder
+from .folder import Transcribe, read_folder
 from .table import read_rows, read_video_table
 
 
 def read_dataset(
-    source: str, video_root: str | None, caption_root: str | None, skip_bad: bool
+    source: str,
+    video_root: str | None,
+    caption_root: str | None,
+    skip_bad: bool,
+    transcribe: Transcribe | None = None,
 ) -> Splits:
-    """Return the splits, without opening a video. Data that has none is all training data."""
+    """Return the splits, without opening a video. Data that has none is all training data.
+
+    With `transcribe`, a user's folder may have videos without captions.
+    """
     path = Path(source).expanduser()
     root = path.parent if path.is_file() else path
     videos = _folder(video_root, "--video_root")
@@ -37,7 +44,7 @@ def read_dataset(
         splits = read_rows(read_video_table(source), videos, skip_bad)
     elif path.is_dir():
         layout = "own"
-        splits = read_folder(path, skip_bad)
+        splits = read_folder(path, skip_bad, transcribe)
     elif path.exists():
         raise UserError(f"{source}: not a folder or a table")
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from common import files
@@ -19,17 +19,30 @@ from .shared import by_split
 
 log = logging.getLogger(__name__)
 
+# From videos by name to the caption file that has been written for each, or its fault
+Transcribe = Callable[[Mapping[str, Path]], Mapping[Path, Path | UserError]]
 
-def read_folder(root: Path, skip_bad: bool) -> Splits:
+
+def read_folder(root: Path, skip_bad: bool, transcribe: Transcribe | None = None) -> Splits:
     found = list(files.walk(root))
     paths = [path for path in found if is_video(path)]
     caption_files = _caption_files(found, {path.with_suffix("") for path in paths})
 
+    transcripts: Mapping[Path, Path | UserError] = {}
+    if transcribe is not None:
+        lacking = [path for path in paths if path.with_suffix("") not in caption_files]
+        transcripts = transcribe({files.name_in(root, path): path for path in lacking})
+
     def narrated(path: Path) -> Video:
-        captions = caption_files.get(path.with_suffix(""))
+        captions = caption_files.get(path.with_suffix("")) or transcripts.get(path)
+        if isinstance(captions, UserError):
+            raise captions
         if captions is None:
             suffixes = ", ".join(CAPTION_SUFFIXES)
-            raise UserError(f"{path}: there is no {suffixes} file of captions beside it")
+            raise UserError(
+                f"{path}: there is no {suffixes} file of captions beside it; "
+                "--transcribe makes captions from its speech"
+            )
         return Video(files.name_in(root, path), str(path), str(captions)).counted()
 
     videos = check_all(paths, narrated, skip_bad)
