@@ -277,8 +277,15 @@ def _backbone(options: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the settings of a `FrameBackbone` and its pretrained tensors."""
     needed = "a timm network or a transformers backbone (such as DINOv2) with this --video_stage"
     with opening(options.video_encoder, needed) as name:
-        network, report = transformers.AutoBackbone.from_pretrained(
-            name, out_indices=[options.video_stage or -1], dtype="float32", output_loading_info=True
+        found = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if type(found) not in transformers.MODEL_FOR_BACKBONE_MAPPING:
+            raise UserError(f"--video_encoder {name} is a `{found.model_type}`, not {needed}")
+        found.out_indices = [options.video_stage or len(found.stage_names) - 1]
+
+        # AutoBackbone would ask the Hub about a local folder.
+        kind = transformers.MODEL_FOR_BACKBONE_MAPPING[type(found)]
+        network, report = kind.from_pretrained(
+            name, config=found, dtype="float32", output_loading_info=True
         )
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 

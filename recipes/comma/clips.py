@@ -91,9 +91,10 @@ def read(
                 taken += 1
         if taken:
             return Clip(torch.from_numpy(frames), taken, image.size)
+        if decoder is not None:  # a seek may still find the video's last moment
+            return read(path, start, fps, count, size, crop, place, resample)
         if attempt == 0:
             start = max(0.0, min(start, length(path, fps)) - count / fps)
-            decoder = None
     raise UserError(f"{path}: no frame could be decoded at {start:g} s; is the file cut short?")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import html
+import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -145,14 +146,17 @@ def _sound(path: Path) -> Iterator[tuple[float, np.ndarray]]:
         if not tracks:
             raise UserError(f"{path}: it has no sound to transcribe (there is no audio track)")
 
-        # Times count from the first frame, which the sound may precede or follow.
-        track = tracks[0]
-        offset = float((track.start_time or 0) * track.time_base)
-        offset -= float((picture.start_time or 0) * picture.time_base)
+        frames = picture.container.decode(tracks[0])
+        first = next(frames, None)
+        if first is None:
+            return
+
+        # Times count from the first image, which the sound may precede or follow.
+        offset = (first.time or 0.0) - float((picture.start_time or 0) * picture.time_base)
 
         resampler = av.AudioResampler("flt", "mono", _RATE, frame_size=_RATE)
         held: list[np.ndarray] = []  # a second each
-        for frame in picture.container.decode(track):
+        for frame in itertools.chain([first], frames):
             held += [second.to_ndarray()[0] for second in resampler.resample(frame)]
             if len(held) >= _PIECE:
                 yield offset, np.concatenate(held)

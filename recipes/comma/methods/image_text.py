@@ -42,7 +42,7 @@ _CLIP_BIAS = -32.0
 class ImageTextConfig:
     """A window is one frame."""
 
-    source: str = DEFAULT  # a Hub id or a folder, which an export names and does not copy
+    pretrained: str = DEFAULT  # a Hub id or a folder, which an export names and does not copy
     checksum: str = ""  # of its weights
     fps: float = 1.0
     image_size: int = 224
@@ -83,14 +83,14 @@ class ImageTextModel(Pretrained):
     min_score: float | None = _MIN_SCORE
 
     def __init__(self, config: ImageTextConfig) -> None:
-        """Open `config.source`, which decides all of the config but `fps`."""
+        """Open `config.pretrained`, which decides all of the config but `fps`."""
         super().__init__()
-        self.towers = towers = Towers(config.source)
+        self.towers = towers = Towers(config.pretrained)
         if config.checksum not in ("", towers.checksum):
-            raise UserError(f"{config.source} has other weights than this model was adapted on")
+            raise UserError(f"{config.pretrained} has other weights than this model was adapted on")
 
         self.config = ImageTextConfig(
-            source=config.source,
+            pretrained=config.pretrained,
             checksum=towers.checksum,
             fps=config.fps,
             image_size=towers.image_size,
@@ -101,7 +101,7 @@ class ImageTextModel(Pretrained):
         self.scale = float(towers.network.logit_scale.exp())
         self.bias = _CLIP_BIAS if towers.is_clip else float(towers.network.logit_bias)
         self.head = Adapter(towers.width)
-        self.provenance.facts["image-text model"] = describe_source(config.source)
+        self.provenance.facts["image-text model"] = describe_source(config.pretrained)
 
     def freeze(self, video: bool, words: bool, norms: bool) -> None:
         if not (video and words):
@@ -220,15 +220,15 @@ def build(options: Any, sentences: Callable[[], Iterable[str]]) -> ImageTextMode
         model = ImageTextModel(ImageTextConfig(source, fps=options.fps))
     else:
         # The model under an adapter may have moved. Its checksum tells whether it is the same.
-        changes = {"source": _absolute(named)} if named else {}
+        changes = {"pretrained": _absolute(named)} if named else {}
         if "fps" in options.given:
             changes["fps"] = options.fps
         model = ImageTextModel.from_pretrained(export, **changes)
 
     decided = "fps", "num_frames", "image_size", "max_words", "lowercase"
-    options.adopt({name: getattr(model.config, name) for name in decided}, model.config.source)
+    options.adopt({name: getattr(model.config, name) for name in decided}, model.config.pretrained)
     state = "not adapted" if export is None else f"with the adapter of {export}"
-    log.info(f"model: {model.config.source}, {state}")
+    log.info(f"model: {model.config.pretrained}, {state}")
 
     captions = set(sentences())
     cut = sum(bool(model.dropped_words(caption)) for caption in captions)
