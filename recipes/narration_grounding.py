@@ -166,7 +166,7 @@ class Options(RunOptions):
     top: int = option(100, "clips and moments to list for each sentence, of many videos")
     per_video: int | None = option(None, "the most moments to list of one video")
     min_score: float | None = option(
-        None, "a lower score is no match (default: 0.001 for an image-text model, else none)"
+        None, "a lower score is no match (default: 1e-4 for an image-text model, else none)"
     )
     index: str | None = option(
         None,
@@ -382,6 +382,10 @@ def cache_features(
     added_here = cache.fill(run.prepare(model).eval(), run.batches(gaps, list))
     added = sum(run.gather([added_here]))
     log.info(f"feature cache: {added} of {len(gaps)} clips added to {folder}")
+
+    if isinstance(model, image_text.ImageTextModel):
+        some = range(0, len(train_set), math.ceil(len(train_set) / 1000))
+        model.head.centre_on(train_set[number]["grid"] for number in some)
 
 
 def data_source(run: Run, options: Options) -> str:

@@ -131,7 +131,9 @@ class Transcriber:
 
         seconds = len(samples) / _RATE
         for segment in output["segments"][0]:
-            words = processor.tokenizer.decode(segment["tokens"], skip_special_tokens=True).split()
+            words = processor.tokenizer.decode(
+                segment["tokens"], skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ).split()
             start, end = float(segment["start"]), min(float(segment["end"]), seconds)
             if words and end > max(start, -offset):
                 yield Caption(max(0.0, offset + start), offset + end, " ".join(words))

@@ -287,7 +287,16 @@ def test_quick_starts_at_the_untrained_scores_and_learns_from_cached_features(
     first, *_, last = rows(whole, "eval")
     assert first["step"] == 0 and untrained["metrics"].items() <= first.items()
     assert first["recall_at_1"] < last["recall_at_1"] == 1
-    assert list(weights(whole)) == ["head.weight"]
+    assert weights(whole).keys() == {"head.weight", "head.centre"}
+
+    # The level of the scores has not drifted: their mean over the training frames is as it was.
+    adapted = ImageTextModel.from_pretrained(whole / "final")
+    frames = clips.read(tmp_path / "data/train/a.mp4", 0, 1, 3, 32, "squash").frames[:, None]
+    before, after = (
+        one.score(one.embed(frames), *one.read(["red"])).detach()
+        for one in (ImageTextModel(ImageTextConfig(str(model))), adapted)
+    )
+    assert (after - before).abs().max() > 1 and abs((after - before).mean()) < 0.02
 
     run(*flags, "--max_steps", 20, output=tmp_path / "resumed")
     assert_identical(run(*flags, "--max_steps", 40, output=tmp_path / "resumed"), whole)
@@ -367,7 +376,7 @@ def with_sound(path, loudness):
     """Three seconds of video, whose tone starts after the first."""
     path.parent.mkdir(exist_ok=True)
     with av.open(str(path), "w") as container:
-        picture = container.add_stream("libx264", 1, width=16, height=16)
+        picture = container.add_stream("libx264", 1, {"bf": "0"}, width=16, height=16)
         track = container.add_stream("pcm_s16le", 8000, layout="mono")
         for _ in range(3):
             container.mux(picture.encode(av.VideoFrame.from_image(Image.new("RGB", (16, 16)))))

@@ -33,8 +33,8 @@ from .towers import NEEDED, Towers
 log = logging.getLogger(__name__)
 
 DEFAULT = "google/siglip2-base-patch16-224"
-_MIN_SCORE = 0.001  # SigLIP's probabilities are low even for a right match
-# CLIP has no bias to say what a match is. This one puts `_MIN_SCORE` near a cosine of 0.25.
+_MIN_SCORE = 1e-4  # SigLIP's probabilities are low even for a right match
+# CLIP has no bias to say what a match is. This one puts `_MIN_SCORE` near a cosine of 0.23.
 _CLIP_BIAS = -32.0
 
 
@@ -65,13 +65,25 @@ class Adapter(nn.Module):
     """Adds a linear function to a sentence's embedding. Frames' embeddings stay as they are."""
 
     score = staticmethod(DotProductHead.score)
+    centre: Tensor  # the direction of the mean training frame
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(width, width))
+        self.register_buffer("centre", torch.zeros(width))
 
     def forward(self, sentences: Tensor) -> Tensor:
-        return F.normalize(sentences + F.linear(sentences, self.weight), dim=-1)
+        change = F.linear(sentences, self.weight).float()
+
+        # The loss only ranks, and would let all scores drift away from `min_score`. So a
+        # sentence's score for the mean frame stays what it was.
+        along_centre = (change * self.centre).sum(-1, keepdim=True)
+        return sentences + change - along_centre * self.centre
+
+    def centre_on(self, frames: Iterable[Tensor]) -> None:
+        """Take the mean of frames' embeddings [D], unless an earlier run has."""
+        if not self.centre.any():
+            self.centre.copy_(F.normalize(torch.stack(list(frames)).float().mean(0), dim=0))
 
 
 class ImageTextModel(Pretrained):

@@ -3,7 +3,7 @@
 model: image_text
 min_time: 0
 max_steps: 200
-lr: 3e-5
+lr: 1e-4
 scores: retrieval
 eval_clips: 1000
 eval_first: true  # so best/ is never worse on validation than the model that it starts from
