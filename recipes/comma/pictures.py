@@ -98,7 +98,7 @@ def in_pairs(frames: Sequence[tuple[str, Image.Image]]) -> Image.Image:
 
     for number, (label, frame) in enumerate(frames):
         cell = frame.resize((width, height))
-        outline = {"stroke_width": 2, "stroke_fill": "black"}
+        outline: dict[str, Any] = {"stroke_width": 2, "stroke_fill": "black"}
         ImageDraw.Draw(cell).text((4, 2), label, "white", font_size=9 * columns, **outline)
         sheet.paste(cell, ((width + 4) * (number % 2), (height + 4) * (number // 2)))
     return sheet

@@ -122,7 +122,8 @@ class Search:
             caption = f"{row['start']:g} to {row['end']:g} s, score {row['score']:.3g}"
             log.info(f"{title}: {rank}. {row['video']}, {caption}")
             image = self._draw(*moment)
-            drawn.append(Picture(f"Moments: {title}", row["video"], f"{rank}. {caption}", image))
+            caption = f"rank {rank}: {caption}"
+            drawn.append(Picture(f"Moments: {title}", row["video"], caption, image))
         return drawn
 
     def _draw(self, video: int, moment: Moment) -> Image.Image:

@@ -69,7 +69,7 @@ class Transcriber:
 
     def _captions(self, video: Path) -> list[Caption] | UserError:
         whisper = self._whisper  # outside the `try`: a wrong model is not this video's fault
-        captions = []
+        captions: list[Caption] = []
         heard = False
         try:
             for offset, samples in _sound(video):
