@@ -26,6 +26,7 @@ RUN = (
 )
 RESULT = (
     "predictions.jsonl",
+    "moments.jsonl",
     "unfinished",
     "pictures",
     "depth",
