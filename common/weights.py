@@ -21,7 +21,7 @@ from .errors import UserError, first_line
 _LICENCES = {
     "(?i)swav": "CC BY-NC 4.0: no commercial use",
     r"^timm/resnet\d+\.a1_in1k$|^facebook/detr-resnet-\d+$|^google(-bert)?/bert[-_]": "Apache-2.0",
-    r"^google/siglip2?-|^Intel/dpt-large$": "Apache-2.0",
+    r"^google/(siglip2?|owlvit)-|^Intel/dpt-large$": "Apache-2.0",
     r"^timm/\w+\.tv_in1k$": "BSD-3-Clause",
 }
 
