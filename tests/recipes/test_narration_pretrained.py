@@ -271,14 +271,15 @@ def test_moments_have_a_start_and_an_end_or_say_that_nothing_matches(tmp_path):
 def test_quick_starts_at_the_untrained_scores_and_learns_from_cached_features(
     folders, encoded, tmp_path
 ):
-    words = {"r": "red", "g": "green", "b": "blue"}
+    # A random encoder gives short sentences, which are mostly padding, nearly one embedding.
+    words = {letter: letter * 60 for letter in COLOURS}
     for name, order in {"train/a": "rgb", "val/b": "gbr"}.items():
         video = coloured(tmp_path / "data" / f"{name}.mp4", order)
         lines = [f"{n},{n + 1},{words[letter]}\n" for n, letter in enumerate(order)]
         layouts.write(video.with_suffix(".csv"), "start,end,text\n" + "".join(lines))
     model = shutil.copytree(folders / "siglip", tmp_path / "model")
     data = "--data", tmp_path / "data", "--image_text_model", model
-    flags = "--config", "quick", *data, "--lr", 0.05, "--batch_size", 3, "--log_with", "none"
+    flags = "--config", "quick", *data, "--lr", 0.1, "--batch_size", 3, "--log_with", "none"
     flags = *flags, "--warmup_steps", 1, "--decay_steps", 40, "--eval_every", 20
 
     whole = run(*flags, "--max_steps", 40, output=tmp_path / "whole")
@@ -293,7 +294,7 @@ def test_quick_starts_at_the_untrained_scores_and_learns_from_cached_features(
     adapted = ImageTextModel.from_pretrained(whole / "final")
     frames = clips.read(tmp_path / "data/train/a.mp4", 0, 1, 3, 32, "squash").frames[:, None]
     before, after = (
-        one.score(one.embed(frames), *one.read(["red"])).detach()
+        one.score(one.embed(frames), *one.read([words["r"]])).detach()
         for one in (ImageTextModel(ImageTextConfig(str(model))), adapted)
     )
     assert (after - before).abs().max() > 1 and abs((after - before).mean()) < 0.02
@@ -304,7 +305,8 @@ def test_quick_starts_at_the_untrained_scores_and_learns_from_cached_features(
     # The export names the model under it, which may move but not change.
     videos, export = tmp_path / "data" / "val", ("--weights", whole / "best")
     moved = "--image_text_model", model.rename(tmp_path / "moved")
-    assert search(videos, *export, *moved, phrase="blue", output=tmp_path / "out")[0]["start"] == 1
+    found = search(videos, *export, *moved, phrase=words["b"], output=tmp_path / "out")
+    assert found[0]["start"] == 1
     with pytest.raises(UserError, match="has other weights than this model was adapted on"):
         search(videos, *export, "--image_text_model", folders / "clip", output=tmp_path / "out")
 
@@ -392,8 +394,8 @@ def with_sound(path, loudness):
 
 def test_videos_without_captions_are_transcribed_once(whisper, tmp_path):
     videos, output = narrated(tmp_path / "videos", range(1)), tmp_path / "out"
-    with_sound(videos / "talk.mkv", 9000)
-    with_sound(videos / "silent.mkv", 0)
+    with_sound(videos / "talk.mov", 9000)
+    with_sound(videos / "silent.mov", 0)
     coloured(videos / "mute.mp4", "r")
     check = "--mode", "check", "--config", "quick", "--data", videos
 

@@ -179,12 +179,14 @@ class ImageTextModel(Pretrained):
         def length_with(last: int) -> int:
             return len(self._ids(" ".join(words[: last + 1])))
 
+        ids = self._ids(sentence)
         kept = len(words)
-        if length_with(kept) > self.config.max_words:
+        if len(ids) > self.config.max_words:
             kept = bisect.bisect(range(len(words)), self.config.max_words, key=length_with)
 
+        # CLIP can spell any word, and its unknown token is its end mark.
         unknown = self.tokenizer.unk_token_id
-        if unknown == self.tokenizer.eos_token_id:  # as in CLIP, which can spell any word
+        if unknown not in ids or unknown == self.tokenizer.eos_token_id:
             return words[kept:]
         return [word for word in words[:kept] if unknown in self._ids(word)] + words[kept:]
 
