@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor, nn
 
 from .workload import Work, place
 
 
-def _loca(
-    device: torch.device, compiled: bool
-) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+def _loca(device: torch.device, compiled: bool) -> tuple[nn.Module, Tensor, Tensor]:
     from recipes.loca.model import Loca, LocaConfig
 
     model = place(Loca(LocaConfig()), device, compiled)
     model.backbone.requires_grad_(False)
-    boxes = torch.tensor(
-        [[[20.0, 30, 80, 100], [200, 210, 260, 270], [400, 90, 470, 150]]], device=device
-    )
-    return model, torch.randn(1, 3, 512, 512, device=device), boxes
+    images = torch.randn(1, 3, 512, 512, device=device)
+    boxes = [[20.0, 30, 80, 100], [200, 210, 260, 270], [400, 90, 470, 150]]
+    return model, images, torch.tensor([boxes], device=device)
 
 
 def loca_train(device: torch.device, compiled: bool = False) -> Work:

@@ -1,14 +1,12 @@
-"""Count objects with LOCA, from a few example boxes or from none. docs/object_counting.md is the manual.
+"""Count objects, from a few example boxes or from none. docs/object_counting.md is the manual.
 
 accelerate launch recipes/object_counting.py                                    # the demo
 accelerate launch recipes/object_counting.py --config fsc147 --data FSC147/     # the paper's run
-python recipes/object_counting.py --mode predict --weights RUN/best --input photo.jpg --boxes 10,20,50,70
+python recipes/object_counting.py --mode predict --weights RUN/best --input a.jpg --boxes 9,9,50,70
 """
 
-import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import islice
@@ -17,23 +15,27 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
+from PIL import Image
+from torch import Tensor, nn
 
 from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.options import RunOptions, option
-from common.results import Evaluation, Picture
+from common.results import Evaluation, example_pictures
 from common.run import Run
 from common.samples import digest, require_split, usable
 from common.splits import fitted
+from common.step import Step
 from recipes.loca import data, demo
 from recipes.loca.checkpoint import build_model
 from recipes.loca.loss import counting_loss, squared_errors
-from recipes.loca.model import Exemplars, Loca, LocaConfig
+from recipes.loca.methods.base import Method
+from recipes.loca.methods.loca import LocaMethod
+from recipes.loca.model import LocaConfig
 from recipes.loca.pictures import draw_sample, overlay
-from recipes.loca.readers import parse_boxes, read_dataset
-from recipes.loca.scene import Scene, check, check_each
+from recipes.loca.readers import read_dataset, read_inputs
+from recipes.loca.scene import Scene, check_each
 
 log = logging.getLogger(__name__)
 PRESETS = Path(str(files("recipes.loca") / "presets"))
@@ -45,24 +47,14 @@ class Options(RunOptions):
     split: Literal["train", "val", "test"] | None = option(
         None, "for --mode eval (default: test if there is one)"
     )
-    val_size: float = option(
-        0.2, "images held out if the data has no validation split: a share or a count"
-    )
+    val_size: float = option(0.2, "fraction or number of images to hold out, without a val split")
     category: str | None = option(
-        None, "which class of boxes to count, `all` or `each` (default: the model's)"
+        None, "the class to count, `all` or `each` (default: the model's)"
     )
-    object_size: float | None = option(
-        None, "an object's side in pixels of the picture, for labels without boxes"
-    )
-    boxes: list[str] = option(
-        [], "exemplars to predict with, each x1,y1,x2,y2 in pixels, or a file of them"
-    )
-    exemplar_image: str | None = option(
-        None, "the picture that --boxes are on (default: the first input)"
-    )
-    shared_exemplars: int = option(
-        0, "evaluate every image with this many exemplars from training images"
-    )
+    object_size: float | None = option(None, "an object's side in pixels, for labels without boxes")
+    boxes: list[str] = option([], "exemplars, each x1,y1,x2,y2 in pixels, or a file of them")
+    exemplar_image: str | None = option(None, "what --boxes are on (default: the first input)")
+    shared_exemplars: int = option(0, "score all images with this many training exemplars")
     demo_train: int = option(1600, "training scenes that `--data demo` generates")
     demo_held_out: int = option(100, "its validation scenes, and its test scenes")
 
@@ -70,10 +62,8 @@ class Options(RunOptions):
     backbone: str = option(
         "timm/resnet50.a1_in1k", "a ResNet's Hub id, file or URL; resnet18/34/50/101, swav or tiny"
     )
-    pretrained_backbone: bool = option(
-        True, "false starts the named architecture from random weights"
-    )
-    image_size: int = option(512, "pictures are stretched to a square of this side")
+    pretrained_backbone: bool = option(True, "false starts the backbone from random weights")
+    image_size: int = option(512, "images are stretched to a square of this side")
     reduction: int = option(8, "pixels per feature cell: 8 or 16")
     width: int = option(256, "channels of features and prototypes")
     heads: int = option(8, "attention heads")
@@ -82,19 +72,17 @@ class Options(RunOptions):
     kernel: int = option(3, "a prototype's side, in cells")
     pre_norm: bool = option(True, "normalise before each branch; false normalises after its sum")
     zero_shot: bool = option(False, "learn what to count, and use no boxes")
-    num_exemplars: int = option(
-        3, "the most boxes used per image; in zero-shot, the learned prototypes"
-    )
+    num_exemplars: int = option(3, "the most boxes used per image; in zero-shot, prototypes")
     dropout: float = option(0.1, "in the encoder")
 
     # Training
     epochs: int = option(200, "passes over the training set")
-    lr: float = option(1e-4, "AdamW's rate")
-    backbone_lr: float = option(0.0, "the rate of backbone stages 2 to 4; 0 freezes them")
+    lr: float = option(1e-4, "AdamW's learning rate")
+    backbone_lr: float = option(0.0, "learning rate of backbone stages 2 to 4; 0 freezes them")
     weight_decay: float = option(1e-4, "on everything trainable")
-    warmup_steps: int = option(0, "steps over which the rates rise from 0")
-    lr_drop: int = option(300, "epochs between drops of the rates")
-    lr_drop_factor: float = option(0.25, "what each drop multiplies them by")
+    warmup_steps: int = option(0, "steps over which the learning rates rise from 0")
+    lr_drop: int = option(300, "epochs between step decays of the learning rates")
+    lr_drop_factor: float = option(0.25, "what each decay multiplies them by")
     max_grad_norm: float = option(
         0.2, "0 disables; the authors' 0.1 clips half of the gradient on their two GPUs"
     )
@@ -115,132 +103,99 @@ class Options(RunOptions):
         )
 
 
-def train(run: Run, options: Options, model: Loca, splits: dict[str, list[Scene]]) -> None:
+def density_loss(model: nn.Module, batch: Any, step: Step, options: Options) -> dict[str, Tensor]:
+    """LOCA's loss: the squared error of its density maps, for each object of the global batch."""
+    maps = model(**batch["inputs"], auxiliary=True)  # [B, heads, H, W], the main head first
+    target = batch["target"]  # [B, 1, H, W]
+    errors = squared_errors(maps, target)  # [B, heads]
+    objects = step.sum(part["target"] for part in step.batches)
+    terms = counting_loss(errors, objects, options.aux_weight)
+
+    miscounts = (maps[:, :1] - target).sum((1, 2, 3))  # only for the log
+    return terms | {"mae": miscounts.abs().sum() / options.batch_size}
+
+
+def train(run: Run, options: Options, method: LocaMethod, splits: dict[str, list[Scene]]) -> None:
+    # Data. The export remembers what it counts, and the baseline for data without a training split.
+    model = method.model
     train_scenes = checked(options, splits, "train")
-    splits["val"] = data.splitter_for(train_scenes).unseen(
-        splits["val"], "val", run.provenance, train_scenes
-    )
+    splitter = data.splitter_for(train_scenes)
+    splits["val"] = splitter.unseen(splits["val"], "val", run.provenance, train_scenes)
+    chances = augmentation(options, train_scenes)
     train_set = data.CountingDataset(
-        train_scenes,
-        model.config,
-        shown(options),
-        augmentation(options, train_scenes),
-        on_device=True,
+        train_scenes, model.config, method.exemplars, chances, on_device=True
     )
-
-    # The export remembers what it counts, and the baseline for data without a training split.
     run.provenance.baseline = mean_count(train_scenes)
-    run.provenance.facts["category"] = category_of(options, train_scenes)
-    validation = Benchmark(
-        run, options, model, checked(options, splits, "val"), train_scenes, "val"
-    )
-    steps_per_epoch, _ = run.length(train_set)
+    run.provenance.facts["category"] = data.category_of(train_scenes, options.category)
+    validation = Evaluator(run, options, method, checked(options, splits, "val"), train_scenes)
 
-    model.backbone.requires_grad_(options.backbone_lr > 0)
-    if options.pretrained_backbone and model.config.architecture != "tiny":
-        model.backbone.conv1.requires_grad_(False)
-        model.backbone.get_submodule("layer1").requires_grad_(False)
-    counter = [
-        parameter
-        for name, parameter in model.named_parameters()
-        if not name.startswith("backbone.")
-    ]
-    groups = [
-        {"name": "counter", "params": counter, "lr": options.lr},
-        {
-            "name": "backbone",
-            "params": list(model.backbone.parameters()),
-            "lr": options.backbone_lr,
-        },
-    ]
+    # Optimizer
+    groups = method.parameter_groups(options.lr, options.backbone_lr, options.pretrained_backbone)
     optimizer = torch.optim.AdamW(groups, weight_decay=options.weight_decay, fused=True)
 
-    def schedule(step: int) -> float:
-        drops = step // steps_per_epoch // options.lr_drop
-        return min(1, (step + 1) / max(1, options.warmup_steps)) * options.lr_drop_factor**drops
+    # Schedule: a function of the steps done. Any torch or transformers scheduler can take its
+    # place, if it also goes through `run.prepare`.
+    steps_per_epoch, _ = run.length(train_set)
+    schedule = functools.partial(lr_factor, options, steps_per_epoch)
 
+    # Loop
     model, optimizer = run.prepare(model, optimizer)
     for step in run.steps(train_set, data.collate, validation.dataset):
         step.batches = [data.augmented(batch) for batch in step.batches]
-        objects = step.sum(batch["target"] for batch in step.batches)
         for batch in step:
-            maps = model(**batch["inputs"], auxiliary=True)
-            terms = counting_loss(
-                squared_errors(maps, batch["target"]), objects, options.aux_weight
-            )
-            terms["mae"] = (maps[:, :1] - batch["target"]).sum(
-                (1, 2, 3)
-            ).abs().sum() / options.batch_size
-            run.backward(terms, reduction="sum")
+            run.backward(density_loss(model, batch, step, options), reduction="sum")
         run.update(optimizer, schedule)
+
         if step.should_evaluate:
-            run.report(validation.score(run))
+            run.report(validation.evaluate(run, "val"))
 
 
-class Benchmark:
-    """A split to score, with what the training images contribute: the baseline, and exemplars if they are shared."""
+class Evaluator:
+    """Scenes to score, with what training images add: the baseline, and shared exemplars."""
 
     def __init__(
-        self,
-        run: Run,
-        options: Options,
-        model: Loca,
-        scenes: list[Scene],
-        train_scenes: list[Scene],
-        split: str,
+        self, run: Run, options: Options, method: Method, scenes: list[Scene], training: list[Scene]
     ) -> None:
-        self.options, self.scenes, self.split = options, scenes, split
-        own = mean_count(train_scenes) if train_scenes else None
+        self.method = method
+        self.scenes = scenes
+        self.shared = shared_exemplars(options, method, [], training)
+        self.dataset = method.inputs(scenes, self.shared, labelled=True)
+        own = mean_count(training) if training else None
         self.guess, self.guess_name = fitted(
             own, run.provenance.baseline, lambda: mean_count(scenes), "mean count"
         )
-        self.shared = given_exemplars(options, model, [])
-        if options.shared_exemplars:
-            if options.zero_shot or self.shared:
-                raise UserError(
-                    "--shared_exemplars goes with neither a zero-shot model nor --boxes"
-                )
-            spread = data.spread_exemplars(train_scenes, options.shared_exemplars)
-            self.shared = [
-                dataclasses.replace(s, boxes=s.boxes[:1])
-                for s in data.checked(spread, options.object_size, False)
-            ]
-        self.dataset = data.CountingDataset(
-            scenes, model.config, 0 if self.shared else shown(options)
-        )
 
-    def score(self, run: Run) -> Evaluation:
+    def evaluate(self, run: Run, split: str) -> Evaluation:
         from recipes.loca.metrics import count_errors  # `evaluate` takes seconds to import
 
-        out = run.predictions(
-            self.dataset, data.collate, about=digest(scene.checksum for scene in self.shared)
-        )
+        def draw(index: int) -> tuple[str, str, Image.Image]:
+            scene, row = self.scenes[index], rows[index]
+            (found,) = self.method.count(model, [self.dataset[index]], shared)
+            assert found.density is not None
+            picture = overlay(scene, found.density, 0 if self.shared else self.method.exemplars)
+            if run.draws:
+                row["picture"] = run.save_picture(index, scene.name, picture, scene.image)
+            return scene.name, f"counted {row['count']:.1f}, true {row['true_count']:.0f}", picture
+
+        out = run.predictions(self.dataset, list, digest(s.checksum for s in self.shared))
         with run.evaluating() as model:
-            exemplars = data.describe(model, self.shared, run.device)
+            shared = self.method.describe(model, self.shared)
             for indices, batch in out.batches():
-                maps = model(**batch["inputs"], exemplars=exemplars, auxiliary=True)
-                counts, errors = (
-                    maps[:, 0].sum((1, 2)).tolist(),
-                    squared_errors(maps, batch["target"]).tolist(),
-                )
-                for index, count, squared in zip(indices, counts, errors, strict=True):
+                answers = self.method.count(model, batch, shared)
+                for index, found in zip(indices, answers, strict=True):
                     scene = self.scenes[index]
                     truth = float(len(scene.points))
-                    row = {
-                        "image": scene.name,
-                        "category": scene.category,
-                        "count": count,
-                        "true_count": truth,
-                    }
-                    out.add(index, row | {"error": count - truth, "squared": squared})
-            rows = dict(out.items())
-            pictures = self.draw(run, model, exemplars, rows) if run.is_main else []
+                    row = {"image": scene.name, "category": scene.category, "count": found.total}
+                    row |= {"true_count": truth, "error": found.total - truth}
+                    out.add(index, row | {"errors": found.errors})
 
-        counts, truths = ([row[key] for row in rows.values()] for key in ("count", "true_count"))
-        errors = [row.pop("squared") for row in rows.values()]
-        losses = counting_loss(
-            torch.tensor(errors), torch.tensor(sum(truths)), self.options.aux_weight
-        )
+            rows = dict(out.items())
+            badness = {index: abs(row["error"]) for index, row in rows.items()}
+            pictures = example_pictures(badness, draw) if run.is_main else []
+
+        counts = [row["count"] for row in rows.values()]
+        truths = [row["true_count"] for row in rows.values()]
+        errors = [row.pop("errors") for row in rows.values()]
         return Evaluation(
             samples=len(rows),
             metrics=count_errors(counts, truths),
@@ -248,119 +203,96 @@ class Benchmark:
             higher_is_better=False,
             baseline=count_errors([self.guess] * len(truths), truths),
             baseline_name=self.guess_name,
-            split=self.split,
-            losses={name: float(value) for name, value in losses.items()},
+            split=split,
+            losses=self.method.losses(errors, sum(truths)),
             predictions=list(rows.values()),
             pictures=pictures,
         )
 
-    def draw(
-        self, run: Run, model: Loca, exemplars: Exemplars | None, rows: dict[int, Any]
-    ) -> list[Picture]:
-        worst = sorted(rows, key=lambda index: -abs(rows[index]["error"]))
-        pictures = []
-        for section, indices in {"Samples": list(rows)[:6], "Worst": worst[:6]}.items():
-            for index in indices:
-                scene, row = self.scenes[index], rows[index]
-                inputs = send_to_device(data.collate([self.dataset[index]])["inputs"], run.device)
-                image = overlay(
-                    scene, model(**inputs, exemplars=exemplars)[0, 0], self.dataset.num_exemplars
-                )
-                caption = f"counted {row['count']:.1f}, true {row['true_count']:.0f}"
-                pictures.append(Picture(section, scene.name, caption, image))
-                if run.draws:
-                    row["picture"] = run.save_picture(index, scene.name, image, scene.image)
-        return pictures
-
 
 def evaluate(run: Run, options: Options, source: str) -> None:
+    # Choose the images that the model has not seen.
     trained_on = run.provenance.facts.get("category")
     splits = read_dataset(source, options.category, trained_on)
     splitter = data.splitter_for(next(iter(splits.values())))
     chosen = splitter.for_evaluation(
         splits, options.split, options.val_size, run.provenance, source
     )
-    model = run.prepare(build_model(options, options.backbone, options.pretrained_backbone))
+    method = open_method(options)
+    run.prepare(method.model)
     scenes = data.checked(chosen.items, options.object_size, options.skip_bad_samples)
-
-    counted = category_of(options, scenes)
-    if (
-        options.zero_shot
-        and counted
-        and trained_on
-        and counted != trained_on
-        and options.category is None
-    ):
-        raise UserError(
-            f"this model counts {trained_on}, and {source} has {counted}; --category {counted} scores that"
-        )
     log.info(f"data: {len(scenes)} {chosen.split} from {source}")
 
-    train_scenes = [scene for scene in chosen.training if not scene.problem]
-    result = Benchmark(run, options, model, scenes, train_scenes, chosen.split).score(run)
-    run.report(dataclasses.replace(result, protocol=f"class {counted}" if counted else ""))
+    # Without exemplars, a model can count only the class that it was trained on.
+    counted = data.category_of(scenes, options.category)
+    is_other_class = counted and trained_on and counted != trained_on
+    if is_other_class and not method.exemplars and options.category is None:
+        raise UserError(
+            f"this model counts {trained_on}, and {source} has {counted}; "
+            f"--category {counted} scores that"
+        )
+
+    training = [scene for scene in chosen.training if not scene.problem]
+    result = Evaluator(run, options, method, scenes, training).evaluate(run, chosen.split)
+    result.protocol = f"class {counted}" if counted else ""
+    run.report(result)
 
 
-def predict(run: Run, options: Options, model: Loca) -> None:
-    scenes = usable(check_each(data.read_inputs(str(options.input))), options.skip_bad_samples)
-    shared = given_exemplars(options, model, scenes)
-    if not (options.zero_shot or shared) and (
-        bare := [scene for scene in scenes if not len(scene.boxes)]
-    ):
+def predict(run: Run, options: Options, method: Method) -> None:
+    # Images, and their exemplars
+    scenes = usable(check_each(read_inputs(str(options.input))), options.skip_bad_samples)
+    shared = shared_exemplars(options, method, scenes, [])
+    if shared and len(scenes) == 1 and options.exemplar_image is None:
+        scenes, shared = shared, []  # they are on the image itself, so one pass will do
+    if "num_exemplars" in options.typed:
+        scenes = data.first_boxes(scenes, options.num_exemplars)
+        shared = data.first_boxes(shared, options.num_exemplars)
+    bare = [scene for scene in scenes if not len(scene.boxes)]
+    if bare and method.exemplars and not shared:
         raise UserError(
             f"{bare[0].where}: this model counts from examples; mark some with --boxes x1,y1,x2,y2"
         )
-    if (
-        shared and len(scenes) == 1 and options.exemplar_image is None
-    ):  # on the picture itself: one pass will do
-        scenes, shared = shared, []
-    dataset = data.CountingDataset(
-        scenes, model.config, 0 if options.zero_shot or shared else None, labelled=False
-    )
+    category = None if method.exemplars else run.provenance.facts.get("category")
+    if options.category != category:
+        options.refuse_flags(["category"], "the exemplars or the training decide what is counted")
 
-    counted = run.provenance.facts.get("category") if options.zero_shot else None
-    out = run.predictions(dataset, data.collate)
+    out = run.predictions(method.inputs(scenes, shared, labelled=False), list)
     with run.evaluating() as model:
-        exemplars = data.describe(model, shared, run.device)
+        exemplars = method.describe(model, shared)
         for indices, batch in out.batches():
-            for index, density in zip(
-                indices, model(**batch["inputs"], exemplars=exemplars), strict=True
-            ):
-                scene, count = scenes[index], float(density.sum())
-                out.add(
-                    index,
-                    {"image": scene.name, "count": count}
-                    | ({"category": counted} if counted else {}),
-                )
-                if run.draws:
-                    image = overlay(scene, density[0], dataset.num_exemplars)
-                    out.add_picture(
-                        index, scene.name, image, f"counted {count:.1f}", budget=scene.image
-                    )
+            for index, found in zip(indices, method.count(model, batch, exemplars), strict=True):
+                scene = scenes[index]
+                row = {"image": scene.name, "count": found.total}
+                if category:
+                    row["category"] = category
+                out.add(index, row)
+                if run.draws and found.density is not None:
+                    shown = None if method.exemplars and not shared else 0
+                    picture = overlay(scene, found.density, shown)
+                    caption = f"counted {found.total:.1f}"
+                    out.add_picture(index, scene.name, picture, caption, budget=scene.image)
 
     for row in islice(out.rows(), 20):
         log.info(f"{row['image']}: {row['count']:.1f}")
     run.write_predictions(out.rows(), out.pictures())
 
 
-def mean_count(scenes: Sequence[Scene]) -> float:
+def lr_factor(options: Options, steps_per_epoch: int, done: int) -> float:
+    """Return the factor on the learning rates after `done` steps: a warm-up, and step decay."""
+    warm_up = min(1, (done + 1) / max(1, options.warmup_steps))
+    decays = done // steps_per_epoch // options.lr_drop
+    return warm_up * options.lr_drop_factor**decays
+
+
+def mean_count(scenes: list[Scene]) -> float:
     return float(np.mean([len(scene.points) for scene in scenes]))
 
 
-def category_of(options: Options, scenes: Sequence[Scene]) -> str:
-    """Return the class that the scenes count: its name, `all`, `each`, or "" if the labels name none."""
-    names = {scene.category for scene in scenes}
-    return "each" if len(names) > 1 or options.category == "each" else names.pop()
-
-
-def augmentation(options: Options, scenes: Sequence[Scene]) -> tuple[float, float, float]:
-    # A user's objects may be told from others by the way they face.
-    usual_flip = 0.5 if data.is_official(scenes) else 0.0
-    return options.tiling, options.jitter, usual_flip if options.flip is None else options.flip
-
-
-def shown(options: Options) -> int:
-    return 0 if options.zero_shot else options.num_exemplars
+def augmentation(options: Options, scenes: list[Scene]) -> tuple[float, float, float]:
+    flip = options.flip
+    if flip is None:  # a user's objects may be told from others by the way they face
+        flip = 0.5 if data.is_official(scenes) else 0.0
+    return options.tiling, options.jitter, flip
 
 
 def checked(options: Options, splits: dict[str, list[Scene]], split: str) -> list[Scene]:
@@ -369,61 +301,69 @@ def checked(options: Options, splits: dict[str, list[Scene]], split: str) -> lis
 
 
 def as_trained(options: Options, split: str, scenes: list[Scene]) -> data.CountingDataset:
-    scenes, config = (
-        data.checked(scenes, options.object_size, True),
-        LocaConfig(image_size=options.image_size, reduction=options.reduction),
-    )
+    """Return a split's samples for `--mode check` to draw."""
+    scenes = data.checked(scenes, options.object_size, skip_bad=True)
+    config = LocaConfig(image_size=options.image_size, reduction=options.reduction)
     chances = augmentation(options, scenes) if split == "train" else None
-    return data.CountingDataset(scenes, config, shown(options), chances)
+    shown = 0 if options.zero_shot else options.num_exemplars
+    return data.CountingDataset(scenes, config, shown, chances)
 
 
-def given_exemplars(options: Options, model: Loca, inputs: Sequence[Scene]) -> list[Scene]:
-    """Return the scene that holds --boxes, in a list that is empty if there are none."""
-    if not options.boxes:
-        if options.exemplar_image:
-            raise UserError("--exemplar_image needs --boxes")
-        return []
-    if model.config.zero_shot:
+def shared_exemplars(
+    options: Options, method: Method, inputs: list[Scene], training: list[Scene]
+) -> list[Scene]:
+    """Return the scenes whose boxes serve for all images: none, if each image has its own."""
+    if options.boxes and not method.exemplars:
         raise UserError("this model is zero-shot and cannot use --boxes")
-    if options.exemplar_image is None and not inputs:
-        raise UserError("outside --mode predict, --boxes needs --exemplar_image")
-    scene = (
-        inputs[0] if options.exemplar_image is None else data.read_inputs(options.exemplar_image)[0]
-    )
-    log.info(f"exemplars: --boxes on {scene.image}")
-    return [
-        check(
-            dataclasses.replace(
-                scene, boxes=parse_boxes(options.boxes), where=f"--boxes on {scene.image}"
-            )
-        )
-    ]
+    given = data.given_exemplars(options.boxes, options.exemplar_image, inputs)
+    if options.mode == "predict" or not options.shared_exemplars:
+        return given
+    if given or not method.exemplars:
+        raise UserError("--shared_exemplars goes with neither a zero-shot model nor --boxes")
+    spread = data.spread_exemplars(training, options.shared_exemplars)
+    return data.first_boxes(data.checked(spread, options.object_size, skip_bad=False), 1)
+
+
+def open_method(options: Options) -> LocaMethod:
+    model = build_model(options, options.backbone, options.pretrained_backbone)
+    return LocaMethod(model, options.aux_weight)
+
+
+def refuse_idle_flags(options: Options) -> None:
+    if options.mode != "eval":
+        options.refuse_flags(["split"], "it chooses what --mode eval scores")
+    if options.mode == "predict":
+        options.refuse_flags(["shared_exemplars"], "give --boxes and --exemplar_image to predict")
+        options.refuse_flags(["object_size"], "it is for labels")
+    if options.mode == "train" and options.weights:
+        options.refuse_flags(["backbone"], "--weights has a backbone already")
+    if options.mode != "predict" and options.data != "demo":
+        options.refuse_flags(["demo_train", "demo_held_out"], "it is for --data demo")
 
 
 @script
 def main() -> None:
     options = parse_options(Options, PRESETS)
+    refuse_idle_flags(options)
     with Run(options) as run:
-        if options.mode == "predict":
-            model = build_model(options, options.backbone, options.pretrained_backbone)
-            return predict(run, options, run.prepare(model))
-        source = str(options.data)
-        if source == "demo":
-            source = str(run.generated(demo.generate, options.demo_train, options.demo_held_out))
-        if options.mode == "eval":
-            return evaluate(run, options, source)
-        read = functools.partial(
-            data.read_splits, source, options.category, options.val_size, training=True
-        )
-        if options.mode == "check":
-            return check_data(run, read, functools.partial(as_trained, options), draw_sample)
-        splits = read()
-        train(
-            run,
-            options,
-            build_model(options, options.backbone, options.pretrained_backbone),
-            splits,
-        )
+        if options.mode != "predict":
+            source = run.data_source(demo.generate, options.demo_train, options.demo_held_out)
+            read = functools.partial(
+                data.read_splits, source, options.category, options.val_size, training=True
+            )
+
+        match options.mode:
+            case "train":
+                splits = read()
+                train(run, options, open_method(options), splits)
+            case "eval":
+                evaluate(run, options, source)
+            case "predict":
+                method = open_method(options)
+                run.prepare(method.model)
+                predict(run, options, method)
+            case "check":
+                check_data(run, read, functools.partial(as_trained, options), draw_sample)
 
 
 if __name__ == "__main__":

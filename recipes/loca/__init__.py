@@ -1,1 +1,1 @@
-"""LOCA (Đukić, Lukežič, Zavrtanik and Kristan, ICCV 2023): counting objects from a few examples, or from none."""
+"""Object counting, named for LOCA (Đukić et al., ICCV 2023, arXiv 2211.08217)."""

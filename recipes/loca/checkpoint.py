@@ -1,4 +1,4 @@
-"""Where a model's first weights come from: an export, the authors' checkpoint, or a pretrained backbone."""
+"""LOCA's first weights: an export, the authors' checkpoint, or a pretrained backbone."""
 
 from __future__ import annotations
 
@@ -55,50 +55,42 @@ _AUTHORS_NAMES: dict[str, str | None] = {
 
 
 def build_model(options: RunOptions, backbone: str, pretrained_backbone: bool) -> Loca:
-    """Return the model that the options describe, and write back to them what `--weights` decides."""
-    asked = {
-        f.name: getattr(options, f.name)
-        for f in dataclasses.fields(LocaConfig)
-        if f.name != "architecture"
-    }
+    """Return the model that the options describe, and write back what `--weights` decides."""
+    names = [field.name for field in dataclasses.fields(LocaConfig) if field.name != "architecture"]
+    asked = {name: getattr(options, name) for name in names}
     source = options.resume_from or options.weights
     if source is None:
         return _from_backbone(backbone, pretrained_backbone, asked)
+
     path = Path(source).expanduser()
     if is_foreign_file(path):
         model = from_authors(read_tensors(path, "model"), path, **asked)
     else:
-        # No weight depends on these, so they may differ from those that the model was trained with.
-        free = {
-            name: asked[name] for name in {"image_size", "dropout", "num_exemplars"} & options.given
-        }
-        model = Loca.from_pretrained(source, **free)
-    for name, value in asked.items():
-        found = getattr(model.config, name)
-        if found != value and name in options.given:
-            raise UserError(f"{source} has {name} {found}, but the options ask for {value}")
-        setattr(options, name, found)
+        # No weight depends on these, so they may differ from those of the training run.
+        free = {"image_size", "dropout", "num_exemplars"} & options.given
+        model = Loca.from_pretrained(source, **{name: asked[name] for name in free})
+    options.adopt({name: getattr(model.config, name) for name in names}, source)
     return model
 
 
 def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the authors' tensors under our names."""
     prefix = "backbone.backbone."
-    trunk = convert_resnet(
-        {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
-    )
-    rest = rename(
-        {name: t for name, t in tensors.items() if not name.startswith(prefix)}, _AUTHORS_NAMES
-    )
-    return {
-        f"backbone.{name}": tensor for name, tensor in trunk.items()
-    } | split_stacked_projections(rest)
+    trunk, rest = {}, {}
+    for name, tensor in tensors.items():
+        if name.startswith(prefix):
+            trunk[name.removeprefix(prefix)] = tensor
+        else:
+            rest[name] = tensor
+
+    ours = {f"backbone.{name}": tensor for name, tensor in convert_resnet(trunk).items()}
+    return ours | split_stacked_projections(rename(rest, _AUTHORS_NAMES))
 
 
 def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: Any) -> Loca:
-    """Their files store no configuration. The tensors tell the backbone and zero-shot; `settings` give the rest.
+    """Their files store no config: the tensors tell backbone and zero-shot, `settings` the rest.
 
-    Depths are not read off the tensors, because a file that has lost its last layers would then pass.
+    Depths are not read off the tensors, or a file that has lost its last layers would pass.
     """
     ours = convert(tensors)
     if "projection.bias" not in ours:
@@ -107,13 +99,12 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: 
         )
 
     trunk = {name.removeprefix("backbone."): tensor for name, tensor in ours.items()}
-    sizes: dict[str, Any] = {
-        "architecture": architecture_of(trunk, source),
-        "zero_shot": "objectness" in ours,
-    }
-    if "objectness" in ours:
-        sizes |= {"num_exemplars": len(ours["objectness"])}
-    model = Loca(LocaConfig(**settings | sizes))
+    settings["architecture"] = architecture_of(trunk, source)
+    settings["zero_shot"] = "objectness" in ours
+    if settings["zero_shot"]:
+        settings["num_exemplars"] = len(ours["objectness"])
+
+    model = Loca(LocaConfig(**settings))
     load_strictly(model, ours, source)
     return model.eval()
 
@@ -124,27 +115,27 @@ def _from_backbone(backbone: str, pretrained: bool, settings: dict[str, Any]) ->
         architecture = named[0] if named else backbone
         log.info(f"backbone: {architecture} with random weights")
         return Loca(LocaConfig(architecture, **settings))
+
     LocaConfig(**settings)  # a bad option should not wait for a download
-    source = (
-        f"timm/{backbone}.tv_in1k"
-        if backbone in ARCHITECTURES
-        else SWAV
-        if backbone == "swav"
-        else backbone
-    )
+    source = backbone
+    if backbone == "swav":
+        source = SWAV
+    elif backbone in ARCHITECTURES:
+        source = f"timm/{backbone}.tv_in1k"
     try:
         stored = read_tensors(fetch_file(source), "state_dict", "model")
-        tensors = convert_resnet(stored)
     except UserError as error:
         raise UserError(
             f"--backbone {error}. Give a local file, or a Hub id such as timm/resnet50.a1_in1k"
         ) from None
+
+    tensors = convert_resnet(stored)
     model = Loca(LocaConfig(architecture_of(tensors, source), **settings))
     load_strictly(model.backbone, tensors, source)
+
     described = describe_source(source)
-    if (
-        "prototypes.weight" in stored and "swav" not in described.lower()
-    ):  # SwAV's file under another name
+    is_swav = "prototypes.weight" in stored
+    if is_swav and "swav" not in described.lower():
         described = f"{Path(source).name}, which is {describe_source('SwAV')}"
     model.provenance.facts["backbone"] = described
     log.info(f"backbone: {model.config.architecture} from {described}")

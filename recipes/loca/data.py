@@ -1,4 +1,4 @@
-"""Scenes as the model sees them: splits, exemplars, targets and batches."""
+"""Scenes as LOCA sees them: splits, exemplars, targets and batches."""
 
 from __future__ import annotations
 
@@ -6,33 +6,36 @@ import dataclasses
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from common import files
+from common import colour
 from common.errors import UserError
-from common.images import is_image, open_image
+from common.images import open_image
 from common.samples import digest, usable
 from common.splits import Splitter
-from common.tables import Row, is_table, read_table
 
 from . import transforms
-from .model import Exemplars, Loca, LocaConfig, require_few_exemplars
-from .readers import read_dataset, row_boxes
-from .scene import Scene, check_each
+from .model import Exemplars, Loca, LocaConfig
+from .readers import parse_boxes, read_dataset, read_inputs
+from .scene import Scene, check, check_each, require_few_exemplars
 
 log = logging.getLogger(__name__)
+
+# Choosing and checking scenes
 
 
 def splitter_for(scenes: Sequence[Scene]) -> Splitter[Scene]:
     return Splitter(
-        lambda scene: scene.name, lambda scene: [scene.image], benchmark=is_official(scenes)
+        name=lambda scene: scene.name,
+        files=lambda scene: [scene.image],
+        benchmark=is_official(scenes),
     )
 
 
@@ -40,125 +43,117 @@ def is_official(scenes: Sequence[Scene]) -> bool:
     return any(scene.official for scene in scenes)
 
 
+def category_of(scenes: Sequence[Scene], asked: str | None) -> str:
+    """Return the class that the scenes count: its name, `all`, `each`, or "" if it has none."""
+    names = {scene.category for scene in scenes}
+    if len(names) > 1 or asked == "each":
+        return "each"
+    return names.pop()
+
+
 def read_splits(
     source: str, category: str | None, val_size: float, training: bool
 ) -> dict[str, list[Scene]]:
-    """Return unchecked scenes by split. Without a validation split, one is held out of the training images."""
+    """Return unchecked scenes by split. If none is for validation, some training images are."""
     splits = read_dataset(source, category)
-    if training or len({scene.name for scene in splits.get("train", [])}) > max(1, val_size):
-        splits = splitter_for(next(iter(splits.values()))).for_training(splits, val_size, source)
-    log.info(
-        f"data: {', '.join(f'{len(scenes)} {split}' for split, scenes in splits.items())} from {source}"
-    )
+    train_images = {scene.name for scene in splits.get("train", [])}
+    if training or len(train_images) > max(1, val_size):
+        splitter = splitter_for(next(iter(splits.values())))
+        splits = splitter.for_training(splits, val_size, source)
+
+    sizes = ", ".join(f"{len(scenes)} {split}" for split, scenes in splits.items())
+    log.info(f"data: {sizes} from {source}")
     return splits
 
 
 def checked(scenes: Sequence[Scene], object_size: float | None, skip_bad: bool) -> list[Scene]:
-    """Check labelled scenes. Those that have only dots get exemplars of `object_size` around their middle dots."""
+    """Check labelled scenes. Those with only dots get exemplars of `object_size`."""
+    results = check_each(scenes)
+    for index, scene in enumerate(results):
+        if isinstance(scene, Scene) and len(scene.points) and not len(scene.boxes):
+            results[index] = _with_boxes(scene, object_size)
+    return usable(results, skip_bad)
 
-    def with_boxes(scene: Scene | UserError) -> Scene | UserError:
-        if isinstance(scene, UserError) or len(scene.boxes) or not len(scene.points):
-            return scene
-        assert scene.size is not None
-        if object_size is None:
-            return UserError(
-                f"{scene.where}: there are points but no boxes; give the objects' size with --object_size"
-            )
-        if object_size > max(scene.size):
-            return UserError(
-                f"{scene.where}: --object_size {object_size:g} is larger than its image, {scene.size}"
-            )
-        central = np.argsort(
-            np.square(scene.points - np.divide(scene.size, 2)).sum(1), kind="stable"
-        )[:16]
-        points = scene.points[central]
-        return dataclasses.replace(
-            scene, boxes=np.hstack([points - object_size / 2, points + object_size / 2])
+
+def _with_boxes(scene: Scene, side: float | None) -> Scene | UserError:
+    """Put boxes around the middle dots, where no border cuts an object."""
+    assert scene.size is not None
+    if side is None:
+        return UserError(
+            f"{scene.where}: there are points but no boxes; "
+            "give the objects' size with --object_size"
         )
+    if side > max(scene.size):
+        return UserError(
+            f"{scene.where}: --object_size {side:g} is larger than its image, {scene.size}"
+        )
+    distances = np.square(scene.points - np.divide(scene.size, 2)).sum(1)
+    middle = scene.points[np.argsort(distances, kind="stable")[:16]]
+    return dataclasses.replace(scene, boxes=np.hstack([middle - side / 2, middle + side / 2]))
 
-    return usable(list(map(with_boxes, check_each(scenes))), skip_bad)
+
+# Exemplars that many images share
 
 
-def read_inputs(source: str) -> list[Scene]:
-    """Return the unlabelled scenes of a picture, a folder, or a table that may give each picture's exemplars."""
-    path = Path(source).expanduser()
-    if is_table(source):
-        grouped: dict[str, list[Row]] = defaultdict(list)
-        for row in read_table(source):
-            grouped[row.name].append(row)
-        return [
-            Scene(name, rows[0].image, rows[0].where, boxes=np.concatenate([*map(row_boxes, rows)]))
-            for name, rows in grouped.items()
-        ]
-    if not path.is_dir():
-        return [Scene(path.name, path, str(path))]
-    pictures = [
-        Scene(files.name_in(path, file), file, str(file))
-        for file in files.walk(path)
-        if is_image(file)
-    ]
-    if not pictures:
-        raise UserError(f"{source}: no images in this folder")
-    return pictures
+def given_exemplars(boxes: list[str], image: str | None, inputs: Sequence[Scene]) -> list[Scene]:
+    """Return the scene that `--boxes` are on, in a list that is empty if there are none."""
+    if not boxes:
+        if image:
+            raise UserError("--exemplar_image needs --boxes")
+        return []
+    if image:
+        inputs = read_inputs(image)
+    if not inputs:
+        raise UserError("outside --mode predict, --boxes needs --exemplar_image")
+
+    scene = inputs[0]
+    log.info(f"exemplars: --boxes on {scene.image}")
+    where = f"--boxes on {scene.image}"
+    return [check(dataclasses.replace(scene, boxes=parse_boxes(boxes), where=where))]
 
 
 def spread_exemplars(scenes: Sequence[Scene], count: int) -> list[Scene]:
-    """Return `count` scenes spread evenly over those with objects, each cut down to one exemplar."""
-    usable = [scene for scene in scenes if len(scene.boxes) or len(scene.points)]
-    if len(usable) < count:
+    """Return `count` scenes spread evenly over those with objects, with one exemplar each."""
+    filled = [scene for scene in scenes if len(scene.boxes) or len(scene.points)]
+    if len(filled) < count:
         raise UserError(
-            f"--shared_exemplars {count} needs as many training images with objects; there are {len(usable)}"
+            f"--shared_exemplars {count} needs as many training images with objects; "
+            f"there are {len(filled)}"
         )
-    return [
-        dataclasses.replace(s, boxes=s.boxes[:1])
-        for s in (usable[i * len(usable) // count] for i in range(count))
-    ]
+    return first_boxes([filled[number * len(filled) // count] for number in range(count)], 1)
+
+
+def first_boxes(scenes: Sequence[Scene], count: int | None) -> list[Scene]:
+    return [dataclasses.replace(scene, boxes=scene.boxes[:count]) for scene in scenes]
 
 
 def describe(model: Loca, scenes: Sequence[Scene], device: torch.device) -> Exemplars | None:
-    """Return the tokens of all the scenes' boxes as one set of exemplars, or None without scenes."""
+    """Return the tokens of all the scenes' boxes as one set of exemplars; None without scenes."""
+    if not scenes:
+        return None
     described = []
     for scene in scenes:
-        image, boxes = transforms.resize(
-            open_image(scene.image), scene.boxes, model.config.image_size
-        )
-        described.append(model.describe(transforms.normalise(image).to(device), boxes.to(device)))
-    return (
-        Exemplars(*(torch.cat(tokens, 1) for tokens in zip(*described, strict=True)))
-        if described
-        else None
-    )
+        size = model.config.image_size
+        image, boxes = transforms.resize(open_image(scene.image), scene.boxes, size)
+        described.append(model.describe(colour.normalise(image).to(device), boxes.to(device)))
+    return Exemplars.join(described)
 
 
-@dataclass
-class CountingDataset:
-    """Checked scenes as samples. `augmentation` holds the probabilities of tiling, colour jitter and mirroring.
+# Datasets
 
-    With `on_device`, a sample's picture is uint8 and its augmentation is only drawn: `augmented` finishes the batch.
-    """
+
+class SceneSet:
+    """What a run asks of a dataset that is made of checked `scenes`."""
 
     scenes: list[Scene]
-    config: LocaConfig
-    num_exemplars: int | None  # the most boxes that the model is shown: 0 for none, None for all
-    augmentation: tuple[float, ...] | None = None
-    lenders: Sequence[
-        Scene
-    ] = ()  # checked scenes with boxes, for those that have none of their own
-    labelled: bool = True
-    on_device: bool = False
 
-    def __post_init__(self) -> None:
-        self.names = [scene.name for scene in self.scenes]
-        self.fingerprint = digest(scene.checksum for scene in self.scenes)
-        self._lenders: dict[str, list[Scene]] = defaultdict(list)
-        for scene in [*self.scenes, *self.lenders]:
-            require_few_exemplars(len(scene.boxes[: self.num_exemplars]), scene.where)
-            if len(scene.boxes):
-                self._lenders[scene.category].append(scene)
-        if self.num_exemplars != 0 and not self._lenders:
-            raise UserError(
-                f"{self.scenes[0].where}: no image of this split has a box, and a few-shot model needs one"
-            )
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [scene.name for scene in self.scenes]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(scene.checksum for scene in self.scenes)
 
     @functools.cached_property
     def contents(self) -> list[str]:
@@ -167,19 +162,47 @@ class CountingDataset:
     def __len__(self) -> int:
         return len(self.scenes)
 
+
+@dataclass
+class Inputs(SceneSet):
+    """Scenes to count in. `load` makes the sample of an index, and a batch is a list of them."""
+
+    scenes: list[Scene]
+    load: Callable[[int], Any]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.load(index)
+
+
+@dataclass
+class CountingDataset(SceneSet):
+    """LOCA's samples. `augmentation` has the probabilities of a mosaic, colour jitter and a flip.
+
+    With `on_device`, a sample's image is uint8 and its augmentation is only drawn: `augmented`
+    finishes the batch.
+    """
+
+    scenes: list[Scene]
+    config: LocaConfig
+    num_exemplars: int | None  # the most boxes that the model is shown: 0 for none, None for all
+    augmentation: tuple[float, ...] | None = None
+    labelled: bool = True
+    on_device: bool = False
+
+    def __post_init__(self) -> None:
+        for scene in self.scenes:
+            require_few_exemplars(len(scene.boxes[: self.num_exemplars]), scene.where)
+        self._lenders = Lenders(self.scenes, needed=self.num_exemplars != 0)
+
     def __getitem__(self, index: int) -> dict[str, Any]:
-        scene, size = self.scenes[index], self.config.image_size
-        picture = open_image(scene.image)
-        image, boxes = transforms.resize(picture, scene.boxes[: self.num_exemplars], size)
+        scene = self.scenes[index]
+        size = self.config.image_size
+        original = open_image(scene.image)
+        image, boxes = transforms.resize(original, scene.boxes[: self.num_exemplars], size)
         sample: dict[str, Any] = {"index": index}
         if self.labelled:
-            # The blur follows the first three boxes, however many the model is shown.
-            sizes = (
-                scene.boxes[:3, 2:] - scene.boxes[:3, :2] if len(scene.boxes) else np.zeros((1, 2))
-            )
-            sample["target"] = transforms.density_map(
-                scene.points, sizes.mean(0), picture.size, size
-            )
+            sample["target"] = self._target(scene, original)
+
         if self.on_device:
             sample["layout"], sample["colours"] = transforms.draw(*self.augmentation or (0, 0))
             boxes = sample["layout"].move(boxes, size)
@@ -187,63 +210,88 @@ class CountingDataset:
             image, sample["target"], boxes = transforms.augment(
                 image, sample["target"], boxes, *self.augmentation
             )
-        if self.num_exemplars != 0 and not len(
-            boxes
-        ):  # nothing here to point at: show what is being looked for
-            lenders = self._lenders.get(scene.category) or next(iter(self._lenders.values()))
-            lender = lenders[int(torch.randint(len(lenders), ())) if self.augmentation else 0]
-            reference, boxes = transforms.resize(
-                open_image(lender.image), lender.boxes[: self.num_exemplars], size
+
+        # With nothing here to point at, another image shows what is being looked for.
+        if self.num_exemplars != 0 and not len(boxes):
+            lender = self._lenders.choose(scene, at_random=bool(self.augmentation))
+            lent_boxes = lender.boxes[: self.num_exemplars]
+            reference, boxes = transforms.resize(open_image(lender.image), lent_boxes, size)
+            sample["reference"] = colour.normalise(reference)
+
+        if self.on_device:
+            sample["image"] = image.mul_(255).round_().byte()
+        else:
+            sample["image"] = colour.normalise(image)
+        return sample | {"boxes": boxes}
+
+    def _target(self, scene: Scene, image: Image.Image) -> Tensor:
+        # The blur follows the first three boxes, however many the model is shown.
+        sides = np.zeros((1, 2))
+        if len(scene.boxes):
+            sides = scene.boxes[:3, 2:] - scene.boxes[:3, :2]
+        size = self.config.image_size
+        return transforms.density_map(scene.points, sides.mean(0), image.size, size)
+
+
+class Lenders:
+    """The scenes that have boxes, for those of their class that have none."""
+
+    def __init__(self, scenes: Sequence[Scene], needed: bool) -> None:
+        self._by_class: dict[str, list[Scene]] = defaultdict(list)
+        for scene in scenes:
+            if len(scene.boxes):
+                self._by_class[scene.category].append(scene)
+        if needed and not self._by_class:
+            raise UserError(
+                f"{scenes[0].where}: no image of this split has a box, "
+                "and a few-shot model needs one"
             )
-            sample["reference"] = transforms.normalise(reference)
-        image = image.mul_(255).round_().byte() if self.on_device else transforms.normalise(image)
-        return sample | {"image": image, "boxes": boxes}
+
+    def choose(self, scene: Scene, at_random: bool = False) -> Scene:
+        lenders = self._by_class.get(scene.category) or next(iter(self._by_class.values()))
+        if at_random:
+            return lenders[int(torch.randint(len(lenders), ()))]
+        return lenders[0]
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return `inputs`, which are the model's keyword arguments, the samples' `index` [B] and `target` [B, 1, H, W]."""
-    inputs: dict[str, Tensor] = {"images": torch.stack([sample["image"] for sample in samples])}
+    """Return LOCA's keyword arguments as `inputs`, with `index` [B] and `target` [B, 1, H, W]."""
+
+    def stacked(key: str) -> Tensor:
+        return torch.stack([sample[key] for sample in samples if key in sample])
+
+    inputs = {"images": stacked("image")}
+
+    # An image with fewer boxes repeats its first one, which no maximum can notice.
     counts = torch.tensor([len(sample["boxes"]) for sample in samples])
     if counts.any():
-        real = torch.arange(int(counts.max())) < counts[:, None]
-        slots = (
-            torch.arange(real.shape[1]) * real
-        )  # padding repeats the first box, which no maximum can notice
-        inputs["boxes"] = torch.stack(
-            [sample["boxes"][row] for sample, row in zip(samples, slots, strict=True)]
-        )
-        if not real.all():
-            inputs["box_mask"] = real
-    if borrowers := [position for position, sample in enumerate(samples) if "reference" in sample]:
-        inputs["references"] = torch.stack(
-            [samples[position]["reference"] for position in borrowers]
-        )
+        slots = torch.arange(int(counts.max()))
+        is_real = slots < counts[:, None]
+        pairs = zip(samples, slots * is_real, strict=True)
+        inputs["boxes"] = torch.stack([sample["boxes"][chosen] for sample, chosen in pairs])
+        if not is_real.all():
+            inputs["box_mask"] = is_real
+
+    borrowers = [position for position, sample in enumerate(samples) if "reference" in sample]
+    if borrowers:
+        inputs["references"] = stacked("reference")
         inputs["sources"] = torch.arange(len(samples))
         inputs["sources"][borrowers] = len(samples) + torch.arange(len(borrowers))
-    batch: dict[str, Any] = {
-        "inputs": inputs,
-        "index": torch.tensor([sample["index"] for sample in samples]),
-    }
+
+    batch: dict[str, Any] = {"inputs": inputs}
+    batch["index"] = torch.tensor([sample["index"] for sample in samples])
+    if "target" in samples[0]:
+        batch["target"] = stacked("target")
     if "layout" in samples[0]:
-        batch |= {
-            "layouts": [s["layout"] for s in samples],
-            "colours": torch.cat([s["colours"] for s in samples]),
-        }
-    return batch | (
-        {"target": torch.stack([sample["target"] for sample in samples])}
-        if "target" in samples[0]
-        else {}
-    )
+        batch["layouts"] = [sample["layout"] for sample in samples]
+        batch["colours"] = torch.cat([sample["colours"] for sample in samples])
+    return batch
 
 
 def augmented(batch: dict[str, Any]) -> dict[str, Any]:
     """Return a batch of `on_device` samples as the model and the loss take it."""
-    inputs = batch["inputs"]
     images, target = transforms.augment_batch(
-        inputs["images"] / 255, batch["target"], batch["layouts"], batch["colours"]
+        batch["inputs"]["images"] / 255, batch["target"], batch["layouts"], batch["colours"]
     )
-    return {
-        "inputs": inputs | {"images": transforms.normalise(images)},
-        "index": batch["index"],
-        "target": target,
-    }
+    inputs = batch["inputs"] | {"images": colour.normalise(images)}
+    return {"inputs": inputs, "index": batch["index"], "target": target}

@@ -1,9 +1,9 @@
-"""The LOCA network: image features, exemplar prototypes, matching, and heads that regress a density map."""
+"""The LOCA network: features, exemplar prototypes, matching, and heads that regress a density."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -17,6 +17,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
+from common import colour
 from common.errors import UserError
 from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image
 from common.nn.attention import Attention
@@ -26,10 +27,7 @@ from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
 from common.pretrained import Pretrained
 
 from . import transforms
-
-MOST_EXEMPLARS = (
-    1000  # of one image: each takes a convolution, and attention grows with their square
-)
+from .scene import require_few_exemplars
 
 
 @dataclass(frozen=True)
@@ -50,27 +48,22 @@ class LocaConfig:
     dropout: float = 0.1
 
     def __post_init__(self) -> None:
-        rules = {
-            f"architecture must be one of {', '.join(ARCHITECTURES)}": self.architecture
-            in ARCHITECTURES,
-            "reduction must be 8 or 16": self.reduction in (8, 16),
-            "image_size must be a multiple of reduction": _divides(self.reduction, self.image_size),
-            "width must be a multiple of 4 and of heads": _divides(4, self.width)
-            and _divides(self.heads, self.width),
-            "width must be at least reduction": self.width >= self.reduction,
-            "kernel must be odd": self.kernel % 2 == 1,
-            "num_exemplars must be at least 1; for none, use zero_shot": self.num_exemplars >= 1,
-            "dropout must be below 1": 0 <= self.dropout < 1,
-        }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise UserError(broken[0])
-
-
-def require_few_exemplars(count: int, where: str) -> None:
-    if count > MOST_EXEMPLARS:
-        raise UserError(
-            f"{where}: {count:,} exemplar boxes are past the limit of {MOST_EXEMPLARS}; a few are enough"
-        )
+        if self.architecture not in ARCHITECTURES:
+            raise UserError(f"architecture must be one of {', '.join(ARCHITECTURES)}")
+        if self.reduction not in (8, 16):
+            raise UserError("reduction must be 8 or 16")
+        if not _divides(self.reduction, self.image_size):
+            raise UserError("image_size must be a multiple of reduction")
+        if not _divides(4, self.width) or not _divides(self.heads, self.width):
+            raise UserError("width must be a multiple of 4 and of heads")
+        if self.width < self.reduction:
+            raise UserError("width must be at least reduction")
+        if self.kernel % 2 == 0:
+            raise UserError("kernel must be odd")
+        if self.num_exemplars < 1:
+            raise UserError("num_exemplars must be at least 1; for none, use zero_shot")
+        if not 0 <= self.dropout < 1:
+            raise UserError("dropout must be below 1")
 
 
 def _divides(part: int, whole: int) -> bool:
@@ -83,6 +76,11 @@ class Exemplars(NamedTuple):
     shape: Tensor  # [B, K * kernel², C]
     appearance: Tensor  # [B, K * kernel², C]
 
+    @classmethod
+    def join(cls, parts: Sequence[Exemplars]) -> Exemplars:
+        shapes, appearances = zip(*parts, strict=True)
+        return cls(torch.cat(shapes, 1), torch.cat(appearances, 1))
+
 
 class Loca(Pretrained):
     model_type = "loca"
@@ -91,11 +89,17 @@ class Loca(Pretrained):
 
     def __init__(self, config: LocaConfig) -> None:
         super().__init__()
-        self.config, width, tokens = config, config.width, config.kernel**2
+        self.config = config
+        width = config.width
+        tokens = config.kernel**2
+
+        # Image features
         self.backbone = FrozenNormResNet(config.architecture)
         self.projection = Projection(self.backbone.channels[1:], width)
         self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
         self.encoder_norm = nn.LayerNorm(width) if config.encoder_layers else nn.Identity()
+
+        # Prototypes
         if config.zero_shot:
             self.objectness = nn.Parameter(torch.randn(config.num_exemplars, tokens, width))
         else:
@@ -110,6 +114,8 @@ class Loca(Pretrained):
             AdaptationStep(config) for _ in range(config.adaptation_steps)
         )
         self.prototype_norm = nn.LayerNorm(width) if config.adaptation_steps else nn.Identity()
+
+        # Density maps
         self.aux_heads = nn.ModuleList(
             DensityHead(config) for _ in range(config.adaptation_steps - 1)
         )
@@ -128,46 +134,53 @@ class Loca(Pretrained):
         """Return density maps [B, 1, H, W], whose sums are the counts.
 
         images: [B, 3, H, W], normalised.
-        boxes: [B, K, 4] as x1, y1, x2, y2 in pixels; not needed for zero-shot, or with `exemplars`.
+        boxes: [B, K, 4] as x1, y1, x2, y2 in pixels; not for zero-shot, or with `exemplars`.
         box_mask: [B, K], false where an image with fewer boxes repeats its first one.
-        sources: [B], the picture that each image's boxes are drawn on, counting through `images` and then
-            `references` [R, 3, H, W]. By default it is the image itself.
+        sources: [B], the image that each row of boxes is drawn on, counting through `images` and
+            then `references` [R, 3, H, W]. By default it is the row's own image.
         exemplars: from `describe`, in place of boxes, when many images share them.
-        auxiliary: return [B, steps, H, W] instead: the main map, then those after steps 1, 2, ...
+        auxiliary: return [B, steps, H, W]: the main map, then those after steps 1, 2, ...
         """
-        features = self.encode(images if references is None else torch.cat([images, references]))
+        batch = len(images)
+        if references is not None:
+            images = torch.cat([images, references])
+        features = self.encode(images)
+
         if self.config.zero_shot:
-            queries, appearance = self.objectness.flatten(0, 1).repeat(len(images), 1, 1), None
+            queries = self.objectness.flatten(0, 1).repeat(batch, 1, 1)
+            appearance = None
         else:
             if exemplars is None:
                 if boxes is None:
                     raise ValueError("a few-shot model needs `boxes` or `exemplars`")
                 exemplars = self._tokens(features, boxes, sources)
-            queries, appearance = (tokens.expand(len(images), -1, -1) for tokens in exemplars)
-        features = features[: len(images)]
+            queries = exemplars.shape.expand(batch, -1, -1)
+            appearance = exemplars.appearance.expand(batch, -1, -1)
+        features = features[:batch]
         prototypes = self._adapt(queries, appearance, box_mask, features)
 
         planes = features.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
-        pairs = [
-            (self.head, prototypes[-1]),
-            *(zip(self.aux_heads, prototypes, strict=False) if auxiliary else []),
-        ]
-        return torch.cat([head(self._match(planes, tokens)) for head, tokens in pairs], 1)
+        maps = [self.head(self._match(planes, prototypes[-1]))]
+        if auxiliary:
+            for head, tokens in zip(self.aux_heads, prototypes, strict=False):
+                maps.append(head(self._match(planes, tokens)))
+        return torch.cat(maps, 1)
 
     @torch.no_grad()
     def count(
         self, picture: str | Path | Image.Image, boxes: ArrayLike = ()
     ) -> tuple[float, Tensor]:
-        """Return the count and the density [S, S] of one picture, from boxes [K, 4] in its own pixels."""
+        """Return the count and density [S, S] of one image, from boxes [K, 4] in its pixels."""
         corners = np.reshape(np.asarray(boxes, float), (-1, 4))
-        if bool(len(corners)) == self.config.zero_shot:
-            raise UserError(
-                f"this model {'is zero-shot and takes no' if len(corners) else 'needs example'} boxes"
-            )
+        if self.config.zero_shot and len(corners):
+            raise UserError("this model is zero-shot and takes no boxes")
+        if not self.config.zero_shot and not len(corners):
+            raise UserError("this model needs example boxes")
         require_few_exemplars(len(corners), "boxes")
+
         image, scaled = transforms.resize(as_image(picture), corners, self.config.image_size)
         device = self.head.output.weight.device
-        density = self(transforms.normalise(image)[None].to(device), scaled[None].to(device))[0, 0]
+        density = self(colour.normalise(image)[None].to(device), scaled[None].to(device))[0, 0]
         return float(density.sum()), density
 
     def encode(self, images: Tensor) -> Tensor:
@@ -181,16 +194,17 @@ class Loca(Pretrained):
         return features
 
     def describe(self, image: Tensor, boxes: Tensor) -> Exemplars:
-        """Return the tokens of boxes [K, 4] on one image [3, H, W], for counting in other images."""
+        """Return the tokens of boxes [K, 4] on an image [3, H, W], for use in other images."""
         return self._tokens(self.encode(image[None]), boxes[None], None)
 
     def _tokens(self, features: Tensor, boxes: Tensor, sources: Tensor | None) -> Exemplars:
         batch, count = boxes.shape[:2]
-        sources = torch.arange(batch, device=boxes.device) if sources is None else sources
+        if sources is None:
+            sources = torch.arange(batch, device=boxes.device)
         regions = torch.cat([sources.repeat_interleave(count)[:, None], boxes.flatten(0, 1)], 1)
-        with torch.autocast(
-            boxes.device.type, enabled=False
-        ):  # bf16 cannot tell 300 pixels from 301
+
+        # bf16 cannot tell 300 pixels from 301.
+        with torch.autocast(boxes.device.type, enabled=False):
             # Released weights depend on sizes in raw pixels.
             shape = self.shape(boxes[..., 2:] - boxes[..., :2])
             pooled = roi_align(
@@ -209,15 +223,16 @@ class Loca(Pretrained):
         """Return the prototypes [B, K * kernel², C] after each adaptation step."""
         if not self.adaptation:
             return [queries if appearance is None else queries + appearance]
+
         width, kernel = self.config.width, self.config.kernel
-        grid = position_encoding(width, kernel, kernel, queries.device).repeat(
-            queries.shape[1] // kernel**2, 1
-        )
-        mask = None if mask is None else mask.repeat_interleave(kernel**2, 1)
+        exemplar_count = queries.shape[1] // kernel**2
+        grid = position_encoding(width, kernel, kernel, queries.device).repeat(exemplar_count, 1)
+        if mask is not None:
+            mask = mask.repeat_interleave(kernel**2, 1)
+        rows, columns = features.shape[2:]
         image = features.flatten(2).mT
-        keys = image + position_encoding(
-            width, features.shape[2], features.shape[3], queries.device
-        )
+        keys = image + position_encoding(width, rows, columns, queries.device)
+
         prototypes = []
         for step in self.adaptation:
             queries = step(queries, grid, appearance, mask, keys, image)
@@ -225,11 +240,17 @@ class Loca(Pretrained):
         return prototypes
 
     def _match(self, planes: Tensor, prototypes: Tensor) -> Tensor:
-        """Return each channel's best response [B, C, h, w] among the exemplars, from planes [1, B * C, h, w]."""
-        batch, kernel = len(prototypes), self.config.kernel
-        kernels = prototypes.unflatten(1, (-1, kernel, kernel)).permute(1, 0, 4, 2, 3).flatten(1, 2)
+        """Return each channel's best response [B, C, h, w] among the exemplars.
+
+        `planes` [1, B * C, h, w] are all images' features, so that one grouped convolution serves.
+        """
+        batch = len(prototypes)
+        side = self.config.kernel
+        # [K, B * C, side, side]
+        kernels = prototypes.unflatten(1, (-1, side, side)).permute(1, 0, 4, 2, 3).flatten(1, 2)
         responses = (
-            F.conv2d(planes, k[:, None], padding=kernel // 2, groups=len(k)) for k in kernels
+            F.conv2d(planes, kernel[:, None], padding=side // 2, groups=len(kernel))
+            for kernel in kernels
         )
         best = functools.reduce(torch.maximum, responses)
         return best[0].unflatten(0, (batch, -1)).contiguous(memory_format=torch.channels_last)
@@ -245,23 +266,24 @@ class Loca(Pretrained):
         }
 
     def card(self) -> str:
-        kind, boxes = (
-            ("zero-shot", "") if self.config.zero_shot else ("few-shot", " --boxes X1,Y1,X2,Y2")
-        )
+        kind = "zero-shot" if self.config.zero_shot else "few-shot"
+        flags = "--mode predict --weights THIS_FOLDER --input IMAGE"
+        if not self.config.zero_shot:
+            flags += " --boxes X1,Y1,X2,Y2"
         return (
             f"# LOCA object counter ({kind}, {self.config.architecture})\n\n"
             "The model of arXiv 2211.08217. It predicts a density map whose sum is the count.\n\n"
-            f"```\npython recipes/object_counting.py --mode predict --weights THIS_FOLDER --input IMAGE{boxes}\n```\n\n"
-            "In Python, `recipes.loca.model.Loca.from_pretrained` opens this folder. The terms of the backbone and "
-            "data that it was trained from apply.\n"
+            f"```\npython recipes/object_counting.py {flags}\n```\n\n"
+            "In Python, `recipes.loca.model.Loca.from_pretrained` opens this folder. "
+            "The terms of the backbone and data that it was trained from apply.\n"
         )
 
 
 @functools.lru_cache(maxsize=16)
 def position_encoding(channels: int, rows: int, columns: int, device: torch.device) -> Tensor:
-    """Return fixed sines and cosines [rows * columns, channels]: half for the row, half for the column."""
+    """Return sines and cosines [rows * columns, channels]: half of rows, half of columns."""
     with torch.inference_mode(False):  # the cached tensor must be usable in training too
-        # Released weights depend on counting from 1, and on frequencies that fall half as fast as usual.
+        # Released weights depend on counting from 1, and on frequencies that fall half as fast.
         frequencies = 10000.0 ** (-torch.arange(channels // 4) / (channels // 2))
         cells = torch.cartesian_prod(torch.arange(1.0, rows + 1), torch.arange(1.0, columns + 1))
         angles = cells[:, :, None] * frequencies
@@ -269,26 +291,25 @@ def position_encoding(channels: int, rows: int, columns: int, device: torch.devi
 
 
 def _resize(maps: Tensor, size: tuple[int, int]) -> Tensor:
+    if maps.shape[-2:] == size:
+        return maps
     # Released weights depend on aligned corners inside the model.
-    return (
-        maps
-        if maps.shape[-2:] == size
-        else F.interpolate(maps, size, mode="bilinear", align_corners=True)
-    )
+    return F.interpolate(maps, size, mode="bilinear", align_corners=True)
 
 
 class Projection(nn.Conv2d):
-    """A 1x1 convolution of the resized, joined stages. Projecting each one first is the same and much cheaper."""
+    """A 1x1 convolution of the resized, joined stages, done more cheaply before resizing."""
 
     def __init__(self, channels: list[int], width: int) -> None:
         super().__init__(sum(channels), width, 1)
         self.channels = channels
 
     def forward(self, stages: list[Tensor], size: tuple[int, int]) -> Tensor:  # type: ignore[override]
-        weights, biases = self.weight.split(self.channels, 1), [self.bias, None, None]
+        weights = self.weight.split(self.channels, 1)
+        biases = [self.bias, None, None]
         maps = [
-            _resize(convolve(*operands, 1), size)
-            for operands in zip(stages, weights, biases, strict=True)
+            _resize(convolve(stage, weight, bias, 1), size)
+            for stage, weight, bias in zip(stages, weights, biases, strict=True)
         ]
         return functools.reduce(torch.add, maps).float()
 
@@ -302,7 +323,9 @@ def _feed_forward(width: int, dropout: float) -> nn.Sequential:
 def _residual(
     x: Tensor, norm: nn.Module, branch: Callable[[Tensor], Tensor], pre_norm: bool
 ) -> Tensor:
-    return x + branch(norm(x)) if pre_norm else norm(x + branch(x))
+    if pre_norm:
+        return x + branch(norm(x))
+    return norm(x + branch(x))
 
 
 class EncoderLayer(nn.Module):
@@ -322,13 +345,11 @@ class EncoderLayer(nn.Module):
             placed = x + positions
             return self.dropout(self.attention(placed, placed, x))
 
+        def feed_forward(x: Tensor) -> Tensor:
+            return self.dropout(self.feed_forward(x))
+
         tokens = _residual(tokens, self.attention_norm, attend, self.pre_norm)
-        return _residual(
-            tokens,
-            self.feed_forward_norm,
-            lambda x: self.dropout(self.feed_forward(x)),
-            self.pre_norm,
-        )
+        return _residual(tokens, self.feed_forward_norm, feed_forward, self.pre_norm)
 
 
 class AdaptationStep(nn.Module):
@@ -354,10 +375,11 @@ class AdaptationStep(nn.Module):
         keys: Tensor,
         image: Tensor,
     ) -> Tensor:
-        """Queries and appearance are [B, T, C], their positions `grid` [T, C]; keys and image are [B, h * w, C]."""
+        """Queries and appearance are [B, T, C], `grid` [T, C], keys and image [B, h * w, C]."""
 
         def read_exemplars(x: Tensor) -> Tensor:
-            return self.appearance_attention(x + grid, grid + appearance, appearance, mask)  # type: ignore[operator]
+            assert appearance is not None
+            return self.appearance_attention(x + grid, grid + appearance, appearance, mask)
 
         def read_image(x: Tensor) -> Tensor:
             return self.image_attention(x + grid, keys, image)
@@ -373,7 +395,8 @@ class DensityHead(nn.Module):
         super().__init__()
         widths = [config.width >> stage for stage in range(config.reduction.bit_length())]
         stages = [Conv(inputs, outputs, 3, padding=1) for inputs, outputs in pairwise(widths)]
-        self.stages, self.output = nn.ModuleList(stages), nn.Conv2d(widths[-1], 1, 1)
+        self.stages = nn.ModuleList(stages)
+        self.output = nn.Conv2d(widths[-1], 1, 1)
         for conv in [*stages, self.output]:
             nn.init.normal_(conv.weight, std=0.01)
             nn.init.zeros_(conv.get_parameter("bias"))
@@ -382,10 +405,10 @@ class DensityHead(nn.Module):
         """[B, C, h, w] -> [B, 1, h * reduction, w * reduction], in fp32."""
         for index, stage in enumerate(self.stages):
             maps = F.leaky_relu(stage(self._double(maps) if index else maps))
-        with torch.autocast(
-            maps.device.type, enabled=False
-        ):  # a density pixel is tiny, and they are summed
-            # The 1x1 convolution commutes with the last enlargement, which then has one channel to do.
+
+        # A density pixel is tiny, and they are summed.
+        with torch.autocast(maps.device.type, enabled=False):
+            # The 1x1 convolution commutes with the last doubling, which then has one channel to do.
             # Released weights depend on the final LeakyReLU.
             return F.leaky_relu(self._double(self.output(maps.float())))
 

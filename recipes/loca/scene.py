@@ -1,4 +1,4 @@
-"""One picture with its labels, and the checks that it must pass before a run starts."""
+"""One image with its labels, and the checks that it must pass before a run starts."""
 
 from __future__ import annotations
 
@@ -14,27 +14,25 @@ from common.images import ImageSource, open_image, read_source
 from common.inspecting import inspect_all
 from common.samples import digest
 
-# Hand-drawn boxes often run a little past the border. Further out, the coordinates are of another picture.
+# Drawn boxes often run a little past the border. Further out, they belong to another image.
 _OVERSHOOT = 0.05
+# On one image. Each takes a convolution, and attention grows with the square of their number.
+_MOST_EXEMPLARS = 1000
 
 
 @dataclass(frozen=True, eq=False)
 class Scene:
+    """`points` [N, 2] has each object's x, y, and `boxes` [K, 4] each exemplar's x1, y1, x2, y2."""
+
     name: str
     image: ImageSource
     where: str  # the labels' file and their place in it
-    points: np.ndarray = field(
-        default_factory=lambda: np.zeros((0, 2))
-    )  # [N, 2] as x, y: one for each object
-    boxes: np.ndarray = field(
-        default_factory=lambda: np.zeros((0, 4))
-    )  # [K, 4] as x1, y1, x2, y2: the exemplars
+    points: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))
+    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
     category: str = ""
-    size: tuple[int, int] | None = (
-        None  # width, height: as the labels state it, and once checked, as it is
-    )
+    size: tuple[int, int] | None = None  # width, height: as the labels say; once checked, as it is
     problem: str | None = None  # met while reading; it matters only if this scene is used
-    checksum: str = ""  # of the picture and the labels, once checked
+    checksum: str = ""  # of the image and the labels, once checked
     official: bool = False  # from a benchmark's own split
 
 
@@ -48,17 +46,24 @@ def to_array(values: Any, columns: int, where: str, what: str) -> np.ndarray:
             return array
     except (TypeError, ValueError, OverflowError):
         pass
-    raise UserError(
-        f"{where}: {what} must be a list of {'[x, y]' if columns == 2 else '[x1, y1, x2, y2]'} numbers"
-    )
+    shape = "[x, y]" if columns == 2 else "[x1, y1, x2, y2]"
+    raise UserError(f"{where}: {what} must be a list of {shape} numbers")
 
 
 def centres(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, :2] + boxes[:, 2:]) / 2
 
 
+def require_few_exemplars(count: int, where: str) -> None:
+    if count > _MOST_EXEMPLARS:
+        raise UserError(
+            f"{where}: {count:,} exemplar boxes are past the limit of {_MOST_EXEMPLARS}; "
+            "a few are enough"
+        )
+
+
 def check_each(scenes: Sequence[Scene]) -> list[Scene | UserError]:
-    """Return each scene checked, or its problem. A scene that passed in an earlier launch is not decoded again."""
+    """Return each scene checked, or its problem. One that passed in an earlier launch is quick."""
 
     def inspect(scene: Scene) -> tuple[Any, str]:
         checked = check(scene)
@@ -68,42 +73,55 @@ def check_each(scenes: Sequence[Scene]) -> list[Scene | UserError]:
         labels = f"{scene.name} {scene.size} {scene.problem} {len(scene.points)}"
         return [scene.image, labels, scene.points.tobytes(), scene.boxes.tobytes()]
 
-    return [
-        found
-        if isinstance(found, UserError)
-        else dataclasses.replace(scene, size=tuple(found[0]), checksum=found[1])
-        for scene, found in zip(scenes, inspect_all(scenes, inspect, "scene 1", about), strict=True)
-    ]
+    results: list[Scene | UserError] = []
+    for scene, found in zip(scenes, inspect_all(scenes, inspect, "scene 1", about), strict=True):
+        if isinstance(found, UserError):
+            results.append(found)
+        else:
+            size, checksum = found
+            results.append(dataclasses.replace(scene, size=tuple(size), checksum=checksum))
+    return results
 
 
 def check(scene: Scene) -> Scene:
-    """Decode the whole picture and compare the labels with it. Coordinates refer to the upright picture."""
+    """Decode the whole image and compare the labels with it. They refer to the upright image."""
     if scene.problem:
         raise UserError(scene.problem)
     try:
         content = read_source(scene.image)
-        width, height = size = open_image(scene.image, content).size
+        size = open_image(scene.image, content).size
     except UserError as error:
-        raise UserError(
-            str(error) if scene.where == str(scene.image) else f"{error}; named by {scene.where}"
-        ) from None
+        named_by = "" if scene.where == str(scene.image) else f"; named by {scene.where}"
+        raise UserError(f"{error}{named_by}") from None
+
     if scene.size not in (None, size):
-        cause = "; were they drawn before its EXIF rotation?" if scene.size == size[::-1] else ""
-        raise UserError(
-            f"{scene.where}: labels are for a picture of {scene.size}, but {scene.image} is {size}{cause}"
-        )
-    limits = np.array(size)
-    for what, shapes in {"box": scene.boxes, "point": scene.points}.items():
-        corners = shapes.reshape(len(shapes), shapes.shape[1] // 2, 2)
-        faults = {"has no area": (corners[:, 1:] <= corners[:, :1]).any((1, 2))}
-        outside = (np.abs(corners / limits - 0.5) > 0.5 + _OVERSHOOT).any((1, 2))
-        if what == "box":
-            outside |= ((shapes[:, :2] >= limits) | (shapes[:, 2:] <= 0)).any(1)
-        faults[f"lies outside its {width}x{height} image"] = outside
-        for fault, found in faults.items():
-            if found.any():
-                index = int(found.argmax())
-                shown = ", ".join(f"{value:g}" for value in shapes[index])
-                raise UserError(f"{scene.where}: {what} {index + 1} ({shown}) {fault}")
+        problem = f"labels are for an image of {scene.size}, but {scene.image} is {size}"
+        if scene.size == size[::-1]:
+            problem += "; were they drawn before its EXIF rotation?"
+        raise UserError(f"{scene.where}: {problem}")
+    require_inside(scene.boxes, scene.points, size, scene.where)
+
     checksum = digest([content, scene.points.tobytes(), scene.boxes.tobytes()])
     return dataclasses.replace(scene, size=size, checksum=checksum)
+
+
+def require_inside(
+    boxes: np.ndarray, points: np.ndarray, size: tuple[int, int], where: str
+) -> None:
+    """Refuse a box [K, 4] without area, and a box or a point [N, 2] that is not on the image."""
+
+    def refuse(what: str, shapes: np.ndarray, is_faulty: np.ndarray, fault: str) -> None:
+        if is_faulty.any():
+            index = int(is_faulty.argmax())
+            shown = ", ".join(f"{value:g}" for value in shapes[index])
+            raise UserError(f"{where}: {what} {index + 1} ({shown}) {fault}")
+
+    def is_far_out(places: np.ndarray) -> np.ndarray:
+        return (np.abs(places / size - 0.5) > 0.5 + _OVERSHOOT).any(1)
+
+    starts, ends = boxes[:, :2], boxes[:, 2:]
+    outside = f"lies outside its {size[0]}x{size[1]} image"
+    covers_nothing = ((starts >= size) | (ends <= 0)).any(1)
+    refuse("box", boxes, (ends <= starts).any(1), "has no area")
+    refuse("box", boxes, is_far_out(starts) | is_far_out(ends) | covers_nothing, outside)
+    refuse("point", points, is_far_out(points), outside)

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -206,15 +207,26 @@ def test_the_authors_checkpoints_load_without_a_download(
     monkeypatch.setattr("recipes.loca.checkpoint.fetch_file", None)
     layouts.pictures(tmp_path / "in")
     path = authors_file(tmp_path / "loca.pt", manifest, prefix)
-    assert (
-        predict(
-            path, tmp_path / "in" / "a.PNG", "--image_size", 64, *flags, output=tmp_path / "out"
-        )[0]["count"]
-        != 0
-    )
+    image = tmp_path / "in" / "a.PNG"
+    (row,) = predict(path, image, "--image_size", 64, *flags, output=tmp_path / "out")
+    assert 0 < abs(row["count"]) < math.inf
     assert yaml.safe_load((tmp_path / "out" / "config.yaml").read_text())["zero_shot"] == (
         manifest == "zero_shot"
     )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--config", "smoke", "--split", "val"),
+        ("--data", "mine", "--demo_train", 5),
+        ("--data", "mine", "--weights", "w", "--backbone", "tiny"),
+        ("--mode", "predict", "--input", "a", "--weights", "w", "--shared_exemplars", 2),
+    ],
+)
+def test_a_flag_without_effect_is_refused(flags, tmp_path):
+    with pytest.raises(UserError, match=f"{flags[-2]} would have no effect"):
+        run(*flags, output=tmp_path)
 
 
 def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
@@ -225,7 +237,7 @@ def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
         predict(trained / "best", "unused.png", "--heads", 2, output=tmp_path)
 
 
-@pytest.mark.parametrize("rate", [0, 1e-3])
+@pytest.mark.parametrize("rate", [0, pytest.param(1e-3, marks=pytest.mark.slow)])
 def test_a_backbone_in_swavs_layout_loads_and_trains_only_its_later_stages(rate, tmp_path, capsys):
     start = torchvision.models.resnet18().state_dict()
     torch.save(
@@ -249,6 +261,7 @@ def test_a_backbone_in_swavs_layout_loads_and_trains_only_its_later_stages(rate,
     assert "CC BY-NC 4.0" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_error_is_one_line_and_a_failing_status(tmp_path):
     flags = ("--data", tmp_path / "absent", "--output_dir", tmp_path / "run")
     output = complete(*launcher(None), script_of(MODULE), *flags, status=1)

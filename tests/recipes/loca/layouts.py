@@ -66,12 +66,13 @@ def carpk(root):
 
 def voc(root):
     pictures(root / "JPEGImages")
-    entry = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox></object>"
+    corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
+    entry = "<object><name>{}</name><bndbox>" + corners + "</bndbox></object>"
+    size = "<size><width>{}</width><height>{}</height></size>".format(*SIZE)
     for name, boxes in BOXES.items():
-        objects = "".join(entry.format("cell", *box) for box in boxes) + entry.format(
-            "dust", 1, 1, 3, 3
-        ) * (name == "d")
-        size = "<size><width>{}</width><height>{}</height></size>".format(*SIZE)
+        objects = "".join(entry.format("cell", *box) for box in boxes)
+        if name == "d":
+            objects += entry.format("dust", 1, 1, 3, 3)
         write(root / "Annotations" / f"{name}.xml", f"<annotation>{size}{objects}</annotation>")
     return root
 

@@ -90,12 +90,7 @@ def preprocess(config, weights, inputs):
 
 def tiling(config, weights, inputs):
     flipped = [flip for row in config["flipped"] for flip in row]
-    tiled = transforms.tile(
-        [inputs["image"]] * 4,
-        inputs["density"],
-        inputs["boxes"],
-        flipped,
-        config["tile_x"],
-        config["tile_y"],
-    )
-    return dict(zip(("image", "density", "boxes"), tiled, strict=True))
+    layout = transforms.Layout(flipped, (config["tile_x"], config["tile_y"]))
+    image, density = layout.arrange([inputs["image"]] * 4, inputs["density"])
+    boxes = layout.move(inputs["boxes"], density.shape[-1])
+    return {"image": image, "density": density, "boxes": boxes}
