@@ -11,21 +11,18 @@ import tarfile
 import pytest
 
 from tests.recipes.loca import layouts
-from tests.support import jobs
+from tests.support import jobs, outputs
+from tests.support.inputs import evaluating, predicting, script_name
 from tests.support.launching import ROOT, complete, launch_jobs, two_processes
-from tests.support.outputs import assert_identical, read
+from tests.support.outputs import read
 from tests.support.recipes import RECIPES
 
 RELEASE = "87e7932"
-# A file of the demo's data to predict on, and the flags that this needs.
-INPUTS = {
-    "object_counting": ("test_0.jpg", "--boxes", "4,4,15,15"),
-    "visual_grounding": ("*.jpg", "--phrase", "the red circle"),
-    "depth_estimation": ("left/*.png",),
-    "action_recognition": ("*_rgb.*",),
-    "narration_grounding": ("*.mp4", "--phrase", "the red circle"),
-    "image_classification": ("*.png",),
-}
+# The release takes them on every CPU, and its bits are compared.
+pytestmark = pytest.mark.usefixtures("cpu_routes")
+
+
+RELEASED = [recipe for recipe in RECIPES if getattr(recipe, "released", True)]
 
 
 def case(recipe):
@@ -36,7 +33,7 @@ def case(recipe):
     return pytest.param(recipe, id=recipe.name, marks=marks)
 
 
-every_recipe = pytest.mark.parametrize("recipe", [case(recipe) for recipe in RECIPES])
+every_recipe = pytest.mark.parametrize("recipe", [case(recipe) for recipe in RELEASED])
 
 
 @pytest.fixture(scope="session")
@@ -53,34 +50,14 @@ def release(tmp_path_factory):
     return folder
 
 
+def assert_identical(run, released, **settings):
+    """Today's recipes may log further scores."""
+    outputs.assert_identical(run, released, more_columns=True, **settings)
+
+
 def run_released(release, *arguments):
     """Run Python with the release's own `common` and `recipes`."""
     complete("env", "-C", release, sys.executable, *arguments, env={"PYTHONPATH": str(release)})
-
-
-def script_name(recipe):
-    return recipe.module.rpartition(".")[2]
-
-
-def predicting(recipe, run):
-    pattern, *flags = INPUTS[script_name(recipe)]
-    source = max(run.glob(f"demo_data*/**/{pattern}"))
-    return "--mode", "predict", "--weights", run / "final", "--input", source, *flags
-
-
-def evaluating(recipe, run):
-    data = next(run.glob("demo_data*"))
-    return (
-        *recipe.flags,
-        "--mode",
-        "eval",
-        "--weights",
-        run / "final",
-        "--data",
-        data,
-        "--split",
-        "val",
-    )
 
 
 @pytest.fixture(scope="session")
@@ -176,7 +153,7 @@ def test_a_released_recipe_runs_on_todays_packages(
 @pytest.mark.slow
 def test_the_released_scripts_run_on_two_processes(release, tmp_path):
     plan = {}
-    for name, recipe in {script_name(recipe): recipe for recipe in reversed(RECIPES)}.items():
+    for name, recipe in {script_name(recipe): recipe for recipe in reversed(RELEASED)}.items():
         shutil.copy(release / "recipes" / f"{name}.py", tmp_path)
         run = jobs.run(recipe.module, *recipe.flags, "--mode", "check", output=tmp_path / name)
         calls = [
