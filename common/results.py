@@ -53,6 +53,8 @@ class Evaluation:
     tables: dict[str, list[dict[str, Any]]] = field(
         default_factory=dict
     )  # heading -> rows, such as one per class
+    # Each sample's name, true value and predicted value, which the report plots.
+    scatter: list[tuple[str, float, float]] = field(default_factory=list)
 
     def summary(self) -> str:
         return (

@@ -1,39 +1,41 @@
-"""Count objects, from a few example boxes or from none. docs/object_counting.md is the manual.
+"""Count and locate objects in images of any size. docs/object_counting.md is the manual.
 
-accelerate launch recipes/object_counting.py                                    # the demo
-accelerate launch recipes/object_counting.py --config fsc147 --data FSC147/     # the paper's run
-python recipes/object_counting.py --mode predict --weights RUN/best --input a.jpg --boxes 9,9,50,70
+python recipes/object_counting.py --mode predict --input a.jpg --boxes 9,9,50,70   # no training
+accelerate launch recipes/object_counting.py --config quick --data my_images/      # five labelled
+accelerate launch recipes/object_counting.py --config fsc147 --data FSC147/        # LOCA's paper
+accelerate launch recipes/object_counting.py                                       # the demo
 """
 
 import functools
 import logging
+import math
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
 from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
+from common.images import open_image
 from common.options import RunOptions, option
 from common.results import Evaluation, example_pictures
 from common.run import Run
 from common.samples import digest, require_split, usable
 from common.splits import fitted
 from common.step import Step
-from recipes.loca import data, demo
-from recipes.loca.checkpoint import build_model
+from recipes.loca import data, demo, pictures
+from recipes.loca.baselines import fit_baselines, hits_of, score_baselines
+from recipes.loca.counts import Count
 from recipes.loca.loss import counting_loss, squared_errors
-from recipes.loca.methods.base import Method
-from recipes.loca.methods.loca import LocaMethod
-from recipes.loca.model import LocaConfig
-from recipes.loca.pictures import draw_sample, overlay
+from recipes.loca.methods import choose_method, trainable
+from recipes.loca.methods.base import Method, Trainable
 from recipes.loca.readers import read_dataset, read_inputs
 from recipes.loca.scene import Scene, check_each
 
@@ -51,7 +53,7 @@ class Options(RunOptions):
     category: str | None = option(
         None, "the class to count, `all` or `each` (default: the model's)"
     )
-    object_size: float | None = option(None, "an object's side in pixels, for labels without boxes")
+    object_size: float | None = option(None, "an object's side in pixels (default: from labels)")
     boxes: list[str] = option([], "exemplars, each x1,y1,x2,y2 in pixels, or a file of them")
     exemplar_image: str | None = option(None, "what --boxes are on (default: the first input)")
     shared_exemplars: int = option(0, "score all images with this many training exemplars")
@@ -59,10 +61,22 @@ class Options(RunOptions):
     demo_held_out: int = option(100, "its validation scenes, and its test scenes")
 
     # Model
+    method: Literal["loca", "points", "matching"] = option(
+        "loca", "--weights knows its own, and with none, eval and predict use `matching`"
+    )
     backbone: str = option(
-        "timm/resnet50.a1_in1k", "a ResNet's Hub id, file or URL; resnet18/34/50/101, swav or tiny"
+        "timm/resnet50.a1_in1k",
+        "a timm or transformers Hub id or folder, a ResNet's file or URL, swav or tiny; "
+        "points and matching default to timm/resnet18.tv_in1k",
     )
     pretrained_backbone: bool = option(True, "false starts the backbone from random weights")
+    num_exemplars: int = option(3, "the most boxes used per image; in zero-shot, prototypes")
+    threshold: float | None = option(None, "a point's least confidence (default: the method's)")
+    dropout: float = option(0.1, "in LOCA's encoder, or on the point head's features")
+
+    # LOCA
+    whole_image: bool = option(False, "see each image whole at any size, and never in tiles")
+    save_density: bool = option(False, "in eval and predict, write density maps to density/")
     image_size: int = option(512, "images are stretched to a square of this side")
     reduction: int = option(8, "pixels per feature cell: 8 or 16")
     width: int = option(256, "channels of features and prototypes")
@@ -72,35 +86,38 @@ class Options(RunOptions):
     kernel: int = option(3, "a prototype's side, in cells")
     pre_norm: bool = option(True, "normalise before each branch; false normalises after its sum")
     zero_shot: bool = option(False, "learn what to count, and use no boxes")
-    num_exemplars: int = option(3, "the most boxes used per image; in zero-shot, prototypes")
-    dropout: float = option(0.1, "in the encoder")
+    backbone_lr: float = option(0.0, "the backbone's learning rate; 0 freezes it")
+    aux_weight: float = option(0.3, "weight of the earlier adaptation steps' losses")
+    tiling: float = option(0.5, "probability of a mosaic in training")
+
+    # Point head
+    views: int = option(96, "augmented views whose features are cached; at least one per image")
+    crops: int = option(800, "random crops of the views in an epoch")
 
     # Training
     epochs: int = option(200, "passes over the training set")
     lr: float = option(1e-4, "AdamW's learning rate")
-    backbone_lr: float = option(0.0, "learning rate of backbone stages 2 to 4; 0 freezes them")
     weight_decay: float = option(1e-4, "on everything trainable")
     warmup_steps: int = option(0, "steps over which the learning rates rise from 0")
+    lr_schedule: Literal["step", "cosine"] = option("step", "how they fall after that")
     lr_drop: int = option(300, "epochs between step decays of the learning rates")
     lr_drop_factor: float = option(0.25, "what each decay multiplies them by")
-    max_grad_norm: float = option(
-        0.2, "0 disables; the authors' 0.1 clips half of the gradient on their two GPUs"
-    )
-    aux_weight: float = option(0.3, "weight of the earlier adaptation steps' losses")
-    tiling: float = option(0.5, "probability of a mosaic")
+    max_grad_norm: float = option(0.2, "0 disables; equals the authors' 0.1 on their two GPUs")
     jitter: float = option(0.8, "probability of colour jitter")
-    flip: float | None = option(
-        None, "probability of mirroring (default: 0.5 on a benchmark, 0 on your own data)"
-    )
+    flip: float | None = option(None, "probability of mirroring (default: 0.5 on benchmarks, or 0)")
+    blank: float | None = option(None, "probability of a blank image (default: 0.05 on own data)")
 
-    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split"}
-    IN_FORMAT_1: ClassVar = {"flip": 0.5, "category": "commonest"}
+    HAS_DEFAULT_MODEL = True
+    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "save_density"}
+    IN_FORMAT_1: ClassVar = {"flip": 0.5, "blank": 0.0, "category": "commonest"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive(
-            "val_size", "object_size", "lr", "lr_drop", "demo_train", "demo_held_out"
-        )
+        self.require_positive("val_size", "object_size", "demo_train", "demo_held_out")
+        self.require_positive("lr", "lr_drop", "views", "crops", "num_exemplars")
+        for name in ("threshold", "tiling", "jitter", "flip", "blank"):
+            if (getattr(self, name) or 0) > 1:
+                raise UserError(f"--{name} must be between 0 and 1")
 
 
 def density_loss(model: nn.Module, batch: Any, step: Step, options: Options) -> dict[str, Tensor]:
@@ -115,35 +132,47 @@ def density_loss(model: nn.Module, batch: Any, step: Step, options: Options) -> 
     return terms | {"mae": miscounts.abs().sum() / options.batch_size}
 
 
-def train(run: Run, options: Options, method: LocaMethod, splits: dict[str, list[Scene]]) -> None:
-    # Data. The export remembers what it counts, and the baseline for data without a training split.
-    model = method.model
-    train_scenes = checked(options, splits, "train")
+def point_loss(model: nn.Module, batch: Any, step: Step, options: Options) -> dict[str, Tensor]:
+    """The point head's loss: the cross-entropy of its heat map, and of its confidence."""
+    logits = model(batch["features"])  # [B, 2, h, w]
+    errors = F.binary_cross_entropy_with_logits(logits.float(), batch["target"], reduction="none")
+    heat, confidence = errors.mean((2, 3)).sum(0) / options.batch_size
+    return {"loss": heat + confidence / 2, "heat_loss": heat, "confidence_loss": confidence}
+
+
+# Each returns its micro-batch's part of the global batch's `loss`, and more terms for the log.
+LOSSES = {"loca": density_loss, "points": point_loss}
+
+
+def train(run: Run, options: Options, method: Trainable, splits: dict[str, list[Scene]]) -> None:
+    # Data. The export remembers its objects' scale and class, and the baselines.
+    train_scenes = checked(options, splits, "train", options.object_size)
+    data.require_objects(train_scenes, options.data)
+    train_set = method.training_set(run, train_scenes)
+    run.provenance.baseline = fit_baselines(train_scenes, None)
+    run.provenance.facts["category"] = data.category_of(train_scenes, options.category)
+
     splitter = data.splitter_for(train_scenes)
     splits["val"] = splitter.unseen(splits["val"], "val", run.provenance, train_scenes)
-    chances = augmentation(options, train_scenes)
-    train_set = data.CountingDataset(
-        train_scenes, model.config, method.exemplars, chances, on_device=True
-    )
-    run.provenance.baseline = mean_count(train_scenes)
-    run.provenance.facts["category"] = data.category_of(train_scenes, options.category)
-    validation = Evaluator(run, options, method, checked(options, splits, "val"), train_scenes)
+    val_scenes = checked(options, splits, "val", options.object_size or method.model.learned_size)
+    validation = Evaluator(run, options, method, val_scenes, train_scenes)
 
     # Optimizer
-    groups = method.parameter_groups(options.lr, options.backbone_lr, options.pretrained_backbone)
+    groups = method.parameter_groups(options.lr)
     optimizer = torch.optim.AdamW(groups, weight_decay=options.weight_decay, fused=True)
 
     # Schedule: a function of the steps done. Any torch or transformers scheduler can take its
     # place, if it also goes through `run.prepare`.
-    steps_per_epoch, _ = run.length(train_set)
-    schedule = functools.partial(lr_factor, options, steps_per_epoch)
+    steps_per_epoch, total_steps = run.length(train_set)
+    schedule = functools.partial(lr_factor, options, steps_per_epoch, total_steps)
 
     # Loop
-    model, optimizer = run.prepare(model, optimizer)
-    for step in run.steps(train_set, data.collate, validation.dataset):
-        step.batches = [data.augmented(batch) for batch in step.batches]
+    compute_loss = LOSSES[options.method]
+    model, optimizer = run.prepare(method.model, optimizer)
+    for step in run.steps(train_set, method.collate, validation.dataset):
+        step.batches = [method.finish(batch) for batch in step.batches]
         for batch in step:
-            run.backward(density_loss(model, batch, step, options), reduction="sum")
+            run.backward(compute_loss(model, batch, step, options), reduction="sum")
         run.update(optimizer, schedule)
 
         if step.should_evaluate:
@@ -151,7 +180,7 @@ def train(run: Run, options: Options, method: LocaMethod, splits: dict[str, list
 
 
 class Evaluator:
-    """Scenes to score, with what training images add: the baseline, and shared exemplars."""
+    """Scenes to score, with what training images add: the baselines, and shared exemplars."""
 
     def __init__(
         self, run: Run, options: Options, method: Method, scenes: list[Scene], training: list[Scene]
@@ -160,68 +189,89 @@ class Evaluator:
         self.scenes = scenes
         self.shared = shared_exemplars(options, method, [], training)
         self.dataset = method.inputs(scenes, self.shared, labelled=True)
-        own = mean_count(training) if training else None
-        self.guess, self.guess_name = fitted(
-            own, run.provenance.baseline, lambda: mean_count(scenes), "mean count"
+
+        own = None
+        if training and options.mode == "eval":
+            own = fit_baselines(training, options.object_size or method.model.learned_size)
+        baselines, remark = fitted(
+            own, run.provenance.baseline, lambda: fit_baselines(scenes, None), name=""
         )
+        scores = score_baselines(baselines, scenes)
+        self.baselines = {name + remark: values for name, values in scores.items()}
 
     def evaluate(self, run: Run, split: str) -> Evaluation:
-        from recipes.loca.metrics import count_errors  # `evaluate` takes seconds to import
+        from recipes.loca.metrics import count_scores, point_scores  # it takes seconds
 
-        def draw(index: int) -> tuple[str, str, Image.Image]:
-            scene, row = self.scenes[index], rows[index]
-            (found,) = self.method.count(model, [self.dataset[index]], shared)
-            assert found.density is not None
-            picture = overlay(scene, found.density, 0 if self.shared else self.method.exemplars)
-            if run.draws:
-                row["picture"] = run.save_picture(index, scene.name, picture, scene.image)
-            return scene.name, f"counted {row['count']:.1f}, true {row['true_count']:.0f}", picture
-
-        out = run.predictions(self.dataset, list, digest(s.checksum for s in self.shared))
+        # Count, and match the points with the ground truth.
+        out = run.predictions(self.dataset, list, digest(scene.checksum for scene in self.shared))
         with run.evaluating() as model:
-            shared = self.method.describe(model, self.shared)
+            exemplars = self.method.describe(model, self.shared)
             for indices, batch in out.batches():
-                answers = self.method.count(model, batch, shared)
+                answers = self.method.count(model, batch, exemplars)
                 for index, found in zip(indices, answers, strict=True):
                     scene = self.scenes[index]
-                    truth = float(len(scene.points))
-                    row = {"image": scene.name, "category": scene.category, "count": found.total}
-                    row |= {"true_count": truth, "error": found.total - truth}
-                    out.add(index, row | {"errors": found.errors})
+                    row = row_of(run, index, scene, found, scene.category)
+                    out.add(index, row | verdict(scene, found) | {"errors": found.errors})
+        rows = dict(out.items())
 
-            rows = dict(out.items())
-            badness = {index: abs(row["error"]) for index, row in rows.items()}
-            pictures = example_pictures(badness, draw) if run.is_main else []
+        # Scores
+        def column(name: str) -> list[Any]:
+            return [row[name] for row in rows.values()]
 
-        counts = [row["count"] for row in rows.values()]
-        truths = [row["true_count"] for row in rows.values()]
-        errors = [row.pop("errors") for row in rows.values()]
+        counts, truths = column("count"), column("true_count")
+        found_points = sum(map(len, column("points")))
+        metrics = count_scores(counts, truths)
+        metrics |= point_scores(sum(column("hits")), found_points, sum(truths))
+        losses = self.method.losses([row.pop("errors") for row in rows.values()], truths)
+        best = min(self.baselines, key=lambda name: self.baselines[name]["mae"])
+        table = [
+            {"baseline": name} | dict.fromkeys(metrics) | scores
+            for name, scores in self.baselines.items()
+        ]
+
+        badness = {index: abs(row["error"]) for index, row in rows.items()}
+        draw = functools.partial(self.draw, run, rows)
         return Evaluation(
             samples=len(rows),
-            metrics=count_errors(counts, truths),
+            metrics=metrics,
             main="mae",
             higher_is_better=False,
-            baseline=count_errors([self.guess] * len(truths), truths),
-            baseline_name=self.guess_name,
+            baseline=self.baselines[best],
+            baseline_name=best,
             split=split,
-            losses=self.method.losses(errors, sum(truths)),
+            losses=losses,
             predictions=list(rows.values()),
-            pictures=pictures,
+            pictures=example_pictures(badness, draw) if run.is_main else [],
+            tables={"Baselines": table},
+            scatter=list(zip(column("image"), truths, counts, strict=True)),
         )
 
+    def draw(self, run: Run, rows: dict[int, Any], index: int) -> tuple[str, str, Image.Image]:
+        scene, row = self.scenes[index], rows[index]
+        shown = 0 if self.shared else self.method.exemplars
+        picture = pictures.compared(scene, row["points"], shown)
+        if run.draws:
+            row["picture"] = run.save_picture(index, scene.name, picture, scene.image)
+        return scene.name, pictures.caption(row), picture
 
-def evaluate(run: Run, options: Options, source: str) -> None:
+
+def evaluate(run: Run, options: Options, method: Method, source: str) -> None:
     # Choose the images that the model has not seen.
+    run.prepare(method.model)
     trained_on = run.provenance.facts.get("category")
     splits = read_dataset(source, options.category, trained_on)
+    data.require_groups_apart(splits, source)
     splitter = data.splitter_for(next(iter(splits.values())))
     chosen = splitter.for_evaluation(
         splits, options.split, options.val_size, run.provenance, source
     )
-    method = open_method(options)
-    run.prepare(method.model)
-    scenes = data.checked(chosen.items, options.object_size, options.skip_bad_samples)
+    object_size = options.object_size or method.model.learned_size
+    scenes = data.checked(chosen.items, object_size, options.skip_bad_samples)
+    training = [scene for scene in chosen.training if not scene.problem]
+    data.require_objects([*scenes, *training], source)
     log.info(f"data: {len(scenes)} {chosen.split} from {source}")
+    if not method.rescale(options.object_size) and not any(map(data.is_dotted, chosen.items)):
+        options.refuse_flags(["object_size"], "the labels have boxes")
 
     # Without exemplars, a model can count only the class that it was trained on.
     counted = data.category_of(scenes, options.category)
@@ -232,13 +282,20 @@ def evaluate(run: Run, options: Options, source: str) -> None:
             f"--category {counted} scores that"
         )
 
-    training = [scene for scene in chosen.training if not scene.problem]
     result = Evaluator(run, options, method, scenes, training).evaluate(run, chosen.split)
     result.protocol = f"class {counted}" if counted else ""
     run.report(result)
 
 
 def predict(run: Run, options: Options, method: Method) -> None:
+    # What is counted, and at which scale
+    run.prepare(method.model)
+    category = None if method.exemplars else run.provenance.facts.get("category")
+    if options.category != category:
+        options.refuse_flags(["category"], "the exemplars or the training decide what is counted")
+    if not method.rescale(options.object_size):
+        options.refuse_flags(["object_size"], "this model does not count at a stored scale")
+
     # Images, and their exemplars
     scenes = usable(check_each(read_inputs(str(options.input))), options.skip_bad_samples)
     shared = shared_exemplars(options, method, scenes, [])
@@ -247,66 +304,82 @@ def predict(run: Run, options: Options, method: Method) -> None:
     if "num_exemplars" in options.typed:
         scenes = data.first_boxes(scenes, options.num_exemplars)
         shared = data.first_boxes(shared, options.num_exemplars)
+    uses_own_boxes = method.exemplars > 0 and not shared
     bare = [scene for scene in scenes if not len(scene.boxes)]
-    if bare and method.exemplars and not shared:
+    if bare and uses_own_boxes:
         raise UserError(
             f"{bare[0].where}: this model counts from examples; mark some with --boxes x1,y1,x2,y2"
         )
-    category = None if method.exemplars else run.provenance.facts.get("category")
-    if options.category != category:
-        options.refuse_flags(["category"], "the exemplars or the training decide what is counted")
 
+    # Loop
     out = run.predictions(method.inputs(scenes, shared, labelled=False), list)
     with run.evaluating() as model:
         exemplars = method.describe(model, shared)
         for indices, batch in out.batches():
             for index, found in zip(indices, method.count(model, batch, exemplars), strict=True):
                 scene = scenes[index]
-                row = {"image": scene.name, "count": found.total}
-                if category:
-                    row["category"] = category
+                row = row_of(run, index, scene, found, category or None)
                 out.add(index, row)
-                if run.draws and found.density is not None:
-                    shown = None if method.exemplars and not shared else 0
-                    picture = overlay(scene, found.density, shown)
-                    caption = f"counted {found.total:.1f}"
-                    out.add_picture(index, scene.name, picture, caption, budget=scene.image)
+                if run.draws:
+                    boxes = scene.boxes if uses_own_boxes else []
+                    picture = pictures.marked(open_image(scene.image), found.points, boxes)
+                    out.add_picture(index, scene.name, picture, pictures.caption(row), scene.image)
 
     for row in islice(out.rows(), 20):
-        log.info(f"{row['image']}: {row['count']:.1f}")
+        log.info(f"{row['image']}: {round(row['count'], 1)}")
     run.write_predictions(out.rows(), out.pictures())
 
 
-def lr_factor(options: Options, steps_per_epoch: int, done: int) -> float:
-    """Return the factor on the learning rates after `done` steps: a warm-up, and step decay."""
+def row_of(
+    run: Run, index: int, scene: Scene, found: Count, category: str | None
+) -> dict[str, Any]:
+    """Return an image's row of predictions.jsonl, and write the density that it names."""
+    row: dict[str, Any] = {"image": scene.name}
+    if category is not None:
+        row["category"] = category
+    row |= found.as_row()
+    if found.density is not None:
+        row["density"] = pictures.save_density(run.output_dir, index, scene, found.density)
+    return row
+
+
+def verdict(scene: Scene, found: Count) -> dict[str, float]:
+    truth = len(scene.points)
+    hits = hits_of(found.points, scene)
+    return {
+        "true_count": float(truth),
+        "error": found.total - truth,
+        "hits": hits,
+        "misses": truth - hits,
+        "false_alarms": len(found.points) - hits,
+    }
+
+
+def lr_factor(options: Options, steps_per_epoch: int, total_steps: int, done: int) -> float:
+    """Return the factor on the learning rates after `done` steps."""
     warm_up = min(1, (done + 1) / max(1, options.warmup_steps))
+    if options.lr_schedule == "cosine":
+        return warm_up * (1 + math.cos(math.pi * done / total_steps)) / 2
     decays = done // steps_per_epoch // options.lr_drop
     return warm_up * options.lr_drop_factor**decays
 
 
-def mean_count(scenes: list[Scene]) -> float:
-    return float(np.mean([len(scene.points) for scene in scenes]))
-
-
-def augmentation(options: Options, scenes: list[Scene]) -> tuple[float, float, float]:
-    flip = options.flip
-    if flip is None:  # a user's objects may be told from others by the way they face
-        flip = 0.5 if data.is_official(scenes) else 0.0
-    return options.tiling, options.jitter, flip
-
-
-def checked(options: Options, splits: dict[str, list[Scene]], split: str) -> list[Scene]:
+def checked(
+    options: Options, splits: dict[str, list[Scene]], split: str, object_size: float | None
+) -> list[Scene]:
     require_split(splits, split, options.data)
-    return data.checked(splits[split], options.object_size, options.skip_bad_samples)
+    scenes = data.checked(splits[split], object_size, options.skip_bad_samples)
+    if not any(data.is_dotted(scene) for each in splits.values() for scene in each):
+        options.refuse_flags(["object_size"], "the labels have boxes")
+    return scenes
 
 
-def as_trained(options: Options, split: str, scenes: list[Scene]) -> data.CountingDataset:
+def as_trained(options: Options, split: str, scenes: list[Scene]) -> Any:
     """Return a split's samples for `--mode check` to draw."""
     scenes = data.checked(scenes, options.object_size, skip_bad=True)
-    config = LocaConfig(image_size=options.image_size, reduction=options.reduction)
-    chances = augmentation(options, scenes) if split == "train" else None
-    shown = 0 if options.zero_shot else options.num_exemplars
-    return data.CountingDataset(scenes, config, shown, chances)
+    if split == "train":
+        data.require_objects(scenes, options.data)
+    return trainable(options).preview(options, scenes, augmented=split == "train")
 
 
 def shared_exemplars(
@@ -324,21 +397,25 @@ def shared_exemplars(
     return data.first_boxes(data.checked(spread, options.object_size, skip_bad=False), 1)
 
 
-def open_method(options: Options) -> LocaMethod:
-    model = build_model(options, options.backbone, options.pretrained_backbone)
-    return LocaMethod(model, options.aux_weight)
-
-
 def refuse_idle_flags(options: Options) -> None:
+    """`choose_method` also refuses those of another method."""
     if options.mode != "eval":
         options.refuse_flags(["split"], "it chooses what --mode eval scores")
+    if options.mode in ("train", "check"):
+        options.refuse_flags(["save_density"], "it is for --mode eval and predict")
     if options.mode == "predict":
         options.refuse_flags(["shared_exemplars"], "give --boxes and --exemplar_image to predict")
-        options.refuse_flags(["object_size"], "it is for labels")
+    elif options.data != "demo":
+        options.refuse_flags(["demo_train", "demo_held_out"], "it is for --data demo")
     if options.mode == "train" and options.weights:
         options.refuse_flags(["backbone"], "--weights has a backbone already")
-    if options.mode != "predict" and options.data != "demo":
-        options.refuse_flags(["demo_train", "demo_held_out"], "it is for --data demo")
+    if options.lr_schedule == "cosine":
+        options.refuse_flags(["lr_drop", "lr_drop_factor"], "it is for --lr_schedule step")
+
+
+def read_splits(options: Options, source: str) -> dict[str, list[Scene]]:
+    is_new_run = options.resume_from is None
+    return data.read_splits(source, options.category, options.val_size, True, strict=is_new_run)
 
 
 @script
@@ -346,24 +423,22 @@ def main() -> None:
     options = parse_options(Options, PRESETS)
     refuse_idle_flags(options)
     with Run(options) as run:
+        kind = choose_method(options)
         if options.mode != "predict":
             source = run.data_source(demo.generate, options.demo_train, options.demo_held_out)
-            read = functools.partial(
-                data.read_splits, source, options.category, options.val_size, training=True
-            )
 
         match options.mode:
             case "train":
-                splits = read()
-                train(run, options, open_method(options), splits)
+                splits = read_splits(options, source)
+                train(run, options, trainable(options)(options), splits)
             case "eval":
-                evaluate(run, options, source)
+                evaluate(run, options, kind(options), source)
             case "predict":
-                method = open_method(options)
-                run.prepare(method.model)
-                predict(run, options, method)
+                predict(run, options, kind(options))
             case "check":
-                check_data(run, read, functools.partial(as_trained, options), draw_sample)
+                read = functools.partial(read_splits, options, source)
+                build = functools.partial(as_trained, options)
+                check_data(run, read, build, trainable(options).draw)
 
 
 if __name__ == "__main__":

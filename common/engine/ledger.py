@@ -29,6 +29,7 @@ RESULT = (
     "unfinished",
     "pictures",
     "depth",
+    "density",
     "heat_map_*.mp4",
     "cost.json",
     "profile",

@@ -21,6 +21,7 @@ from ..monitor import read_metrics
 from ..results import Evaluation, Picture
 
 _WIDTH, _HEIGHT, _MOST_POINTS = 400, 180, 600
+_SCATTER_SIDE = 300
 
 
 def write_report(
@@ -51,6 +52,7 @@ def write_report(
         title=title,
         result=result,
         charts=[chart for chart in charts if chart],
+        scatter=_scatter(result.scatter) if result else None,
         sections=sections,
         options=options,
         model=model or {},
@@ -140,6 +142,35 @@ def _chart(
         "high": high,
         "last_step": last_step,
     }
+
+
+def _scatter(samples: Sequence[tuple[str, float, float]]) -> dict[str, Any] | None:
+    """Return the plot of predicted against true values. Both axes have one range."""
+    finite = [sample for sample in samples if math.isfinite(sample[1] + sample[2])]
+    if not finite:
+        return None
+    values = [value for _, true, predicted in finite for value in (true, predicted)]
+    low = min(0, *values)
+    high = max(low + 1, *values)
+
+    # Of very many samples, show the worst and some from all over.
+    finite.sort(key=lambda sample: -abs(sample[2] - sample[1]))
+    stride = math.ceil(len(finite) / _MOST_POINTS)
+    shown = finite[:100] + finite[100::stride]
+
+    def place(value: float) -> float:
+        return round(_SCATTER_SIDE * (value - low) / (high - low), 1)
+
+    dots = [
+        {
+            "x": place(true),
+            "y": _SCATTER_SIDE - place(predicted),
+            "name": name,
+            "values": f"true {true:.6g}, predicted {predicted:.6g}",
+        }
+        for name, true, predicted in shown
+    ]
+    return {"dots": dots, "low": low, "high": high, "samples": len(finite)}
 
 
 def _embed(image: Image.Image) -> str:

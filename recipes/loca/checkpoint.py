@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,22 +11,12 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.nn.attention import split_stacked_projections
-from common.nn.resnet import ARCHITECTURES, architecture_of, convert_resnet
+from common.nn.resnet import architecture_of, convert_resnet
 from common.options import RunOptions
-from common.weights import (
-    describe_source,
-    fetch_file,
-    is_foreign_file,
-    load_strictly,
-    read_tensors,
-    rename,
-)
+from common.weights import is_foreign_file, load_strictly, read_tensors, rename
 
-from .model import Loca, LocaConfig
-
-log = logging.getLogger(__name__)
-
-SWAV = "https://dl.fbaipublicfiles.com/deepcluster/swav_800ep_pretrain.pth.tar"
+from .backbones import find_backbone
+from .model import AnyBackboneConfig, Loca, LocaConfig
 
 _AUTHORS_NAMES: dict[str, str | None] = {
     r"^input_proj\.": "projection.",
@@ -110,33 +98,15 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: 
 
 
 def _from_backbone(backbone: str, pretrained: bool, settings: dict[str, Any]) -> Loca:
-    if backbone == "tiny" or not pretrained:
-        named = re.search(r"resnet\d+", "resnet50" if backbone == "swav" else backbone)
-        architecture = named[0] if named else backbone
-        log.info(f"backbone: {architecture} with random weights")
-        return Loca(LocaConfig(architecture, **settings))
-
     LocaConfig(**settings)  # a bad option should not wait for a download
-    source = backbone
-    if backbone == "swav":
-        source = SWAV
-    elif backbone in ARCHITECTURES:
-        source = f"timm/{backbone}.tv_in1k"
-    try:
-        stored = read_tensors(fetch_file(source), "state_dict", "model")
-    except UserError as error:
-        raise UserError(
-            f"--backbone {error}. Give a local file, or a Hub id such as timm/resnet50.a1_in1k"
-        ) from None
-
-    tensors = convert_resnet(stored)
-    model = Loca(LocaConfig(architecture_of(tensors, source), **settings))
-    load_strictly(model.backbone, tensors, source)
-
-    described = describe_source(source)
-    is_swav = "prototypes.weight" in stored
-    if is_swav and "swav" not in described.lower():
-        described = f"{Path(source).name}, which is {describe_source('SwAV')}"
-    model.provenance.facts["backbone"] = described
-    log.info(f"backbone: {model.config.architecture} from {described}")
+    found = find_backbone(backbone, pretrained)
+    architecture = found.description["architecture"]
+    if found.description["library"] == "resnet":
+        model = Loca(LocaConfig(architecture, **settings))
+        found.fill(model.backbone)
+    else:
+        model = Loca(AnyBackboneConfig(architecture, **settings, backbone=found.description))
+        found.fill(model.backbone.get_submodule("network"))
+    if found.origin:
+        model.provenance.facts["backbone"] = found.origin
     return model

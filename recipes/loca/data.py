@@ -1,4 +1,4 @@
-"""Scenes as LOCA sees them: splits, exemplars, targets and batches."""
+"""Scenes as the models see them: splits, exemplars, and LOCA's targets and batches."""
 
 from __future__ import annotations
 
@@ -12,19 +12,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from common import colour
 from common.errors import UserError
 from common.images import open_image
-from common.samples import digest, usable
-from common.splits import Splitter
+from common.samples import digest, refuse, usable
+from common.split_names import split_named
+from common.splits import Splitter, overlap_is_allowed
 
 from . import transforms
 from .model import Exemplars, Loca, LocaConfig
 from .readers import parse_boxes, read_dataset, read_inputs
-from .scene import Scene, check, check_each, require_few_exemplars
+from .scale import size_from_dots
+from .scene import Scene, check, check_each, require_few_exemplars, spread
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,52 @@ log = logging.getLogger(__name__)
 
 
 def splitter_for(scenes: Sequence[Scene]) -> Splitter[Scene]:
+    """Return the rules that keep splits apart, and hold out the groups of `scenes` whole."""
+    has_groups = len(set(map(group_of, scenes))) > 1 and not overlap_is_allowed()
     return Splitter(
         name=lambda scene: scene.name,
         files=lambda scene: [scene.image],
+        group=group_of if has_groups else None,
         benchmark=is_official(scenes),
     )
+
+
+def group_of(scene: Scene) -> str:
+    """Return the slide or session of an image: its `group`, or else its folder, or else itself."""
+    return scene.group or _folder_of(scene) or scene.name
+
+
+def _folder_of(scene: Scene) -> str:
+    folders = scene.name.split("/")[:-1]
+    return "/".join(name for name in folders if not split_named(name))
+
+
+def require_groups_apart(splits: dict[str, list[Scene]], source: str) -> None:
+    """Refuse a `group` that the user's own splits divide, and warn of such a folder."""
+    homes: dict[str, str] = {}
+    divided = {}
+    for split, scenes in splits.items():
+        for scene in scenes:
+            home = homes.setdefault(group_of(scene), split)
+            if home != split and (scene.group or _folder_of(scene)):
+                divided[group_of(scene)] = scene, f"in both {home} and {split}"
+    if not divided:
+        return
+
+    group, (scene, places) = next(iter(divided.items()))
+    problem = f"{len(divided)} group(s) are in two splits, such as {group} {places}"
+    if scene.group and not overlap_is_allowed():
+        refuse(UserError(f"{source}: {problem}. Keep each in one, or give --allow_overlap"))
+    elif scene.group or len(homes) > 1:  # one folder for all images is no group
+        log.warning(f"the score may be too good, as {problem}")
+
+
+def require_objects(scenes: Sequence[Scene], source: object) -> None:
+    if not any(len(scene.points) for scene in scenes):
+        raise UserError(
+            f"{source}: the labels of all {len(scenes)} image(s) have no objects. "
+            "docs/object_counting.md shows the labels that are read"
+        )
 
 
 def is_official(scenes: Sequence[Scene]) -> bool:
@@ -52,37 +94,68 @@ def category_of(scenes: Sequence[Scene], asked: str | None) -> str:
 
 
 def read_splits(
-    source: str, category: str | None, val_size: float, training: bool
+    source: str, category: str | None, val_size: float, training: bool, strict: bool = False
 ) -> dict[str, list[Scene]]:
-    """Return unchecked scenes by split. If none is for validation, some training images are."""
-    splits = read_dataset(source, category)
-    train_images = {scene.name for scene in splits.get("train", [])}
+    """Return unchecked scenes by split. If none is for validation, some training images are.
+
+    With `strict`, holding out more images than remain for training is a problem.
+    """
+    given = read_dataset(source, category)
+    require_groups_apart(given, source)
+    splits = given
+    train_images = {scene.name for scene in given.get("train", [])}
     if training or len(train_images) > max(1, val_size):
-        splitter = splitter_for(next(iter(splits.values())))
-        splits = splitter.for_training(splits, val_size, source)
+        splitter = splitter_for(given.get("train") or next(iter(given.values())))
+        splits = splitter.for_training(given, val_size, source)
+        if "val" in splits and "val" not in given:
+            _balance(splits, val_size, splitter.group is not None, strict)
 
     sizes = ", ".join(f"{len(scenes)} {split}" for split, scenes in splits.items())
     log.info(f"data: {sizes} from {source}")
     return splits
 
 
+def _balance(splits: dict[str, list[Scene]], val_size: float, grouped: bool, strict: bool) -> None:
+    """See to it that most images are trained on, after some have been held out."""
+    train, val = (len({scene.name for scene in splits[name]}) for name in ("train", "val"))
+    if train < val and grouped and val_size <= 0.5:  # a large group was drawn
+        splits["train"], splits["val"] = splits["val"], splits["train"]
+    elif train < val and strict:
+        problem = (
+            f"--val_size {val_size:g} leaves {train} image(s) for training and holds out {val}"
+        )
+        refuse(UserError(f"{problem}; give a smaller one, such as 0.2"))
+
+    groups = sorted(set(map(group_of, splits["val"])))
+    if grouped:
+        log.info(f"held out {len(groups)} whole group(s), such as {groups[0]}")
+    elif splits["val"][0].group and not overlap_is_allowed():
+        log.warning(f"the score may be too good, as all images are of one group, {groups[0]}")
+
+
 def checked(scenes: Sequence[Scene], object_size: float | None, skip_bad: bool) -> list[Scene]:
-    """Check labelled scenes. Those with only dots get exemplars of `object_size`."""
+    """Check labelled scenes. Those with only dots get exemplars of `object_size`, or a guess."""
     results = check_each(scenes)
-    for index, scene in enumerate(results):
-        if isinstance(scene, Scene) and len(scene.points) and not len(scene.boxes):
-            results[index] = _with_boxes(scene, object_size)
+    dotted = {
+        index: scene
+        for index, scene in enumerate(results)
+        if isinstance(scene, Scene) and is_dotted(scene)
+    }
+    if dotted and object_size is None:
+        object_size = size_from_dots(list(dotted.values()))
+        log.info(f"the dots mark objects of about {object_size:g} pixels (--object_size sets it)")
+    for index, scene in dotted.items():
+        results[index] = _with_boxes(scene, object_size or 0)
     return usable(results, skip_bad)
 
 
-def _with_boxes(scene: Scene, side: float | None) -> Scene | UserError:
+def is_dotted(scene: Scene) -> bool:
+    return len(scene.points) > 0 and not len(scene.boxes)
+
+
+def _with_boxes(scene: Scene, side: float) -> Scene | UserError:
     """Put boxes around the middle dots, where no border cuts an object."""
     assert scene.size is not None
-    if side is None:
-        return UserError(
-            f"{scene.where}: there are points but no boxes; "
-            "give the objects' size with --object_size"
-        )
     if side > max(scene.size):
         return UserError(
             f"{scene.where}: --object_size {side:g} is larger than its image, {scene.size}"
@@ -120,7 +193,7 @@ def spread_exemplars(scenes: Sequence[Scene], count: int) -> list[Scene]:
             f"--shared_exemplars {count} needs as many training images with objects; "
             f"there are {len(filled)}"
         )
-    return first_boxes([filled[number * len(filled) // count] for number in range(count)], 1)
+    return first_boxes(spread(filled, count), 1)
 
 
 def first_boxes(scenes: Sequence[Scene], count: int | None) -> list[Scene]:
@@ -179,7 +252,7 @@ class CountingDataset(SceneSet):
     """LOCA's samples. `augmentation` has the probabilities of a mosaic, colour jitter and a flip.
 
     With `on_device`, a sample's image is uint8 and its augmentation is only drawn: `augmented`
-    finishes the batch.
+    finishes the batch. `blank` is the probability of an empty image in a scene's place.
     """
 
     scenes: list[Scene]
@@ -188,20 +261,26 @@ class CountingDataset(SceneSet):
     augmentation: tuple[float, ...] | None = None
     labelled: bool = True
     on_device: bool = False
+    blank: float = 0.0
 
     def __post_init__(self) -> None:
         for scene in self.scenes:
             require_few_exemplars(len(scene.boxes[: self.num_exemplars]), scene.where)
-        self._lenders = Lenders(self.scenes, needed=self.num_exemplars != 0)
+        self.lenders = Lenders(self.scenes, needed=self.num_exemplars != 0)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         scene = self.scenes[index]
         size = self.config.image_size
         original = open_image(scene.image)
+        if self.blank and torch.rand(()) < self.blank:
+            rng = np.random.default_rng(np.random.randint(2**31))
+            original = transforms.blank_image(original, rng)
+            scene = dataclasses.replace(scene, points=scene.points[:0], boxes=scene.boxes[:0])
+
         image, boxes = transforms.resize(original, scene.boxes[: self.num_exemplars], size)
         sample: dict[str, Any] = {"index": index}
         if self.labelled:
-            sample["target"] = self._target(scene, original)
+            sample["target"] = self._target(scene, original.size)
 
         if self.on_device:
             sample["layout"], sample["colours"] = transforms.draw(*self.augmentation or (0, 0))
@@ -213,7 +292,7 @@ class CountingDataset(SceneSet):
 
         # With nothing here to point at, another image shows what is being looked for.
         if self.num_exemplars != 0 and not len(boxes):
-            lender = self._lenders.choose(scene, at_random=bool(self.augmentation))
+            lender = self.lenders.for_scene(scene, at_random=bool(self.augmentation))
             lent_boxes = lender.boxes[: self.num_exemplars]
             reference, boxes = transforms.resize(open_image(lender.image), lent_boxes, size)
             sample["reference"] = colour.normalise(reference)
@@ -224,13 +303,13 @@ class CountingDataset(SceneSet):
             sample["image"] = colour.normalise(image)
         return sample | {"boxes": boxes}
 
-    def _target(self, scene: Scene, image: Image.Image) -> Tensor:
+    def _target(self, scene: Scene, image_size: tuple[int, int]) -> Tensor:
         # The blur follows the first three boxes, however many the model is shown.
         sides = np.zeros((1, 2))
         if len(scene.boxes):
             sides = scene.boxes[:3, 2:] - scene.boxes[:3, :2]
         size = self.config.image_size
-        return transforms.density_map(scene.points, sides.mean(0), image.size, size)
+        return transforms.density_map(scene.points, sides.mean(0), image_size, size)
 
 
 class Lenders:
@@ -247,7 +326,10 @@ class Lenders:
                 "and a few-shot model needs one"
             )
 
-    def choose(self, scene: Scene, at_random: bool = False) -> Scene:
+    def for_scene(self, scene: Scene, at_random: bool = False) -> Scene:
+        """Return the scene whose boxes it uses, which is itself if it has any."""
+        if len(scene.boxes):
+            return scene
         lenders = self._by_class.get(scene.category) or next(iter(self._by_class.values()))
         if at_random:
             return lenders[int(torch.randint(len(lenders), ()))]

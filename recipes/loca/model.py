@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,10 +24,15 @@ from common.nn.attention import Attention
 from common.nn.convolution import Conv, convolve
 from common.nn.dropout import Dropout
 from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
-from common.pretrained import Pretrained
 
-from . import transforms
-from .scene import require_few_exemplars
+from . import tiles, transforms
+from .backbones import Backbone
+from .counts import Count
+from .scale import ScaledModel, Size, side_of, view_by_exemplars, view_by_training
+from .scene import centres, given_boxes
+
+THRESHOLD = 0.5  # of the density around a peak, above which the peak is listed as a point
+_TILE_PIXELS = 2**19  # of the model's inputs in one batch of tiles
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class LocaConfig:
     dropout: float = 0.1
 
     def __post_init__(self) -> None:
-        if self.architecture not in ARCHITECTURES:
+        if self.architecture not in ARCHITECTURES and not isinstance(self, AnyBackboneConfig):
             raise UserError(f"architecture must be one of {', '.join(ARCHITECTURES)}")
         if self.reduction not in (8, 16):
             raise UserError("reduction must be 8 or 16")
@@ -64,6 +69,23 @@ class LocaConfig:
             raise UserError("num_exemplars must be at least 1; for none, use zero_shot")
         if not 0 <= self.dropout < 1:
             raise UserError("dropout must be below 1")
+
+    @property
+    def shown(self) -> int:
+        """How many of an image's boxes the model is shown."""
+        return 0 if self.zero_shot else self.num_exemplars
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnyBackboneConfig(LocaConfig):
+    """LOCA on another model than a plain ResNet."""
+
+    backbone: dict[str, Any]  # its description
+
+
+def _read_config(**entries: Any) -> LocaConfig:
+    kind = AnyBackboneConfig if "backbone" in entries else LocaConfig
+    return kind(**entries)
 
 
 def _divides(part: int, whole: int) -> bool:
@@ -82,9 +104,9 @@ class Exemplars(NamedTuple):
         return cls(torch.cat(shapes, 1), torch.cat(appearances, 1))
 
 
-class Loca(Pretrained):
+class Loca(ScaledModel):
     model_type = "loca"
-    config_class = LocaConfig
+    config_class = staticmethod(_read_config)  # type: ignore[assignment]
     config: LocaConfig
 
     def __init__(self, config: LocaConfig) -> None:
@@ -94,8 +116,12 @@ class Loca(Pretrained):
         tokens = config.kernel**2
 
         # Image features
-        self.backbone = FrozenNormResNet(config.architecture)
-        self.projection = Projection(self.backbone.channels[1:], width)
+        self.backbone: Backbone | FrozenNormResNet
+        if isinstance(config, AnyBackboneConfig):
+            self.backbone = Backbone(config.backbone)
+        else:
+            self.backbone = FrozenNormResNet(config.architecture)
+        self.projection = Projection(self.backbone.channels[-3:], width)
         self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
         self.encoder_norm = nn.LayerNorm(width) if config.encoder_layers else nn.Identity()
 
@@ -120,6 +146,10 @@ class Loca(Pretrained):
             DensityHead(config) for _ in range(config.adaptation_steps - 1)
         )
         self.head = DensityHead(config)
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.output.weight.device
 
     def forward(
         self,
@@ -170,23 +200,78 @@ class Loca(Pretrained):
     def count(
         self, picture: str | Path | Image.Image, boxes: ArrayLike = ()
     ) -> tuple[float, Tensor]:
-        """Return the count and density [S, S] of one image, from boxes [K, 4] in its pixels."""
-        corners = np.reshape(np.asarray(boxes, float), (-1, 4))
+        """Return the count and the density of one image, from boxes [K, 4] in its pixels.
+
+        The density is [S, S] if the model sees the image whole, and [H, W] if in tiles.
+        """
+        image = as_image(picture)
+        corners = given_boxes(boxes, image.size)
         if self.config.zero_shot and len(corners):
             raise UserError("this model is zero-shot and takes no boxes")
         if not self.config.zero_shot and not len(corners):
             raise UserError("this model needs example boxes")
-        require_few_exemplars(len(corners), "boxes")
 
-        image, scaled = transforms.resize(as_image(picture), corners, self.config.image_size)
-        device = self.head.output.weight.device
-        density = self(colour.normalise(image)[None].to(device), scaled[None].to(device))[0, 0]
-        return float(density.sum()), density
+        object_size = side_of(corners) if len(corners) else None
+        view = self.view_for(image.size, object_size)
+        if view is None:
+            pixels, scaled = self._input(image, corners)
+            density = self(pixels[None], scaled[None])[0, 0]
+            return float(density.sum()), density
+
+        exemplars = self.describe_at(image, corners, view) if len(corners) else None
+        summed = tiles.DensitySum(image.size, view, THRESHOLD, keep_density=True)
+        found = self.count_tiles(image, summed, exemplars, object_size or self.learned_size)
+        return found.total, torch.as_tensor(found.density)
+
+    def view_for(self, size: Size, object_size: float | None) -> Size | None:
+        """Return the size of the tiles to count an image in, or None to see it whole."""
+        if self.config.zero_shot:
+            return view_by_training(size, self.scale, object_size)
+        assert object_size is not None
+        return view_by_exemplars(size, self.scale, object_size)
+
+    def count_tiles(
+        self,
+        image: Image.Image,
+        summed: tiles.DensitySum,
+        exemplars: Exemplars | None,
+        object_size: float | None,
+    ) -> Count:
+        """Add the density of each of `summed`'s tiles to it, and return its count."""
+
+        def filled_tiles() -> Iterator[tuple[Size, tiles.Box, Tensor]]:
+            for corner, core in summed.tiles():
+                tile = tiles.cut_view(image, corner, summed.view)
+                if not tiles.is_flat(tile):
+                    yield corner, core, self._input(tile, np.zeros((0, 4)))[0]
+
+        remaining = filled_tiles()
+        batch_size = max(1, min(8, _TILE_PIXELS // self.config.image_size**2))
+        while batch := list(itertools.islice(remaining, batch_size)):
+            corners, cores, pixels = zip(*batch, strict=True)
+            densities = self(torch.stack(pixels), exemplars=exemplars)[:, 0].cpu().numpy()
+            for density, corner, core in zip(densities, corners, cores, strict=True):
+                summed.add(density, corner, core, object_size)
+        return summed.count()
+
+    def describe_at(self, image: Image.Image, boxes: np.ndarray, view: Size) -> Exemplars:
+        """Return the tokens of boxes [K, 4], each seen in a tile of size `view` around it."""
+        last_corner = np.subtract(image.size, view).clip(min=0)
+        corners = (centres(boxes) - np.divide(view, 2)).clip(0, last_corner).astype(int)
+        parts = []
+        for box, (x, y) in zip(boxes, corners.tolist(), strict=True):
+            tile = tiles.cut_view(image, (x, y), view)
+            parts.append(self.describe(*self._input(tile, box[None] - (x, y, x, y))))
+        return Exemplars.join(parts)
+
+    def _input(self, image: Image.Image, boxes: np.ndarray) -> tuple[Tensor, Tensor]:
+        pixels, scaled = transforms.resize(image, boxes, self.config.image_size)
+        return colour.normalise(pixels).to(self.device), scaled.to(self.device)
 
     def encode(self, images: Tensor) -> Tensor:
         """[B, 3, H, W] -> [B, C, H / reduction, W / reduction]."""
         rows, columns = (side // self.config.reduction for side in images.shape[-2:])
-        tokens = self.projection(self.backbone(images)[1:], (rows, columns)).flatten(2).mT
+        tokens = self.projection(self.backbone(images)[-3:], (rows, columns)).flatten(2).mT
         positions = position_encoding(self.config.width, rows, columns, images.device)
         for layer in self.encoder:
             tokens = layer(tokens, positions)
@@ -256,7 +341,7 @@ class Loca(Pretrained):
         return best[0].unflatten(0, (batch, -1)).contiguous(memory_format=torch.channels_last)
 
     def preprocessing(self) -> dict[str, Any]:
-        return {
+        return super().preprocessing() | {
             "size": [self.config.image_size] * 2,
             "resize": "stretch, bilinear, corners not aligned, no antialiasing",
             "scale": 1 / 255,
@@ -306,7 +391,7 @@ class Projection(nn.Conv2d):
 
     def forward(self, stages: list[Tensor], size: tuple[int, int]) -> Tensor:  # type: ignore[override]
         weights = self.weight.split(self.channels, 1)
-        biases = [self.bias, None, None]
+        biases = [self.bias] + [None] * (len(stages) - 1)
         maps = [
             _resize(convolve(stage, weight, bias, 1), size)
             for stage, weight, bias in zip(stages, weights, biases, strict=True)
@@ -394,7 +479,9 @@ class DensityHead(nn.Module):
     def __init__(self, config: LocaConfig) -> None:
         super().__init__()
         widths = [config.width >> stage for stage in range(config.reduction.bit_length())]
-        stages = [Conv(inputs, outputs, 3, padding=1) for inputs, outputs in pairwise(widths)]
+        stages = [
+            Conv(inputs, outputs, 3, padding=1) for inputs, outputs in itertools.pairwise(widths)
+        ]
         self.stages = nn.ModuleList(stages)
         self.output = nn.Conv2d(widths[-1], 1, 1)
         for conv in [*stages, self.output]:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from common.errors import UserError
 from common.images import ImageSource, open_image, read_source
 from common.inspecting import inspect_all
 from common.samples import digest
+
+Item = TypeVar("Item")
 
 # Drawn boxes often run a little past the border. Further out, they belong to another image.
 _OVERSHOOT = 0.05
@@ -34,6 +37,7 @@ class Scene:
     problem: str | None = None  # met while reading; it matters only if this scene is used
     checksum: str = ""  # of the image and the labels, once checked
     official: bool = False  # from a benchmark's own split
+    group: str = ""  # from a table: images of one group, such as a slide, stay in one split
 
 
 def to_array(values: Any, columns: int, where: str, what: str) -> np.ndarray:
@@ -52,6 +56,20 @@ def to_array(values: Any, columns: int, where: str, what: str) -> np.ndarray:
 
 def centres(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, :2] + boxes[:, 2:]) / 2
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """Return at most `count` items, from all over a sequence."""
+    count = min(count, len(items))
+    return [items[number * len(items) // count] for number in range(count)]
+
+
+def given_boxes(boxes: ArrayLike, size: tuple[int, int]) -> np.ndarray:
+    """Return a Python caller's exemplars as [K, 4], checked against an image of `size`."""
+    corners = np.reshape(np.asarray(boxes, float), (-1, 4))
+    require_few_exemplars(len(corners), "boxes")
+    require_inside(to_array(corners, 4, "boxes", "they"), np.zeros((0, 2)), size, "boxes")
+    return corners
 
 
 def require_few_exemplars(count: int, where: str) -> None:

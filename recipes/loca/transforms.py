@@ -50,6 +50,19 @@ def density_map(
     return torch.from_numpy(gaussian_filter(dots, (sigma_y, sigma_x)))[None]
 
 
+def blank_image(like: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Return an image with nothing in it: empty glass, a dark field, or one of `like`'s colours."""
+    pixels = np.asarray(like.resize((16, 16), Image.Resampling.NEAREST)).reshape(-1, 3)
+    shades = [rng.choice(pixels), pixels.max(0), pixels.min(0), np.full(3, rng.uniform(0, 255))]
+    shade = shades[rng.integers(len(shades))]
+
+    # Uneven light, and a sensor's noise. An enormous image need not be made at its own size.
+    width, height = min(like.width, 1024), min(like.height, 1024)
+    light = np.linspace(-1, 1, width)[:, None] * rng.uniform(-10, 10)
+    noise = rng.normal(0, rng.uniform(0, 8), (height, width, rng.choice([1, 3])))
+    return Image.fromarray((shade + light + noise).clip(0, 255).astype(np.uint8))
+
+
 @dataclass(frozen=True)
 class Layout:
     """How a sample is arranged: as one image, or as a 2x2 mosaic of copies of it.

@@ -1,5 +1,5 @@
 # accelerate launch recipes/object_counting.py --config small --data YOUR_DATA
-# A first few-shot run on a hundred or so of your own boxed pictures, sized for a CPU.
+# A first few-shot run on a hundred or so of your own boxed images, sized for a CPU.
 backbone: timm/resnet18.a1_in1k
 image_size: 192
 encoder_layers: 1

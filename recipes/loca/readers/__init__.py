@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 from collections import defaultdict
@@ -130,4 +131,22 @@ def _read_folder(root: Path) -> Splits:
         raise UserError(
             f"{root}: there are images, but no `annotations` folder or COCO file beside them"
         )
+    return splits or _read_slides(root, list(folders.values()))
+
+
+def _read_slides(root: Path, folders: list[Path]) -> Splits:
+    """Read a folder for each slide or session, each with its own images and labels."""
+    splits: Splits = defaultdict(list)
+    unread = []
+    for folder in folders:
+        inside = _read_folder(folder)
+        if not inside:
+            unread.append(folder)
+        for split, items in inside.items():
+            for item in items:
+                splits[split].append(dataclasses.replace(item, name=f"{folder.name}/{item.name}"))
+
+    for folder in unread:
+        if splits and any(map(is_image, files.walk(folder))):
+            raise UserError(f"{root}: {folder.name}/ has images but no labels, unlike the others")
     return splits

@@ -78,4 +78,5 @@ def _scene(item: Boxed, label: str, name_class: bool) -> Scene:
         size=item.size,
         problem=problem,
         official=item.official,
+        group=item.group,
     )

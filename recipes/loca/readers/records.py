@@ -22,6 +22,7 @@ class Boxed:
     size: tuple[int, int] | None = None
     problem: str | None = None
     official: bool = False
+    group: str = ""
 
 
 # "train", "val" or "test" -> its `Scene`s or `Boxed`s

@@ -41,11 +41,13 @@ def _read_image(rows: list[Row]) -> Scene | Boxed:
     if len(rows) > 1:
         where += f" and the later rows of {first.name}"
 
-    boxed = Boxed(first.name, first.image, where)
+    cell = first.values.get("group")
+    group = "" if cell is None else str(cell)
+    boxed = Boxed(first.name, first.image, where, group=group)
     try:
         if columns & {"points", "x"}:
             points = np.concatenate([_shapes(row, "points", ("x", "y")) for row in rows])
-            return Scene(first.name, first.image, where, points, boxes_in(rows))
+            return Scene(first.name, first.image, where, points, boxes_in(rows), group=group)
         for row in rows:
             label = str(row.values.get("category") or "")
             for box in boxes_in([row]).tolist():

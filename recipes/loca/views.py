@@ -1,0 +1,108 @@
+"""What the point head trains on: augmented views of the labelled images, at the model's zoom."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from common.images import open_image
+
+from . import tiles
+from .scene import Scene
+from .transforms import blank_image
+
+SIDE = 384  # zoomed pixels of a view, without its margin
+MARGIN = 32  # features this near to a view's edge lack context, and are dropped
+
+
+@dataclass
+class Views:
+    """A view is a window onto a wall of images, which touch or stand apart.
+
+    So the head learns real borders, the seams of stitched scans, and blank areas. The last three
+    fields are probabilities.
+    """
+
+    scenes: list[Scene]
+    zoom: float
+    count: int
+    seed: int
+    flip: float
+    jitter: float
+    blank: float
+
+    def __post_init__(self) -> None:
+        self._open = functools.lru_cache(maxsize=4)(open_image)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the pixels [S, S, 3] of a view with its margin, and its objects' points [N, 2]."""
+        rng = np.random.default_rng([self.seed, index])
+        side = SIDE + 2 * MARGIN
+        zoom = self.zoom * np.exp(rng.uniform(-0.15, 0.15))
+        gap = MARGIN * int(rng.integers(2))
+
+        # The images take turns at the middle, which is mostly near one of their objects.
+        first = self.scenes[index * len(self.scenes) // self.count]
+        size = np.array(tiles.zoomed_size(self._open(first.image), zoom))
+        middle = rng.uniform(0, size)
+        if len(first.points) and rng.random() < 0.75:
+            middle = rng.choice(first.points) * zoom + rng.uniform(-SIDE / 4, SIDE / 4, 2)
+        pitch = size + 2 * gap
+        origin = (side / 2 - middle - gap).astype(int)  # of the first image's place on the wall
+
+        pixels = np.zeros((side, side, 3), np.uint8)
+        points = []
+        first_place = -origin // pitch
+        last_place = (side - 1 - origin) // pitch
+        for place in itertools.product(*map(range, first_place, last_place + 1)):
+            scene = first if place == (0, 0) else self.scenes[rng.integers(len(self.scenes))]
+            corner = origin + pitch * place
+            start = corner.clip(0, side)
+            end = (corner + pitch).clip(0, side)
+            part, its_points = self._part(scene, zoom, start - corner - gap, end - start, rng)
+            pixels[start[1] : end[1], start[0] : end[0]] = part
+            points.append(its_points + start)
+        return self._flipped(pixels, np.concatenate(points), rng)
+
+    def _part(
+        self,
+        scene: Scene,
+        zoom: float,
+        start: np.ndarray,
+        size: np.ndarray,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return `size` pixels of a zoomed image from `start`, and the points among them."""
+        image = self._open(scene.image)
+        end = start + size
+        pixels = tiles.cut(image, zoom, (start[0], start[1], end[0], end[1]))
+        if rng.random() < self.blank:
+            return np.asarray(blank_image(Image.fromarray(pixels), rng)), np.zeros((0, 2))
+        if rng.random() < self.jitter:  # the strength of a stain, and a little of its colour
+            gamma = np.exp(rng.uniform(-0.25, 0.25) + rng.uniform(-0.08, 0.08, 3))
+            pixels = np.rint(255 * (pixels / 255) ** gamma).astype(np.uint8)
+
+        zoomed = np.array(tiles.zoomed_size(image, zoom))
+        points = (scene.points * zoomed / image.size).clip(0, zoomed - 0.01)
+        is_inside = ((points >= start) & (points < end)).all(1)
+        return pixels, points[is_inside] - start
+
+    def _flipped(
+        self, pixels: np.ndarray, points: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Mirror across, down and along the diagonal, which together give every quarter turn."""
+        for axis in (0, 1):
+            if rng.random() < self.flip:
+                pixels = np.flip(pixels, 1 - axis)
+                points[:, axis] = len(pixels) - points[:, axis]
+        if rng.random() < self.flip:
+            pixels = pixels.swapaxes(0, 1)
+            points = points[:, ::-1]
+        return np.ascontiguousarray(pixels), points
