@@ -56,9 +56,8 @@ class BlobFilter:
         def about(scene: Scene) -> list[Any]:
             return [scene.checksum, f"{self} {radius_of(scene)}"]
 
-        counts, hits = zip(
-            *map(passed, inspect_all(scenes, inspect, "blobs 1", about)), strict=True
-        )
+        results = inspect_all(scenes, inspect, "blobs 1", about)
+        counts, hits = zip(*map(passed, results), strict=True)
         return list(counts), sum(hits)
 
 

@@ -121,10 +121,8 @@ def _balance(splits: dict[str, list[Scene]], val_size: float, grouped: bool, str
     if train < val and grouped and val_size <= 0.5:  # a large group was drawn
         splits["train"], splits["val"] = splits["val"], splits["train"]
     elif train < val and strict:
-        problem = (
-            f"--val_size {val_size:g} leaves {train} image(s) for training and holds out {val}"
-        )
-        refuse(UserError(f"{problem}; give a smaller one, such as 0.2"))
+        problem = f"leaves {train} image(s) for training and holds out {val}"
+        refuse(UserError(f"--val_size {val_size:g} {problem}; give a smaller one, such as 0.2"))
 
     groups = sorted(set(map(group_of, splits["val"])))
     if grouped:

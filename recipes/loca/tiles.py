@@ -21,6 +21,7 @@ Box = tuple[int, int, int, int]  # x1, y1, x2, y2
 _CORE = 768  # the most zoomed pixels of a tile's side, without its margins
 _GRID = 16  # tiles start on the grid of a backbone's features
 _FLAT = 2  # grey levels: a tile with no more contrast than this shows nothing
+_GREY = (124, 116, 104)  # ImageNet's mean
 
 # Cutting
 
@@ -45,6 +46,14 @@ def cut(image: Image.Image, zoom: float, box: Box) -> np.ndarray:
     )
     inside = image.resize((right - left, bottom - top), Image.Resampling.BICUBIC, source)
     return np.asarray(inside).take(rows - top, 0).take(columns - left, 1)
+
+
+def paint_outside(tile: np.ndarray, box: Box, size: tuple[int, int]) -> None:
+    """Make all of a tile grey that lies past an image of `size`, so that its border shows."""
+    columns = np.arange(box[0], box[2])
+    rows = np.arange(box[1], box[3])
+    tile[:, (columns < 0) | (columns >= size[0])] = _GREY
+    tile[(rows < 0) | (rows >= size[1])] = _GREY
 
 
 def is_flat(tile: np.ndarray | Image.Image) -> bool:
@@ -121,6 +130,7 @@ def locate(
     threshold: float,
     margin: int,
     radius: int = 1,
+    grey_outside: bool = False,
 ) -> Count:
     """Return the objects that a detector finds in the zoomed image.
 
@@ -135,6 +145,8 @@ def locate(
         tile = cut(image, zoom, box)
         if is_flat(tile):
             continue
+        if grey_outside:
+            paint_outside(tile, box, size)
         heat, confidence = respond(tile)
         stride = len(tile) // len(heat)
 

@@ -66,33 +66,30 @@ class Views:
             corner = origin + pitch * place
             start = corner.clip(0, side)
             end = (corner + pitch).clip(0, side)
-            part, its_points = self._part(scene, zoom, start - corner - gap, end - start, rng)
+            x1, y1, x2, y2 = np.concatenate([start, end]) - np.tile(corner + gap, 2)
+            part, its_points = self._part(scene, zoom, (x1, y1, x2, y2), rng)
             pixels[start[1] : end[1], start[0] : end[0]] = part
             points.append(its_points + start)
         return self._flipped(pixels, np.concatenate(points), rng)
 
     def _part(
-        self,
-        scene: Scene,
-        zoom: float,
-        start: np.ndarray,
-        size: np.ndarray,
-        rng: np.random.Generator,
+        self, scene: Scene, zoom: float, box: tiles.Box, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return `size` pixels of a zoomed image from `start`, and the points among them."""
+        """Return the pixels in a box of a zoomed image, and the points among them."""
         image = self._open(scene.image)
-        end = start + size
-        pixels = tiles.cut(image, zoom, (start[0], start[1], end[0], end[1]))
+        size = tiles.zoomed_size(image, zoom)
+        pixels = tiles.cut(image, zoom, box)
+        points = (scene.points * size / image.size).clip(0, np.subtract(size, 0.01))
+        points = points[((points >= box[:2]) & (points < box[2:])).all(1)]
+
         if rng.random() < self.blank:
-            return np.asarray(blank_image(Image.fromarray(pixels), rng)), np.zeros((0, 2))
-        if rng.random() < self.jitter:  # the strength of a stain, and a little of its colour
+            pixels = np.array(blank_image(Image.fromarray(pixels), rng))
+            points = points[:0]
+        elif rng.random() < self.jitter:  # the strength of a stain, and a little of its colour
             gamma = np.exp(rng.uniform(-0.25, 0.25) + rng.uniform(-0.08, 0.08, 3))
             pixels = np.rint(255 * (pixels / 255) ** gamma).astype(np.uint8)
-
-        zoomed = np.array(tiles.zoomed_size(image, zoom))
-        points = (scene.points * zoomed / image.size).clip(0, zoomed - 0.01)
-        is_inside = ((points >= start) & (points < end)).all(1)
-        return pixels, points[is_inside] - start
+        tiles.paint_outside(pixels, box, size)
+        return pixels, points - box[:2]
 
     def _flipped(
         self, pixels: np.ndarray, points: np.ndarray, rng: np.random.Generator

@@ -69,13 +69,16 @@ def authors_file(path, manifest, prefix="", drop=()):
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_presets_parse(preset):
     options = parse_options(Options, PRESETS, ["--config", preset, "--data", "somewhere"])
-    assert options.zero_shot == (preset in ("cells", "fsc147_zero_shot"))
+    assert options.zero_shot == (preset in ("adipocytes", "cells", "fsc147_zero_shot"))
 
 
 def test_the_output_folder(trained):
     results = read(trained, "results.json")
     assert (results["samples"], results["main"]) == (11, "mae")
-    assert results["metrics"].keys() == results["baseline"].keys() == {"mae", "rmse"}
+    assert list(results["metrics"]) == ["mae", "rmse", "bias", "precision", "recall", "f1"]
+    baselines = {row["baseline"]: row["mae"] for row in results["tables"]["Baselines"]}
+    assert list(baselines) == ["mean count", "blob filter"]
+    assert results["baseline"]["mae"] == min(baselines.values())
     assert {"loss", "main_loss", "aux_loss", "mae", "lr"} <= rows(trained, "train")[
         0
     ].keys() & rows(trained, "eval")[0].keys()
@@ -99,7 +102,7 @@ def test_eval_and_predict_agree(trained, tmp_path):
     )
     labels = read(demo, "annotation_FSC147_384.json")
     mean = sum(len(labels[f"train_{index}.jpg"]["points"]) for index in range(26)) / 26
-    assert results["baseline"]["mae"] == pytest.approx(
+    assert results["tables"]["Baselines"][0]["mae"] == pytest.approx(
         sum(abs(mean - row["true_count"]) for row in images) / 11
     )
     assert (scored / images[0]["picture"]).is_file()
@@ -204,7 +207,7 @@ def test_data_may_move_but_not_change(tmp_path):
 def test_the_authors_checkpoints_load_without_a_download(
     manifest, prefix, flags, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("recipes.loca.checkpoint.fetch_file", None)
+    monkeypatch.setattr("recipes.loca.backbones.fetch_file", None)
     layouts.pictures(tmp_path / "in")
     path = authors_file(tmp_path / "loca.pt", manifest, prefix)
     image = tmp_path / "in" / "a.PNG"

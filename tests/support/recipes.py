@@ -12,6 +12,7 @@ class Recipe:
     refuses: tuple[
         str, ...
     ] = ()  # prefixes of the hardware configs that it must refuse at the start
+    released: bool = True  # whether the release that tests/test_released.py runs has it
 
     @property
     def name(self):
@@ -32,6 +33,13 @@ _SGD_SEEDS = {
 _DEPTH = "recipes.depth_estimation"
 RECIPES = [
     Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
+    Recipe(
+        "recipes.object_counting",
+        ("--dropout", "0.1"),
+        ("--config", "smoke_points"),
+        label="point_head",
+        released=False,
+    ),
     # These models have no dropout; batch statistics are their noise.
     Recipe("recipes.narration_grounding", noise=("--freeze_norm", "false"), label="comma"),
     Recipe(

@@ -34,9 +34,8 @@ class Settings:
 
     @classmethod
     def read(cls, options: RunOptions) -> Self:
-        return cls(
-            **{field.name: getattr(options, field.name) for field in dataclasses.fields(cls)}
-        )
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: getattr(options, name) for name in names})
 
 
 class Method(ABC):

@@ -221,10 +221,8 @@ class LocaMethod(Trainable):
     def parameter_groups(self, lr: float) -> list[dict[str, Any]]:
         backbone = self.model.backbone
         backbone.requires_grad_(self.settings.backbone_lr > 0)
-        is_pretrained = (
-            self.settings.pretrained_backbone and self.model.config.architecture != "tiny"
-        )
-        if is_pretrained and isinstance(backbone, FrozenNormResNet):
+        has_weights = self.settings.pretrained_backbone and self.model.config.architecture != "tiny"
+        if has_weights and isinstance(backbone, FrozenNormResNet):
             backbone.conv1.requires_grad_(False)
             backbone.get_submodule("layer1").requires_grad_(False)
 

@@ -21,12 +21,13 @@ from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image, open_image
 from common.run import Run
 from common.samples import digest
 
-from .. import data, tiles, views
+from .. import data, tiles
 from ..backbones import Backbone, as_input, find_backbone
 from ..counts import Count
 from ..pictures import marked
 from ..scale import Scale, ScaledModel
 from ..scene import Scene, spread
+from ..views import MARGIN, SIDE, Views
 from .base import SMALL_BACKBONE, Settings, Trainable
 
 log = logging.getLogger(__name__)
@@ -133,8 +134,9 @@ class PointCounter(ScaledModel):
             heat, hit = self(self.encode(tile))[0].float().sigmoid().cpu().numpy()
             return heat, hit
 
+        opened = as_image(image)
         zoom = zoom_for(self.scale) / self.scale.magnification(object_size)
-        return tiles.locate(as_image(image), zoom, respond, threshold, views.MARGIN)
+        return tiles.locate(opened, zoom, respond, threshold, MARGIN, grey_outside=True)
 
     def preprocessing(self) -> dict[str, Any]:
         return super().preprocessing() | {
@@ -177,7 +179,7 @@ class Crops(data.SceneSet):
     """
 
     scenes: list[Scene]
-    views: views.Views
+    views: Views
     shapes: list[tuple[int, int]]  # channels and stride of each level, and then of the targets
     cache: ArrayCache
     version: str
@@ -193,7 +195,7 @@ class Crops(data.SceneSet):
                 F.pixel_unshuffle(level[0].cpu(), _BLOCK // stride)
                 for level, (_, stride) in zip(maps, self.shapes, strict=True)
             ]
-            margin = views.MARGIN // _BLOCK
+            margin = MARGIN // _BLOCK
             packed = torch.cat(blocks)[:, margin:-margin, margin:-margin].permute(1, 2, 0)
             return packed.clamp(-6e4, 6e4).half().contiguous().numpy()
 
@@ -214,7 +216,7 @@ class Crops(data.SceneSet):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         view = np.random.randint(len(self.views))
-        row, column = np.random.randint(views.SIDE // _BLOCK - _CROP + 1, size=2)
+        row, column = np.random.randint(SIDE // _BLOCK - _CROP + 1, size=2)
         *features, target = self.read(view, np.s_[row : row + _CROP, column : column + _CROP])
         return {"features": features, "target": target}
 
@@ -229,11 +231,11 @@ class PointSettings(Settings):
     blank: float | None
     seed: int
 
-    def views_of(self, scenes: list[Scene], scale: Scale) -> Any:
+    def views_of(self, scenes: list[Scene], scale: Scale) -> Views:
         count = max(self.views, len(scenes))
         blank = 0.05 if self.blank is None else self.blank
         zoom = zoom_for(scale)
-        return views.Views(scenes, zoom, count, self.seed, self.flip or 0, self.jitter, blank)
+        return Views(scenes, zoom, count, self.seed, self.flip or 0, self.jitter, blank)
 
 
 class PointMethod(Trainable):

@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 SIZE = (60, 40)
 BOXES = {
@@ -16,6 +16,20 @@ BOXES = {
 
 def centres(boxes):
     return [[(x1 + x2) / 2, (y1 + y2) / 2] for x1, y1, x2, y2 in boxes]
+
+
+def discs(size, seed, step=20, side=10):
+    """Return an image of dark discs near the cells of a grid, and their centres [N, 2]."""
+    rng = np.random.default_rng(seed)
+    grid = np.meshgrid(*(np.arange(step // 2, length - step // 2 + 1, step) for length in size))
+    cells = np.stack(grid, -1).reshape(-1, 2)
+    cells = cells[rng.random(len(cells)) < 0.7]
+    room = (step - side) // 4
+    places = cells + rng.integers(-room, room + 1, cells.shape)
+    image = Image.new("RGB", size, (230, 230, 230))
+    for place in places.tolist():
+        ImageDraw.Draw(image).circle(place, side // 2, fill=(120, 40, 140))
+    return image, places + 0.5
 
 
 def write(path, text):

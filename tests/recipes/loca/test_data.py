@@ -8,6 +8,7 @@ from common.errors import UserError
 from recipes.loca import data
 from recipes.loca.model import LocaConfig
 from recipes.loca.readers import parse_boxes, read_dataset
+from tests.support.own_data import boxed, noise
 
 from . import layouts
 
@@ -139,9 +140,9 @@ def test_bad_samples_are_skipped_and_counted_on_request(tmp_path, caplog):
     assert "skipped 1 of 4 samples" in caplog.text
 
 
-def test_dots_need_a_size_and_classes_must_exist(tmp_path):
-    with pytest.raises(UserError, match="--object_size"):
-        scenes_of(layouts.dots(tmp_path / "dots"), object_size=None)
+def test_dots_fit_their_size_and_classes_must_exist(tmp_path):
+    with pytest.raises(UserError, match="--object_size 99 is larger than its image"):
+        scenes_of(layouts.dots(tmp_path / "dots"), object_size=99)
     with pytest.raises(UserError, match="no class is named car; its classes are cell 4, dust 1"):
         scenes_of(layouts.voc(tmp_path / "voc"), "car")
 
@@ -151,6 +152,45 @@ def test_validation_is_held_out_of_training_by_image(tmp_path):
     train, val = ({scene.image for scene in splits[name]} for name in ("train", "val"))
     assert len(train) == len(val) == 2 and not train & val
     assert all("Training" in path.parts for path in train | val)
+
+
+def slides(root, layout):
+    """Write four slides of three images each. Return the data, whose names tell the slides."""
+    lines = ["image,x,y,group"]
+    for number in range(4):
+        slide = f"slide{number}"
+        if layout == "inner folders":
+            boxed(root, 3, 3 * number, inner=slide)
+        elif layout == "outer folders":
+            boxed(root / slide, 3, 3 * number)
+        else:
+            names = [noise(root / f"{slide}_{n}.png", 3 * number + n).name for n in range(3)]
+            lines += [f"{name},5,5,{number}" for name in names]
+    if layout != "column":
+        return root
+    (root / "labels.csv").write_text("\n".join(lines))
+    return root / "labels.csv"
+
+
+@pytest.mark.parametrize("layout", ["inner folders", "outer folders", "column"])
+def test_a_slide_stays_on_one_side(layout, tmp_path):
+    splits = data.read_splits(str(slides(tmp_path, layout)), None, 0.5, training=True)
+    train, val = ({scene.name[:6] for scene in splits[name]} for name in ("train", "val"))
+    assert len(train) == len(val) == 2 and len(splits["val"]) == 6 and not train & val
+
+
+def test_a_group_in_two_given_splits_is_refused(tmp_path):
+    source = slides(tmp_path, "column")
+    source.write_text("image,x,y,group,split\nslide0_0.png,5,5,a,train\nslide0_1.png,5,5,a,test")
+    with pytest.raises(UserError, match="such as a in both train and test"):
+        data.read_splits(str(source), None, 0.2, training=True)
+
+
+def test_a_blank_sample_has_no_objects_and_borrows_its_exemplars(tmp_path):
+    scenes = scenes_of(layouts.voc(tmp_path))
+    sample = data.CountingDataset(scenes, LocaConfig(image_size=32), 3, blank=1)[0]
+    assert not sample["target"].any() and "reference" in sample
+    assert sample["image"].std((1, 2)).max() < 0.25 < sample["reference"].std()
 
 
 def test_boxes_as_people_type_them(tmp_path):
