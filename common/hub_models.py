@@ -1,4 +1,4 @@
-"""Opening transformers' models, from the Hub or a folder: whole, and with one line for a failure."""
+"""Opening transformers' models from the Hub or a folder: strictly, with one line for a failure."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .errors import UserError, first_line
 
 @contextmanager
 def opening(source: str, what: str) -> Iterator[str]:
-    """Yield the name to give `from_pretrained`. `what` says what it should be, for the message if it is not."""
+    """Yield the name to give `from_pretrained`. `what` it should be goes into the error."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # or each unused pretraining head gets a table
     transformers.logging.disable_progress_bar()
@@ -32,16 +32,16 @@ def opening(source: str, what: str) -> Iterator[str]:
 
 
 def uncropped(processor: Any, config: Any) -> Any:
-    """Return an image processor like `processor` that resizes the whole image, where that one crops it.
+    """Return an image processor that resizes the whole image, where `processor` crops it.
 
     A timm model keeps its processor's settings in its `config`, which is changed to match.
     """
     if config.model_type == "timm_wrapper":
         config.pretrained_cfg = config.pretrained_cfg | {"crop_mode": "squash", "crop_pct": 1.0}
         return type(processor)(config.pretrained_cfg, architecture=config.architecture)
-    height, width = processor(Image.new("RGB", (64, 64)), return_tensors="pt").pixel_values.shape[
-        -2:
-    ]
+
+    example = processor(Image.new("RGB", (64, 64)), return_tensors="pt")
+    height, width = example.pixel_values.shape[-2:]
     if getattr(processor, "crop_pct", None):  # ConvNeXt's and ResNet's crop whatever they are told
         statistics = {"image_mean": processor.image_mean, "image_std": processor.image_std}
         return transformers.ViTImageProcessor(size={"height": height, "width": width}, **statistics)
@@ -52,9 +52,8 @@ def uncropped(processor: Any, config: Any) -> Any:
 def open_unfilled(kind: Any, name: str) -> Any:
     """Return the model of a folder's config with random weights, for a checkpoint to fill."""
     model = kind.from_config(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
-    if (
-        model.config.model_type == "timm_wrapper"
-    ):  # only a model that was loaded under timm's names saves under them
+    # Only a model that was loaded under timm's names saves under them.
+    if model.config.model_type == "timm_wrapper":
         return type(model).from_pretrained(
             None, config=model.config, state_dict=model.timm_model.state_dict()
         )
@@ -62,21 +61,21 @@ def open_unfilled(kind: Any, name: str) -> Any:
 
 
 def open_whole(kind: Any, name: str, new_head: bool = False, **config: Any) -> Any:
-    """Return `kind.from_pretrained(name, **config)` in fp32, refusing a file that fills the model only in part.
+    """Return `kind.from_pretrained(name, **config)` in fp32, unless the file fills only a part.
 
-    With `new_head`, the last layer that has parameters may start afresh, and the file may have more tensors.
+    With `new_head`, the last layer that has parameters may start afresh, and the file may have more
+    tensors.
     """
     settings = {"dtype": "float32", "trust_remote_code": False, "output_loading_info": True}
     model, report = kind.from_pretrained(name, ignore_mismatched_sizes=True, **settings, **config)
     unfilled = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     head = [key for key, _ in model.named_parameters()][-1].rpartition(".")[0] + "."
-    wrong = (
-        [key for key in unfilled if not key.startswith(head)]
-        if new_head
-        else [*unfilled, *report["unexpected_keys"]]
-    )
+    wrong = [*unfilled, *report["unexpected_keys"]]
+    if new_head:
+        wrong = [key for key in unfilled if not key.startswith(head)]
     if wrong:
         raise UserError(
-            f"{name} does not fit its model: {len(wrong)} tensor(s) missing or unexpected ({min(wrong)})"
+            f"{name} does not fit its model: "
+            f"{len(wrong)} tensor(s) missing or unexpected ({min(wrong)})"
         )
     return model

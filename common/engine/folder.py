@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
 import secrets
@@ -24,7 +25,8 @@ from .sources import describe_code, edited_files
 
 log = logging.getLogger(__name__)
 
-# Processes whose launcher was killed take a moment to save and leave, so a busy folder is given this long.
+# Processes whose launcher was killed take a moment to save and leave, so a busy folder is given
+# this long.
 LOCK_PATIENCE_SECONDS = 10
 TRAINING = "training"  # what the result at the documented paths is of, while it is a run's own
 _WRITES = {"train": (*RUN, *SCORE, *LAUNCH), "check": (*CHECK, "report.html", "log.txt")}
@@ -65,18 +67,17 @@ class OutputFolder:
         self._identity = record.identity(
             self.options, samples, fingerprint, describe_code(self.options)
         )
-        found = (
-            record.read_record(self.path)
-            if self.accelerator.is_main_process and self.holds_training()
-            else None
-        )
+        found = None
+        if self.accelerator.is_main_process and self.holds_training():
+            found = record.read_record(self.path)
         stored = broadcast_object_list([found])[0]
         if stored is None:
             return None
 
         if changes := record.changes(stored, self._identity, self.options):
             raise UserError(
-                f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or use a new --output_dir"
+                f"{self.path} holds another run: {'; '.join(changes)}. "
+                "Undo that, or use a new --output_dir"
             )
         if edited := ", ".join(edited_files(stored.get("code", {}), self._identity["code"])):
             if not self.options.allow_edits:
@@ -106,25 +107,20 @@ class OutputFolder:
         self.ledger.note(path.name, digest([path.read_bytes()]))
 
     def own_score(self) -> Path | None:
-        """Return the folder with the run's own results.json and report, which an evaluation may have moved."""
+        """Return the folder with the run's own results, which an evaluation may have moved."""
         for folder in (self.path, *sorted(self.path.glob(f"earlier/*_{TRAINING}"), reverse=True)):
-            if (folder / "results.json").is_file() and "step" in files.read_json(
-                folder / "results.json"
-            ):
+            results = folder / "results.json"
+            if results.is_file() and "step" in files.read_json(results):
                 return folder
         return None
 
     # Results
 
     def may_replace(self, path: Path, writing: bool) -> bool:
-        """The guard of `files`: return whether `path` is ours, and claim it if it is about to be written."""
-        parts = path.absolute().parts
-        if (
-            parts[: len(self._absolute.parts)] != self._absolute.parts
-            or parts == self._absolute.parts
-        ):
+        """The guard of `files`: return whether `path` is ours, and claim it for writing."""
+        if self._absolute not in path.absolute().parents:
             return True
-        name = parts[len(self._absolute.parts)]
+        name = path.absolute().parts[len(self._absolute.parts)]
         if name.startswith("."):
             return True
         if not writing:
@@ -135,14 +131,13 @@ class OutputFolder:
         return True
 
     def make_room(self, subject: str | None) -> None:
-        """Move the result that is here to earlier/, unless it is of the same `subject`. Only the first call acts."""
+        """Move the present result to earlier/, unless it is of this `subject`. It acts once."""
         if self._has_room or not self.accelerator.is_main_process:
             return
         self._has_room = True
         training, note = self.holds_training(), self.path / ".result"
-        present = (
-            "" if (self.path / "predictions.jsonl").exists() else TRAINING
-        )  # format 1 left no note
+        # Format 1 left no note.
+        present = "" if (self.path / "predictions.jsonl").exists() else TRAINING
         if note.is_file():
             present = note.read_text()
         if subject == present and (training or subject != TRAINING):
@@ -150,12 +145,8 @@ class OutputFolder:
 
         patterns = [*RESULT, *CHECK]
         if not training:
-            patterns += [
-                *LAUNCH,
-                "last_good",
-                "metrics.jsonl",
-                "tensorboard",
-            ]  # of a launch that saved nothing
+            # A launch that saved nothing may have left these.
+            patterns += [*LAUNCH, "last_good", "metrics.jsonl", "tensorboard"]
         has_own_score = training and self.own_score() == self.path
         if not has_own_score:
             patterns += SCORE
@@ -168,9 +159,8 @@ class OutputFolder:
         note.write_text(subject or "")
 
     def _move_aside(self, names: set[str], kind: str) -> None:
-        draft = (
-            self.path / "earlier" / f".{kind}"
-        )  # what a kill leaves here joins the rest next time
+        # What a kill leaves here joins the rest next time.
+        draft = self.path / "earlier" / f".{kind}"
         if not names and not draft.exists():
             return
         for flag in ("input", "data", "weights"):
@@ -179,7 +169,8 @@ class OutputFolder:
                 name for name in names if given.is_relative_to((self.path / name).resolve())
             ]:
                 raise UserError(
-                    f"--{flag} is in {self.path / used[0]}, an earlier result. Use another --output_dir"
+                    f"--{flag} is in {self.path / used[0]}, an earlier result. "
+                    "Use another --output_dir"
                 )
 
         earlier = self.ledger.claim("earlier")
@@ -202,24 +193,22 @@ class OutputFolder:
             and not self.holds_training()
         ):
             raise UserError(
-                f"{self.path} holds models or checkpoints, but not their run.json, and training would overwrite them. "
+                f"{self.path} holds models or checkpoints, but not their run.json, "
+                "and training would overwrite them. "
                 "Copy the run's whole folder, or use a new --output_dir"
             )
 
     def _take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / ".lock").touch()
-        except OSError as error:
-            raise UserError(f"--output_dir {self.path}: {error.strerror}") from None
-
-        try:
             self._lock.acquire(timeout=LOCK_PATIENCE_SECONDS)
         except filelock.Timeout:
             raise UserError(
                 f"{self.path} is in use by another launch; wait, or use a new --output_dir"
             ) from None
-        except (OSError, NotImplementedError):
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise UserError(f"--output_dir {self.path}: {error.strerror}") from None
             log.warning(f"{self.path} cannot be locked: start only one launch at a time there")
 
     def _check_shared(self) -> None:

@@ -14,13 +14,14 @@ import torch
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.commands.config.config_args import default_config_file, load_config_from_file
 from accelerate.commands.launch import launch_command_parser
-from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs
+from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs
 
 from ..errors import UserError
 from ..options import RunOptions
 from .accelerator import RecipeAccelerator
 
-# One process may unpack videos or fill a cache for hours while the others wait. One that fails ends the launch anyway.
+# One process may unpack videos or fill a cache for hours while the others wait. One that fails ends
+# the launch anyway.
 _PATIENCE = timedelta(hours=24)
 
 
@@ -35,7 +36,7 @@ def requested_precision() -> str:
 
 
 def make_accelerator(options: RunOptions) -> Accelerator:
-    """Return a checked `Accelerator`. Without a GPU, configs for DDP, DeepSpeed and FSDP run for real over gloo."""
+    """Return a checked `Accelerator`. Without a GPU, DDP, DeepSpeed and FSDP run over gloo."""
     launcher = launcher_arguments()
     deepspeed, fsdp = _is_set("ACCELERATE_USE_DEEPSPEED"), _is_set("ACCELERATE_USE_FSDP")
     _refuse_unsupported(deepspeed, fsdp)
@@ -49,19 +50,21 @@ def make_accelerator(options: RunOptions) -> Accelerator:
         options.gradient_accumulation_steps = int(str(configured))
 
     accelerator = RecipeAccelerator(
-        # DeepSpeed and FSDP would cast the weights, which breaks batch norm; backends/ autocasts for them.
+        # DeepSpeed and FSDP would cast the weights, which breaks batch norm; backends/ autocasts
+        # for them.
         mixed_precision="no" if deepspeed or fsdp else requested_precision(),
         gradient_accumulation_steps=options.gradient_accumulation_steps or 1,
         kwargs_handlers=[
-            # Besides allowing unused parameters, this stops DDP from regrouping its buckets after the first
-            # step, which would make a resumed run add gradients in another order.
+            # Besides allowing unused parameters, this stops DDP from regrouping its buckets after
+            # the first step, which would make a resumed run add gradients in another order.
             DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
-            GradScalerKwargs(
-                enabled=False
-            ),  # updates.py scales fp16 losses, alike on every backend
             InitProcessGroupKwargs(backend=None, timeout=_PATIENCE),
         ],
     )
+    # updates.py scales fp16 losses, alike on every backend. Accelerate's scaler would also demand
+    # a file of its own from every checkpoint.
+    accelerator.scaler = None
+
     _check_processes(accelerator, launcher, deepspeed or fsdp)
     if accelerator.device.type == "cpu" and launcher and _launcher_chose_one_thread(launcher):
         torch.set_num_threads(max(1, cores_per_process()))
@@ -76,12 +79,11 @@ def tune_gpu(tf32: bool) -> None:
 
 
 def cores_per_process() -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    return min(cores, psutil.cpu_count(logical=False) or cores) // int(
-        os.environ.get("LOCAL_WORLD_SIZE", 1)
-    )
+    allowed = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        allowed = len(os.sched_getaffinity(0))
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _is_set(variable: str) -> bool:
@@ -97,9 +99,8 @@ def _precision_was_chosen() -> bool:
     launcher = launcher_arguments()
     if launcher is None:
         return "ACCELERATE_MIXED_PRECISION" in os.environ
-    return launcher.mixed_precision is not None or _has_config(
-        launcher
-    )  # it sets the variable in any case
+    # The launcher sets the variable even if nobody chose.
+    return launcher.mixed_precision is not None or _has_config(launcher)
 
 
 def _has_config(launcher: argparse.Namespace) -> bool:
@@ -110,7 +111,8 @@ def _refuse_unsupported(deepspeed: bool, fsdp: bool) -> None:
     requested_precision()
     if (deepspeed or fsdp) and _is_set("ACCELERATE_USE_CPU"):
         raise UserError(
-            "with ACCELERATE_USE_CPU set, Accelerate would ignore DeepSpeed or FSDP and run plain DDP. "
+            "with ACCELERATE_USE_CPU set, "
+            "Accelerate would ignore DeepSpeed or FSDP and run plain DDP. "
             "Unset it: without a GPU these configs run on the CPU as they are"
         )
     if deepspeed and importlib.util.find_spec("deepspeed") is None:
@@ -131,29 +133,25 @@ def _connect_cpu_processes(deepspeed: bool, fsdp: bool) -> None:
     if (deepspeed or fsdp) and not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo", timeout=_PATIENCE)
     if fsdp:
-        state.distributed_type = (
-            DistributedType.MULTI_GPU
-        )  # the only type that Accelerate promotes to FSDP
+        # The only type that Accelerate promotes to FSDP.
+        state.distributed_type = DistributedType.MULTI_GPU
     if deepspeed:
         from deepspeed import ops
 
-        ops.__compatible_ops__["deepspeed_shm_comm"] = (
-            False  # optional, and takes minutes to compile
-        )
+        # This operator is optional, and takes minutes to compile.
+        ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def _check_processes(
     accelerator: Accelerator, launcher: argparse.Namespace | None, sharded: bool
 ) -> None:
-    asked = (
-        int(os.environ.get("WORLD_SIZE", 0))
-        or (launcher and launcher.num_processes)
-        or accelerator.num_processes
-    )
-    if asked != accelerator.num_processes:
+    asked = int(os.environ.get("WORLD_SIZE", 0)) or (launcher and launcher.num_processes)
+    if asked and asked != accelerator.num_processes:
         raise UserError(
-            f"the launch asks for {asked} processes, but this one would run as one of {accelerator.num_processes}. "
-            f"Use --config_file accelerate_configs/ddp.yaml --num_processes {asked}, which also works without a GPU"
+            f"the launch asks for {asked} processes, "
+            f"but this one would run as one of {accelerator.num_processes}. "
+            f"Use --config_file accelerate_configs/ddp.yaml --num_processes {asked}, "
+            "which also works without a GPU"
         )
     if sharded and accelerator.distributed_type not in (
         DistributedType.DEEPSPEED,
@@ -166,7 +164,7 @@ def _check_processes(
 
 @functools.cache
 def launcher_arguments() -> argparse.Namespace | None:
-    """Return what `accelerate launch` was told, if it started us. It passes on only part of that."""
+    """Return what `accelerate launch` was told, if it started us. It passes on only a part."""
     try:
         words = psutil.Process(os.getppid()).cmdline()
     except psutil.Error:
@@ -184,7 +182,7 @@ def launcher_arguments() -> argparse.Namespace | None:
 
 
 def _launcher_chose_one_thread(launcher: argparse.Namespace) -> bool:
-    """`accelerate launch` sets OMP_NUM_THREADS=1 unless told otherwise, which suits GPUs and idles a laptop."""
+    """`accelerate launch` defaults to one thread, which suits GPUs and idles a laptop."""
     try:
         by_user = "OMP_NUM_THREADS" in psutil.Process(os.getppid()).environ()
     except psutil.Error:

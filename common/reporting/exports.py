@@ -26,9 +26,8 @@ class Exports:
     provenance: Provenance = field(default_factory=Provenance)
     beside: list[Any] = field(default_factory=list)  # things with a `save_pretrained`
     average: MovingAverage | None = None
-    scored: nn.Module | None = (
-        None  # the recipe's own copy of the model, if that is what it evaluates
-    )
+    # The recipe's own copy of the model, if that is what it evaluates.
+    scored: nn.Module | None = None
 
     def weights(self) -> dict[str, Tensor]:
         """Return the weights that are evaluated. Every process must call this."""
@@ -53,7 +52,7 @@ class Exports:
         describe_model(self.backend.unsharded, self.provenance, self.beside, checkpoint)
 
     def keep_last_good(self, step: int) -> str:
-        """Export the weights from before a failed step if they are sound, and return what to tell the user."""
+        """Export the weights from before a failed step, if sound, and say what was kept."""
         try:
             self.write("last_good", step, None)
             outcome = f"the weights from before it are in {self.folder / 'last_good'}"
@@ -63,7 +62,7 @@ class Exports:
         return outcome
 
     def push(self, name: str | None) -> None:
-        """Upload an export if the options ask for it. Without a name, only try the sign-in and the repository."""
+        """Upload an export if the options ask for it. Without a name, only try the repository."""
         options = self.backend.options
         if options.push_to_hub and self.backend.accelerator.is_main_process:
             push_folder(

@@ -1,4 +1,4 @@
-"""No run is lost: real launches are signalled or killed, and the same command then ends on the same bits."""
+"""No run is lost: real launches are signalled or killed, and then end on the same bits."""
 
 import functools
 import os
@@ -46,7 +46,7 @@ def case(recipe, config, *values, quick=False):
 FIRST = RECIPES[0]
 SIGNALS = [
     case(FIRST, None, "SIGINT", "everyone", quick=True),
-    case(FIRST, "ddp", "SIGTERM", "everyone", quick=True),
+    case(FIRST, "ddp", "SIGTERM", "everyone"),
     case(FIRST, "cpu", "SIGTERM", "launcher"),
     case(FIRST, "cpu", "SIGINT", "group"),
     case(FIRST, "ddp", "SIGINT", "group"),
