@@ -41,18 +41,15 @@ class Evaluation:
     baseline_name: str
     split: str = "val"
     losses: dict[str, float] = field(default_factory=dict)
-    outputs: dict[str, str] = field(
-        default_factory=dict
-    )  # name -> the metric that picks `best_<name>/`
+    # name -> the metric that picks `best_<name>/`
+    outputs: dict[str, str] = field(default_factory=dict)
     predictions: list[dict[str, Any]] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
-    timings: dict[str, float] = field(
-        default_factory=dict
-    )  # apart from `metrics`, which are the same in every run
+    # Apart from `metrics`, which are the same in every run.
+    timings: dict[str, float] = field(default_factory=dict)
     protocol: str = ""  # how the scores were taken, where a benchmark has several ways
-    tables: dict[str, list[dict[str, Any]]] = field(
-        default_factory=dict
-    )  # heading -> rows, such as one per class
+    # heading -> rows, such as one per class
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     # Each sample's name, true value and predicted value, which the report plots.
     scatter: list[tuple[str, float, float]] = field(default_factory=list)
 
@@ -77,7 +74,7 @@ class Evaluation:
         return {key: getattr(self, key) for key in (*keys, *optional)}
 
     def improve(self, best: dict[str, dict[str, float]], step: int) -> list[str]:
-        """Enter this evaluation into the table of best scores, and return the export folders that it wins."""
+        """Enter this into the table of best scores, and return the export folders that it wins."""
         won = []
         for folder, metric in {
             "best": self.main,
@@ -120,9 +117,10 @@ def save_picture(
     image: Image.Image,
     budget: ImageSource | int | None = None,
 ) -> str:
-    """Write a JPEG under `folder/pictures` and return its path from `folder`. `number` keeps names apart.
+    """Write a JPEG under `folder/pictures` and return its path from `folder`.
 
-    `budget` is the input that it shows, or a number of bytes: the picture is shrunk until it is no larger than that.
+    `number` keeps names apart. `budget` is the input that it shows, or a number of bytes: the
+    picture is shrunk until it is no larger than that.
     """
     if budget is not None and not isinstance(budget, int):
         budget = size_on_disk(budget)

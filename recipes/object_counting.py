@@ -50,9 +50,7 @@ class Options(RunOptions):
         None, "for --mode eval (default: test if there is one)"
     )
     val_size: float = option(0.2, "fraction or number of images to hold out, without a val split")
-    category: str | None = option(
-        None, "the class to count, `all` or `each` (default: the model's)"
-    )
+    category: str | None = option(None, "class to count, `all` or `each` (default: the model's)")
     object_size: float | None = option(None, "an object's side in pixels (default: from labels)")
     boxes: list[str] = option([], "exemplars, each x1,y1,x2,y2 in pixels, or a file of them")
     exemplar_image: str | None = option(None, "what --boxes are on (default: the first input)")
@@ -99,7 +97,7 @@ class Options(RunOptions):
     lr: float = option(1e-4, "AdamW's learning rate")
     weight_decay: float = option(1e-4, "on everything trainable")
     warmup_steps: int = option(0, "steps over which the learning rates rise from 0")
-    lr_schedule: Literal["step", "cosine"] = option("step", "how they fall after that")
+    lr_schedule: Literal["step", "cosine"] = option("step", "the decay after the warm-up")
     lr_drop: int = option(300, "epochs between step decays of the learning rates")
     lr_drop_factor: float = option(0.25, "what each decay multiplies them by")
     max_grad_norm: float = option(0.2, "0 disables; equals the authors' 0.1 on their two GPUs")

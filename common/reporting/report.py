@@ -1,4 +1,4 @@
-"""report.html: one file with the curves, the scores beside the baseline, and pictures; and contact sheets."""
+"""report.html, one file with curves, scores beside the baseline and pictures; contact sheets."""
 
 from __future__ import annotations
 
@@ -90,15 +90,14 @@ def contact_sheet(pictures: Sequence[Picture]) -> Image.Image:
 
 
 def _unplacing(options: Mapping[str, Any]) -> Callable[[Any], str]:
-    """Return a function that cuts the absolute paths in a text to their last names: people pass reports on."""
+    """Return a function that cuts absolute paths to their last names: people pass reports on."""
     words = [
         word
         for value in options.values()
         for word in (value if isinstance(value, list) else [value])
     ]
-    given = [
-        os.path.expanduser(word) for word in words if isinstance(word, str) and len(word) < 4096
-    ]  # noqa: PTH111
+    texts = [word for word in words if isinstance(word, str) and len(word) < 4096]
+    given = [os.path.expanduser(word) for word in texts]  # noqa: PTH111
     # The folders that we know of may have spaces, which end any other path.
     paths = [path for path in (*map(Path, given), Path.cwd()) if path.is_absolute()]
     known = {str(folder) for path in paths for folder in (path, *path.parents)}

@@ -261,13 +261,19 @@ def _coverage(count: int, start: float, end: float) -> np.ndarray:
 
 def _density_peaks(density: np.ndarray, object_cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the peaks [N, 2] in cells, and the density that an object's box holds around each."""
+    # Eight cells across an object are enough, and much cheaper than all pixels.
     sides = object_cells.clip(3, len(density))
+    pool = max(1, int(sides.min() / 8))
+    starts = np.arange(0, len(density), pool)
+    density = np.add.reduceat(np.add.reduceat(density, starts, 0), starts, 1)
+    sides = sides / pool
+
     smooth = ndimage.uniform_filter(density, np.round(sides / 8).astype(int) * 2 + 1)
     cells, indices = find_peaks(smooth, radius=round(sides.min() / 4))
 
     window = (sides // 2).astype(int) * 2 + 1
     masses = ndimage.uniform_filter(density, window, mode="constant") * window.prod()
-    return cells, masses[indices]
+    return cells * pool, masses[indices]
 
 
 def _resampled(density: np.ndarray, size: tuple[int, int]) -> np.ndarray:

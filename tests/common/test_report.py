@@ -25,6 +25,16 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
     assert re.findall(r'(?:src|href)="(.{5})', html) == ["data:"]
 
 
+def test_predicted_is_plotted_against_true(tmp_path):
+    scatter = [("<a>", 10.0, 5.0), ("b", 20.0, 20.0), ("c", 1.0, float("nan"))]
+    result = Evaluation(3, {"mae": 1.0}, "mae", False, {"mae": 2.0}, "mean", scatter=scatter)
+    html = write_report(tmp_path, "T", {}, result, []).read_text(encoding="utf-8")
+    assert re.findall(r'<circle cx="(.*?)" cy="(.*?)".*?<title>(.*?)<', html) == [
+        ("150.0", "225.0", "&lt;a&gt;: true 10, predicted 5"),
+        ("300.0", "0.0", "b: true 20, predicted 20"),
+    ]
+
+
 def test_a_name_cannot_place_a_picture_elsewhere(tmp_path):
     assert (
         save_picture(tmp_path, 7, "../../a b.jpg", Image.new("RGB", (1, 1)))

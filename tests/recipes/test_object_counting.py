@@ -195,9 +195,8 @@ def test_data_may_move_but_not_change(tmp_path):
     with pytest.raises(UserError, match=r"the content of --data .* has changed"):
         run(*TINY, "--data", moved, "--max_steps", 4, output=folder)
     changed = dict(snapshot(folder).items() ^ before.items())
-    assert {path.parent.name for path in changed} == {
-        ".inspected"
-    }  # only the note that the new images decode
+    # Only the note that the new images decode; the lock is taken by every launch.
+    assert {path.parent.name for path in changed if path.name != ".lock"} == {".inspected"}
 
 
 @pytest.mark.parametrize(

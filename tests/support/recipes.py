@@ -9,9 +9,7 @@ class Recipe:
     noise: tuple[str, ...]  # flags that turn dropout on
     flags: tuple[str, ...] = ("--config", "smoke")
     label: str = ""  # tells apart several entries of one script
-    refuses: tuple[
-        str, ...
-    ] = ()  # prefixes of the hardware configs that it must refuse at the start
+    refuses: tuple[str, ...] = ()  # prefixes of the hardware configs that it must refuse
     released: bool = True  # whether the release that tests/test_released.py runs has it
 
     @property
@@ -20,12 +18,12 @@ class Recipe:
 
     @property
     def sgd_flags(self):
-        # A barely trained heat map peaks on the flat strip at its border, where rounding picks the pixel.
+        # A barely trained heat map peaks on its flat border, where rounding picks the pixel.
         scores = ("--scores", "retrieval") if self.name == "comma" else ()
         return "--max_grad_norm", 0, "--seed", _SGD_SEEDS.get(self.name, 0), *scores
 
 
-# Under seed 0 these have a value on a threshold, where any other rounding flips it and the gradient jumps.
+# Under seed 0 these have a value on a threshold: other rounding flips it, and the gradient jumps.
 _SGD_SEEDS = {
     "sdfa_net": 1,  # a pixel of the hard mask
     "comma": 3,  # a ReLU's input, 5e-9 from zero at step 5

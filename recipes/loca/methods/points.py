@@ -272,6 +272,8 @@ class PointMethod(Trainable):
         ]
 
     def training_set(self, run: Run, scenes: list[Scene]) -> Crops:
+        if data.category_of(scenes, None) == "each":
+            raise UserError("the point head counts one class: give --category NAME or all")
         model = self.model.to(run.device)
         model.scale = Scale.measure(scenes)
         augmented = self.settings.views_of(scenes, model.scale)

@@ -105,7 +105,7 @@ def test_boxes_alone_count_without_weights(other_sizes, tmp_path):
     matcher = Matcher.from_backbone("tiny")
     assert matcher.locate(folder / "white.png", [[9, 9, 30, 30]]).total == 0
     with pytest.raises(UserError, match=r"box 1 .* lies outside its 60x60 image"):
-        matcher.locate(folder / "small.png", [box[:2] + [200, 200]])
+        matcher.locate(folder / "small.png", [[9, 9, 200, 200]])
 
 
 @pytest.mark.parametrize("zero_shot", [True, False])
