@@ -102,7 +102,7 @@ class Options(RunOptions):
     lr_drop_factor: float = option(0.25, "what each decay multiplies them by")
     max_grad_norm: float = option(0.2, "0 disables; equals the authors' 0.1 on their two GPUs")
     jitter: float = option(0.8, "probability of colour jitter")
-    flip: float | None = option(None, "probability of mirroring (default: 0.5 on benchmarks, or 0)")
+    flip: float | None = option(None, "probability of mirroring (default: see the manual)")
     blank: float | None = option(None, "probability of a blank image (default: 0.05 on own data)")
 
     HAS_DEFAULT_MODEL = True
@@ -319,7 +319,7 @@ def predict(run: Run, options: Options, method: Method) -> None:
                 row = row_of(run, index, scene, found, category or None)
                 out.add(index, row)
                 if run.draws:
-                    boxes = scene.boxes if uses_own_boxes else []
+                    boxes = scene.boxes if uses_own_boxes else ()
                     picture = pictures.marked(open_image(scene.image), found.points, boxes)
                     out.add_picture(index, scene.name, picture, pictures.caption(row), scene.image)
 

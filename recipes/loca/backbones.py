@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 SWAV = "https://dl.fbaipublicfiles.com/deepcluster/swav_800ep_pretrain.pth.tar"
 # What makes timm's transformers take any image size. Which of them a model knows must be tried.
-_ANY_SIZE: list[dict[str, bool]] = [{"dynamic_img_size": True}, {"strict_img_size": False}, {}]
+_ANY_SIZE: list[dict[str, Any]] = [{"dynamic_img_size": True}, {"strict_img_size": False}, {}]
 
 
 def as_input(pixels: np.ndarray, device: torch.device) -> Tensor:
@@ -117,7 +117,7 @@ def _build(description: dict[str, Any], coarsest: int) -> tuple[nn.Module, int |
 
         if not timm.is_model(description["architecture"]):
             raise UserError(f"timm has no model named {description['architecture']}")
-        network = timm.create_model(
+        network: Any = timm.create_model(
             description["architecture"],
             features_only=True,
             pretrained_cfg_overlay={"input_size": tuple(description["input_size"])},

@@ -128,14 +128,14 @@ def require_inside(
 ) -> None:
     """Refuse a box [K, 4] without area, and a box or a point [N, 2] that is not on the image."""
 
-    def refuse(what: str, shapes: np.ndarray, is_faulty: np.ndarray, fault: str) -> None:
+    def refuse(what: str, shapes: np.ndarray, is_faulty: Any, fault: str) -> None:
         if is_faulty.any():
             index = int(is_faulty.argmax())
             shown = ", ".join(f"{value:g}" for value in shapes[index])
             raise UserError(f"{where}: {what} {index + 1} ({shown}) {fault}")
 
     def is_far_out(places: np.ndarray) -> np.ndarray:
-        return (np.abs(places / size - 0.5) > 0.5 + _OVERSHOOT).any(1)
+        return np.any(np.abs(places / size - 0.5) > 0.5 + _OVERSHOOT, axis=1)
 
     starts, ends = boxes[:, :2], boxes[:, 2:]
     outside = f"lies outside its {size[0]}x{size[1]} image"

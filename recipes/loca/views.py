@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -36,7 +38,7 @@ class Views:
     blank: float
 
     def __post_init__(self) -> None:
-        self._open = functools.lru_cache(maxsize=4)(open_image)
+        self._open: Callable[[Any], Image.Image] = functools.lru_cache(maxsize=4)(open_image)
 
     def __len__(self) -> int:
         return self.count
@@ -94,12 +96,16 @@ class Views:
     def _flipped(
         self, pixels: np.ndarray, points: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Mirror across, down and along the diagonal, which together give every quarter turn."""
+        """Give a view one of the seven other orientations, with probability `flip`.
+
+        Each is then rarer than the true one, so objects can still be told by the way they face.
+        """
+        turn = rng.integers(1, 8) if rng.random() < self.flip else 0
         for axis in (0, 1):
-            if rng.random() < self.flip:
+            if turn & (1 << axis):
                 pixels = np.flip(pixels, 1 - axis)
                 points[:, axis] = len(pixels) - points[:, axis]
-        if rng.random() < self.flip:
+        if turn & 4:
             pixels = pixels.swapaxes(0, 1)
             points = points[:, ::-1]
         return np.ascontiguousarray(pixels), points

@@ -144,7 +144,7 @@ class LocaMethod(Trainable):
 
         @functools.cache
         def for_view(view: Size | None) -> Exemplars:
-            parts = []
+            parts: list[Exemplars | None] = []
             for scene in shared:
                 its_view = view or self._view_of(scene, object_size)
                 if its_view:

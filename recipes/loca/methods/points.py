@@ -233,9 +233,10 @@ class PointSettings(Settings):
 
     def views_of(self, scenes: list[Scene], scale: Scale) -> Views:
         count = max(self.views, len(scenes))
+        flip = 0.5 if self.flip is None else self.flip
         blank = 0.05 if self.blank is None else self.blank
         zoom = zoom_for(scale)
-        return Views(scenes, zoom, count, self.seed, self.flip or 0, self.jitter, blank)
+        return Views(scenes, zoom, count, self.seed, flip, self.jitter, blank)
 
 
 class PointMethod(Trainable):

@@ -2,9 +2,9 @@
 # A point head on a frozen backbone, from five or more labelled images, in minutes on a CPU.
 method: points
 backbone: timm/resnet18.tv_in1k
-dropout: 0.2
+dropout: 0.3
 batch_size: 8
-epochs: 8
+epochs: 6
 lr: 3e-3
 weight_decay: 0.05
 warmup_steps: 40

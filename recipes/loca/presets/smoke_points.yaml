@@ -8,7 +8,6 @@ backbone: tiny
 views: 3
 crops: 26
 dropout: 0
-flip: 0.5
 batch_size: 8
 epochs: 2
 lr: 3e-4
