@@ -87,6 +87,7 @@ class Options(RunOptions):
     backbone_lr: float = option(0.0, "the backbone's learning rate; 0 freezes it")
     aux_weight: float = option(0.3, "weight of the earlier adaptation steps' losses")
     tiling: float = option(0.5, "probability of a mosaic in training")
+    shift: float | None = option(None, "probability of a cyclic shift (default: see the manual)")
 
     # Point head
     views: int = option(96, "augmented views whose features are cached; at least one per image")
@@ -107,13 +108,13 @@ class Options(RunOptions):
 
     HAS_DEFAULT_MODEL = True
     FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "save_density"}
-    IN_FORMAT_1: ClassVar = {"flip": 0.5, "blank": 0.0, "category": "commonest"}
+    IN_FORMAT_1: ClassVar = {"flip": 0.5, "blank": 0.0, "shift": 0.0, "category": "commonest"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("val_size", "object_size", "demo_train", "demo_held_out")
         self.require_positive("lr", "lr_drop", "views", "crops", "num_exemplars")
-        for name in ("threshold", "tiling", "jitter", "flip", "blank"):
+        for name in ("threshold", "tiling", "jitter", "flip", "blank", "shift"):
             if (getattr(self, name) or 0) > 1:
                 raise UserError(f"--{name} must be between 0 and 1")
 
@@ -147,7 +148,8 @@ def train(run: Run, options: Options, method: Trainable, splits: dict[str, list[
     train_scenes = checked(options, splits, "train", options.object_size)
     data.require_objects(train_scenes, options.data)
     train_set = method.training_set(run, train_scenes)
-    run.provenance.baseline = fit_baselines(train_scenes, None)
+    if not (options.resume_from and run.provenance.baseline):
+        run.provenance.baseline = fit_baselines(train_scenes, None)
     run.provenance.facts["category"] = data.category_of(train_scenes, options.category)
 
     splitter = data.splitter_for(train_scenes)

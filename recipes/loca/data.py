@@ -250,7 +250,8 @@ class CountingDataset(SceneSet):
     """LOCA's samples. `augmentation` has the probabilities of a mosaic, colour jitter and a flip.
 
     With `on_device`, a sample's image is uint8 and its augmentation is only drawn: `augmented`
-    finishes the batch. `blank` is the probability of an empty image in a scene's place.
+    finishes the batch. `blank` is the probability of an empty image in a scene's place, and
+    `shift` that of a cyclic shift, which is only for a model that takes no boxes.
     """
 
     scenes: list[Scene]
@@ -260,6 +261,7 @@ class CountingDataset(SceneSet):
     labelled: bool = True
     on_device: bool = False
     blank: float = 0.0
+    shift: float = 0.0
 
     def __post_init__(self) -> None:
         for scene in self.scenes:
@@ -279,6 +281,12 @@ class CountingDataset(SceneSet):
         sample: dict[str, Any] = {"index": index}
         if self.labelled:
             sample["target"] = self._target(scene, original.size)
+
+        # Tiles of a large image have borders anywhere, and a stitched scan has seams inside.
+        if self.shift and torch.rand(()) < self.shift:
+            offsets = torch.randint(size, (2,)).tolist()
+            image = image.roll(offsets, (1, 2))
+            sample["target"] = sample["target"].roll(offsets, (1, 2))
 
         if self.on_device:
             sample["layout"], sample["colours"] = transforms.draw(*self.augmentation or (0, 0))

@@ -19,7 +19,7 @@ from torchvision.ops import roi_align
 
 from common import colour
 from common.errors import UserError
-from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image
+from common.images import IMAGENET_MEAN, IMAGENET_STD
 from common.nn.attention import Attention
 from common.nn.convolution import Conv, convolve
 from common.nn.dropout import Dropout
@@ -29,7 +29,7 @@ from . import tiles, transforms
 from .backbones import Backbone
 from .counts import Count
 from .scale import ScaledModel, Size, side_of, view_by_exemplars, view_by_training
-from .scene import centres, given_boxes
+from .scene import centres, given_boxes, given_image
 
 THRESHOLD = 0.5  # of the density around a peak, above which the peak is listed as a point
 _TILE_PIXELS = 2**19  # of the model's inputs in one batch of tiles
@@ -204,7 +204,7 @@ class Loca(ScaledModel):
 
         The density is [S, S] if the model sees the image whole, and [H, W] if in tiles.
         """
-        image = as_image(picture)
+        image = given_image(picture)
         corners = given_boxes(boxes, image.size)
         if self.config.zero_shot and len(corners):
             raise UserError("this model is zero-shot and takes no boxes")

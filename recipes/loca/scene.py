@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import Image
 
 from common.errors import UserError
-from common.images import ImageSource, open_image, read_source
+from common.images import ImageSource, as_image, open_image, read_source
 from common.inspecting import inspect_all
 from common.samples import digest
 
@@ -62,6 +64,13 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
     """Return at most `count` items, from all over a sequence."""
     count = min(count, len(items))
     return [items[number * len(items) // count] for number in range(count)]
+
+
+def given_image(image: str | Path | Image.Image) -> Image.Image:
+    """Return a Python caller's image in RGB. One that is already is not copied: it may be huge."""
+    if isinstance(image, Image.Image) and image.mode == "RGB":
+        return image
+    return as_image(image)
 
 
 def given_boxes(boxes: ArrayLike, size: tuple[int, int]) -> np.ndarray:

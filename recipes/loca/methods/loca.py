@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
+from common.errors import UserError
 from common.images import open_image, unnormalised
 from common.nn.resnet import FrozenNormResNet
 from common.options import RunOptions
@@ -45,6 +46,7 @@ class LocaSettings(Settings):
     jitter: float
     flip: float | None
     blank: float | None
+    shift: float | None
 
     def dataset(self, scenes: list[Scene], config: LocaConfig, **more: Any) -> data.CountingDataset:
         """Return the scenes with the augmentation of training."""
@@ -54,8 +56,16 @@ class LocaSettings(Settings):
             flip = 0.5 if is_benchmark else 0.0
         if blank is None:
             blank = 0.0 if is_benchmark else 0.05
+        shift = self.shift
+        if shift is None:
+            shift = 0.5 if config.zero_shot and not is_benchmark else 0.0
+        if shift and not config.zero_shot:
+            raise UserError("--shift is for --zero_shot, as it would cut exemplars apart")
+
         chances = self.tiling, self.jitter, flip
-        return data.CountingDataset(scenes, config, config.shown, chances, blank=blank, **more)
+        return data.CountingDataset(
+            scenes, config, config.shown, chances, blank=blank, shift=shift, **more
+        )
 
 
 @dataclass

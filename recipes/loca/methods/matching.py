@@ -18,13 +18,13 @@ from torch import Tensor
 from torchvision.ops import roi_align
 
 from common.errors import UserError
-from common.images import as_image, open_image
+from common.images import open_image
 
 from .. import data, tiles
 from ..backbones import Backbone, as_input, find_backbone
 from ..counts import Count
 from ..scale import ScaledModel, side_of
-from ..scene import Scene, given_boxes, require_few_exemplars, spread
+from ..scene import Scene, given_boxes, given_image, require_few_exemplars, spread
 from .base import SMALL_BACKBONE, Method, Settings
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Matcher(ScaledModel):
         self, image: str | Path | Image.Image, boxes: ArrayLike, threshold: float = THRESHOLD
     ) -> Count:
         """Return the objects that look like those in boxes [K, 4], in pixels of the image."""
-        opened = as_image(image)
+        opened = given_image(image)
         corners = given_boxes(boxes, opened.size)
         if not len(corners):
             raise UserError("this model needs example boxes")

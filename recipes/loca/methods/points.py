@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from common.cache import ArrayCache
 from common.errors import UserError
-from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image, open_image
+from common.images import IMAGENET_MEAN, IMAGENET_STD, open_image
 from common.run import Run
 from common.samples import digest
 
@@ -26,7 +26,7 @@ from ..backbones import Backbone, as_input, find_backbone
 from ..counts import Count
 from ..pictures import marked
 from ..scale import Scale, ScaledModel
-from ..scene import Scene, spread
+from ..scene import Scene, given_image, spread
 from ..views import MARGIN, SIDE, Views
 from .base import SMALL_BACKBONE, Settings, Trainable
 
@@ -134,7 +134,7 @@ class PointCounter(ScaledModel):
             heat, hit = self(self.encode(tile))[0].float().sigmoid().cpu().numpy()
             return heat, hit
 
-        opened = as_image(image)
+        opened = given_image(image)
         zoom = zoom_for(self.scale) / self.scale.magnification(object_size)
         return tiles.locate(opened, zoom, respond, threshold, MARGIN, grey_outside=True)
 

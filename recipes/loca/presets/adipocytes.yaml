@@ -5,5 +5,6 @@ image_size: 152
 object_size: 16
 val_size: 30
 blank: 0
+shift: 0
 eval_every: 51
 save_every: 51

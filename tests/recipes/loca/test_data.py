@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 from common.errors import UserError
@@ -191,6 +192,17 @@ def test_a_blank_sample_has_no_objects_and_borrows_its_exemplars(tmp_path):
     sample = data.CountingDataset(scenes, LocaConfig(image_size=32), 3, blank=1)[0]
     assert not sample["target"].any() and "reference" in sample
     assert sample["image"].std((1, 2)).max() < 0.25 < sample["reference"].std()
+
+
+def test_a_shift_moves_image_and_target_together(tmp_path):
+    scenes = scenes_of(layouts.voc(tmp_path))
+    torch.manual_seed(0)
+    plain, shifted = (
+        data.CountingDataset(scenes, LocaConfig(image_size=32), 0, shift=shift)[0]
+        for shift in (0, 1)
+    )
+    assert not torch.equal(plain["target"], shifted["target"])
+    torch.testing.assert_close(*((s["image"] * s["target"]).sum() for s in (plain, shifted)))
 
 
 def test_boxes_as_people_type_them(tmp_path):
