@@ -1,4 +1,4 @@
-"""Keeping training and held-out samples apart, by their content, so that a score means what it says."""
+"""Keeping training and held-out samples apart by their content, so that a score is honest."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _allowed: list[bool] = []
 
 @contextmanager
 def allowing_overlap() -> Iterator[None]:
-    """Meanwhile, hold out by name alone, and report the same content in two splits without refusing it."""
+    """Meanwhile, hold out by name alone, and only report the same content in two splits."""
     _allowed.append(True)
     try:
         yield
@@ -49,9 +49,8 @@ class Splitter(Generic[Item]):
     """The rules for one kind of sample, checked or not. Every process must make the same calls."""
 
     name: Callable[[Item], str]
-    files: Callable[
-        [Item], Iterable[ImageSource]
-    ]  # two samples are the same if they share the content of any
+    # Two samples are the same if they share the content of any of their files.
+    files: Callable[[Item], Iterable[ImageSource]]
     group: Callable[[Item], str] | None = None  # what is held out together (default: the name)
     benchmark: bool = False  # an official split stays as it is, and its overlap is reported
 
@@ -84,8 +83,8 @@ class Splitter(Generic[Item]):
 
             item, other, twin = twins[0]
             overlap = (
-                f"{len(twins)} of {len(items)} {split} samples have the same content as one in another split, "
-                f"such as {self.name(item)} and {self.name(twin)} in {other}"
+                f"{len(twins)} of {len(items)} {split} samples have the same content as one in "
+                f"another split, such as {self.name(item)} and {self.name(twin)} in {other}"
             )
             if self.benchmark:
                 log.warning(f"the official split is kept, although {overlap}")
@@ -99,7 +98,7 @@ class Splitter(Generic[Item]):
                 )
 
     def hold_out(self, items: Sequence[Item], size: float) -> tuple[list[Item], list[Item]]:
-        """Return training and validation items, with whole groups and identical files on one side."""
+        """Return training and validation items. Groups and identical files stay on one side."""
         groups = list(map(self.group or self.name, items))
         leaders = {group: group for group in groups}
 
@@ -132,7 +131,7 @@ class Splitter(Generic[Item]):
     def for_training(
         self, splits: Mapping[str, Sequence[Item]], val_size: float, source: object
     ) -> dict[str, list[Item]]:
-        """Return the splits, kept apart, with a validation split held out of the training split if there is none."""
+        """Return the splits, kept apart. If none is for validation, part of training is."""
         self.require_apart(splits, source)
         result = {split: list(items) for split, items in splits.items()}
         if "train" in result and "val" not in result:
@@ -142,7 +141,10 @@ class Splitter(Generic[Item]):
     def unseen(
         self, items: Sequence[Item], split: str, model: Provenance, training: Sequence[Item] = ()
     ) -> list[Item]:
-        """Return the items that the model was not trained on. A benchmark keeps those that its `training` has too."""
+        """Return the items that the model was not trained on.
+
+        A benchmark keeps those that its `training` has too.
+        """
         seen = self._seen(items, model)
         if (self.benchmark or _allowed) and any(seen):
             official = set(self.all_contents(training))
@@ -152,12 +154,14 @@ class Splitter(Generic[Item]):
             ]
         if items and all(seen):
             raise UserError(
-                f"the model was trained on all {len(items)} {split} sample(s), such as {self.name(items[0])}, so none "
-                "is held out. Give other data; --mode eval --split train scores a training split"
+                f"the model was trained on all {len(items)} {split} sample(s), such as "
+                f"{self.name(items[0])}, so none is held out. Give other data; "
+                "--mode eval --split train scores a training split"
             )
         if any(seen):
             log.warning(
-                f"left out {sum(seen)} of {len(items)} {split} samples, which the model was trained on"
+                f"left out {sum(seen)} of {len(items)} {split} samples, "
+                "which the model was trained on"
             )
         return [item for item, was in zip(items, seen, strict=True) if not was]
 
@@ -169,7 +173,7 @@ class Splitter(Generic[Item]):
         model: Provenance,
         source: str,
     ) -> Chosen[Item]:
-        """Return the split `asked` for, or else the test split, the validation split or all that is new to the model.
+        """Return the split `asked` for, or else test, validation or all that is new to the model.
 
         `splits` are as the data gives them, with nothing held out.
         """
@@ -231,7 +235,7 @@ class Splitter(Generic[Item]):
 def fitted(
     own: Item | None, stored: Item | None, on_scored: Callable[[], Item], name: str
 ) -> tuple[Item, str]:
-    """Return a baseline and its name: that of the data's `own` training samples, or else the model's `stored` one.
+    """Return a baseline and its name: the data's `own` from training, or the model's `stored` one.
 
     With neither, it is fitted on the scored samples, which flatters it, and the name says so.
     """
