@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -68,13 +69,16 @@ def authors_file(path, manifest, prefix="", drop=()):
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_presets_parse(preset):
     options = parse_options(Options, PRESETS, ["--config", preset, "--data", "somewhere"])
-    assert options.zero_shot == (preset in ("cells", "fsc147_zero_shot"))
+    assert options.zero_shot == (preset in ("adipocytes", "cells", "fsc147_zero_shot"))
 
 
 def test_the_output_folder(trained):
     results = read(trained, "results.json")
     assert (results["samples"], results["main"]) == (11, "mae")
-    assert results["metrics"].keys() == results["baseline"].keys() == {"mae", "rmse"}
+    assert list(results["metrics"]) == ["mae", "rmse", "bias", "precision", "recall", "f1"]
+    baselines = {row["baseline"]: row["mae"] for row in results["tables"]["Baselines"]}
+    assert list(baselines) == ["mean count", "blob filter"]
+    assert results["baseline"]["mae"] == min(baselines.values())
     assert {"loss", "main_loss", "aux_loss", "mae", "lr"} <= rows(trained, "train")[
         0
     ].keys() & rows(trained, "eval")[0].keys()
@@ -98,7 +102,7 @@ def test_eval_and_predict_agree(trained, tmp_path):
     )
     labels = read(demo, "annotation_FSC147_384.json")
     mean = sum(len(labels[f"train_{index}.jpg"]["points"]) for index in range(26)) / 26
-    assert results["baseline"]["mae"] == pytest.approx(
+    assert results["tables"]["Baselines"][0]["mae"] == pytest.approx(
         sum(abs(mean - row["true_count"]) for row in images) / 11
     )
     assert (scored / images[0]["picture"]).is_file()
@@ -191,9 +195,8 @@ def test_data_may_move_but_not_change(tmp_path):
     with pytest.raises(UserError, match=r"the content of --data .* has changed"):
         run(*TINY, "--data", moved, "--max_steps", 4, output=folder)
     changed = dict(snapshot(folder).items() ^ before.items())
-    assert {path.parent.name for path in changed} == {
-        ".inspected"
-    }  # only the note that the new images decode
+    # Only the note that the new images decode; the lock is taken by every launch.
+    assert {path.parent.name for path in changed if path.name != ".lock"} == {".inspected"}
 
 
 @pytest.mark.parametrize(
@@ -203,18 +206,29 @@ def test_data_may_move_but_not_change(tmp_path):
 def test_the_authors_checkpoints_load_without_a_download(
     manifest, prefix, flags, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("recipes.loca.checkpoint.fetch_file", None)
+    monkeypatch.setattr("recipes.loca.backbones.fetch_file", None)
     layouts.pictures(tmp_path / "in")
     path = authors_file(tmp_path / "loca.pt", manifest, prefix)
-    assert (
-        predict(
-            path, tmp_path / "in" / "a.PNG", "--image_size", 64, *flags, output=tmp_path / "out"
-        )[0]["count"]
-        != 0
-    )
+    image = tmp_path / "in" / "a.PNG"
+    (row,) = predict(path, image, "--image_size", 64, *flags, output=tmp_path / "out")
+    assert 0 < abs(row["count"]) < math.inf
     assert yaml.safe_load((tmp_path / "out" / "config.yaml").read_text())["zero_shot"] == (
         manifest == "zero_shot"
     )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--config", "smoke", "--split", "val"),
+        ("--data", "mine", "--demo_train", 5),
+        ("--data", "mine", "--weights", "w", "--backbone", "tiny"),
+        ("--mode", "predict", "--input", "a", "--weights", "w", "--shared_exemplars", 2),
+    ],
+)
+def test_a_flag_without_effect_is_refused(flags, tmp_path):
+    with pytest.raises(UserError, match=f"{flags[-2]} would have no effect"):
+        run(*flags, output=tmp_path)
 
 
 def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
@@ -225,7 +239,7 @@ def test_weights_that_do_not_fit_are_refused(trained, tmp_path):
         predict(trained / "best", "unused.png", "--heads", 2, output=tmp_path)
 
 
-@pytest.mark.parametrize("rate", [0, 1e-3])
+@pytest.mark.parametrize("rate", [0, pytest.param(1e-3, marks=pytest.mark.slow)])
 def test_a_backbone_in_swavs_layout_loads_and_trains_only_its_later_stages(rate, tmp_path, capsys):
     start = torchvision.models.resnet18().state_dict()
     torch.save(
@@ -249,6 +263,7 @@ def test_a_backbone_in_swavs_layout_loads_and_trains_only_its_later_stages(rate,
     assert "CC BY-NC 4.0" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_error_is_one_line_and_a_failing_status(tmp_path):
     flags = ("--data", tmp_path / "absent", "--output_dir", tmp_path / "run")
     output = complete(*launcher(None), script_of(MODULE), *flags, status=1)
