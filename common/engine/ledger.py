@@ -26,9 +26,11 @@ RUN = (
 )
 RESULT = (
     "predictions.jsonl",
+    "moments.jsonl",
     "unfinished",
     "pictures",
     "depth",
+    "density",
     "heat_map_*.mp4",
     "cost.json",
     "profile",

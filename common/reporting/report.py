@@ -1,4 +1,4 @@
-"""report.html: one file with the curves, the scores beside the baseline, and pictures; and contact sheets."""
+"""report.html, one file with curves, scores beside the baseline and pictures; contact sheets."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from ..monitor import read_metrics
 from ..results import Evaluation, Picture
 
 _WIDTH, _HEIGHT, _MOST_POINTS = 400, 180, 600
+_SCATTER_SIDE = 300
 
 
 def write_report(
@@ -51,6 +52,7 @@ def write_report(
         title=title,
         result=result,
         charts=[chart for chart in charts if chart],
+        scatter=_scatter(result.scatter) if result else None,
         sections=sections,
         options=options,
         model=model or {},
@@ -88,15 +90,14 @@ def contact_sheet(pictures: Sequence[Picture]) -> Image.Image:
 
 
 def _unplacing(options: Mapping[str, Any]) -> Callable[[Any], str]:
-    """Return a function that cuts the absolute paths in a text to their last names: people pass reports on."""
+    """Return a function that cuts absolute paths to their last names: people pass reports on."""
     words = [
         word
         for value in options.values()
         for word in (value if isinstance(value, list) else [value])
     ]
-    given = [
-        os.path.expanduser(word) for word in words if isinstance(word, str) and len(word) < 4096
-    ]  # noqa: PTH111
+    texts = [word for word in words if isinstance(word, str) and len(word) < 4096]
+    given = [os.path.expanduser(word) for word in texts]  # noqa: PTH111
     # The folders that we know of may have spaces, which end any other path.
     paths = [path for path in (*map(Path, given), Path.cwd()) if path.is_absolute()]
     known = {str(folder) for path in paths for folder in (path, *path.parents)}
@@ -140,6 +141,35 @@ def _chart(
         "high": high,
         "last_step": last_step,
     }
+
+
+def _scatter(samples: Sequence[tuple[str, float, float]]) -> dict[str, Any] | None:
+    """Return the plot of predicted against true values. Both axes have one range."""
+    finite = [sample for sample in samples if math.isfinite(sample[1] + sample[2])]
+    if not finite:
+        return None
+    values = [value for _, true, predicted in finite for value in (true, predicted)]
+    low = min(0, *values)
+    high = max(low + 1, *values)
+
+    # Of very many samples, show the worst and some from all over.
+    finite.sort(key=lambda sample: -abs(sample[2] - sample[1]))
+    stride = math.ceil(len(finite) / _MOST_POINTS)
+    shown = finite[:100] + finite[100::stride]
+
+    def place(value: float) -> float:
+        return round(_SCATTER_SIDE * (value - low) / (high - low), 1)
+
+    dots = [
+        {
+            "x": place(true),
+            "y": _SCATTER_SIDE - place(predicted),
+            "name": name,
+            "values": f"true {true:.6g}, predicted {predicted:.6g}",
+        }
+        for name, true, predicted in shown
+    ]
+    return {"dots": dots, "low": low, "high": high, "samples": len(finite)}
 
 
 def _embed(image: Image.Image) -> str:

@@ -9,9 +9,8 @@ class Recipe:
     noise: tuple[str, ...]  # flags that turn dropout on
     flags: tuple[str, ...] = ("--config", "smoke")
     label: str = ""  # tells apart several entries of one script
-    refuses: tuple[
-        str, ...
-    ] = ()  # prefixes of the hardware configs that it must refuse at the start
+    refuses: tuple[str, ...] = ()  # prefixes of the hardware configs that it must refuse
+    released: bool = True  # whether the release that tests/test_released.py runs has it
 
     @property
     def name(self):
@@ -19,12 +18,12 @@ class Recipe:
 
     @property
     def sgd_flags(self):
-        # A barely trained heat map peaks on the flat strip at its border, where rounding picks the pixel.
+        # A barely trained heat map peaks on its flat border, where rounding picks the pixel.
         scores = ("--scores", "retrieval") if self.name == "comma" else ()
         return "--max_grad_norm", 0, "--seed", _SGD_SEEDS.get(self.name, 0), *scores
 
 
-# Under seed 0 these have a value on a threshold, where any other rounding flips it and the gradient jumps.
+# Under seed 0 these have a value on a threshold: other rounding flips it, and the gradient jumps.
 _SGD_SEEDS = {
     "sdfa_net": 1,  # a pixel of the hard mask
     "comma": 3,  # a ReLU's input, 5e-9 from zero at step 5
@@ -32,6 +31,13 @@ _SGD_SEEDS = {
 _DEPTH = "recipes.depth_estimation"
 RECIPES = [
     Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
+    Recipe(
+        "recipes.object_counting",
+        ("--dropout", "0.1"),
+        ("--config", "smoke_points"),
+        label="point_head",
+        released=False,
+    ),
     # These models have no dropout; batch statistics are their noise.
     Recipe("recipes.narration_grounding", noise=("--freeze_norm", "false"), label="comma"),
     Recipe(
