@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from common.backbones import find_backbone
 from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import architecture_of, convert_resnet
 from common.options import RunOptions
 from common.weights import is_foreign_file, load_strictly, read_tensors, rename
 
-from .backbones import find_backbone
 from .model import AnyBackboneConfig, Loca, LocaConfig
 
 _AUTHORS_NAMES: dict[str, str | None] = {

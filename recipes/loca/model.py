@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torchvision.ops import roi_align
 
 from common import colour
+from common.backbones import Backbone
 from common.errors import UserError
 from common.images import IMAGENET_MEAN, IMAGENET_STD
 from common.nn.attention import Attention
@@ -26,7 +27,6 @@ from common.nn.dropout import Dropout
 from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
 
 from . import tiles, transforms
-from .backbones import Backbone
 from .counts import Count
 from .scale import ScaledModel, Size, side_of, view_by_exemplars, view_by_training
 from .scene import centres, given_boxes, given_image

@@ -206,7 +206,7 @@ def test_data_may_move_but_not_change(tmp_path):
 def test_the_authors_checkpoints_load_without_a_download(
     manifest, prefix, flags, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("recipes.loca.backbones.fetch_file", None)
+    monkeypatch.setattr("common.backbones.fetch_file", None)
     layouts.pictures(tmp_path / "in")
     path = authors_file(tmp_path / "loca.pt", manifest, prefix)
     image = tmp_path / "in" / "a.PNG"

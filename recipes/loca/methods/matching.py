@@ -17,11 +17,11 @@ from PIL import Image
 from torch import Tensor
 from torchvision.ops import roi_align
 
+from common.backbones import Backbone, as_input, find_backbone
 from common.errors import UserError
 from common.images import open_image
 
 from .. import data, tiles
-from ..backbones import Backbone, as_input, find_backbone
 from ..counts import Count
 from ..scale import ScaledModel, side_of
 from ..scene import Scene, given_boxes, given_image, require_few_exemplars, spread

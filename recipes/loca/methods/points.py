@@ -15,6 +15,7 @@ from PIL import Image
 from scipy.spatial import KDTree
 from torch import Tensor, nn
 
+from common.backbones import Backbone, as_input, find_backbone
 from common.cache import ArrayCache
 from common.errors import UserError
 from common.images import IMAGENET_MEAN, IMAGENET_STD, open_image
@@ -22,7 +23,6 @@ from common.run import Run
 from common.samples import digest
 
 from .. import data, tiles
-from ..backbones import Backbone, as_input, find_backbone
 from ..counts import Count
 from ..pictures import marked
 from ..scale import Scale, ScaledModel

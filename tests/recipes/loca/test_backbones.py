@@ -7,8 +7,8 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
+from common.backbones import Backbone, find_backbone
 from common.errors import UserError
-from recipes.loca.backbones import Backbone, find_backbone
 from recipes.loca.methods.points import PointCounter
 from recipes.loca.model import Loca
 from tests.support import jobs
