@@ -1,4 +1,4 @@
-"""The VLTVG network: a DETR encoder and a BERT, verification and context, and a decoder that refines one box."""
+"""The VLTVG network: a DETR encoder and a BERT, verification, context, and a box decoder."""
 
 from __future__ import annotations
 
@@ -50,25 +50,20 @@ class VltvgConfig:
     text_layers: int = 4
     max_tokens: int = 40
     dropout: float = 0.1
-    bert: dict[str, Any] = field(
-        default_factory=lambda: {"model_type": "bert"}
-    )  # a transformers config
+    # A transformers config
+    bert: dict[str, Any] = field(default_factory=lambda: {"model_type": "bert"})
 
     def __post_init__(self) -> None:
         counts = ["image_size", "width", "heads", "feedforward", "text_layers", "offset_period"]
         for name in [*counts, "decoder_stages", "decoder_heads", "decoder_feedforward"]:
             if getattr(self, name) < 1:
                 raise UserError(f"{name} must be at least 1")
-        largest = (
-            LEARNED_CELLS * (16 if self.dilation else 32)
-            if self.positions == "learned"
-            else math.inf
-        )
         if self.backbone not in ARCHITECTURES:
             raise UserError(f"backbone must be one of {', '.join(ARCHITECTURES)}")
         if self.width % math.lcm(4, self.heads, self.decoder_heads):
             raise UserError("width must be a multiple of 4, of heads and of decoder_heads")
-        if self.image_size > largest:
+        largest = LEARNED_CELLS * (16 if self.dilation else 32)
+        if self.positions == "learned" and self.image_size > largest:
             raise UserError(f"learned positions reach an image_size of {largest}")
         if self.max_tokens < 3:
             raise UserError("max_tokens must be at least 3: it counts [CLS] and [SEP]")
@@ -84,15 +79,14 @@ class Cells(NamedTuple):
     mask: Tensor | None  # [B, H, W], true on the picture; None if padding is not masked
 
     def select(self, indices: Tensor) -> Cells:
-        return Cells(
-            self.features[indices],
-            self.positions[indices],
-            None if self.mask is None else self.mask[indices],
-        )
+        mask = None if self.mask is None else self.mask[indices]
+        return Cells(self.features[indices], self.positions[indices], mask)
 
 
 class Grounding(NamedTuple):
-    boxes: Tensor  # [stages, B, 4] as cx, cy, w, h in fractions of the canvas; the last stage is the prediction
+    """The last stage's box is the prediction."""
+
+    boxes: Tensor  # [stages, B, 4] as cx, cy, w, h in fractions of the canvas
     verification: Tensor  # [B, H, W]
     attention: Tensor | None  # [stages, B, H, W], if asked for
 
@@ -106,7 +100,9 @@ class Vltvg(Pretrained):
 
     def __init__(self, config: VltvgConfig, tokenizer: Any = None) -> None:
         super().__init__()
-        self.config, self.tokenizer = config, tokenizer
+        self.config = config
+        self.tokenizer = tokenizer
+
         self.backbone = FrozenNormResNet(config.backbone, config.dilation)
         self.encoder = Encoder(config, self.backbone.channels[-1])
         self.bert = text.build_bert(
@@ -117,13 +113,14 @@ class Vltvg(Pretrained):
         self.context = Context(config)
         self.decoder = Decoder(config)
         self.box_head = BoxHead(config)
+
+        # `Attention` has drawn its three input projections by Xavier's rule for their stack.
+        drawn = (".query.weight", ".key.weight", ".value.weight")
         for part in (self.verification, self.context, self.decoder):
             for name, parameter in part.named_parameters():
-                # `Attention` has drawn its three input projections by Xavier's rule for their stack.
-                if parameter.ndim > 1 and not name.endswith(
-                    (".query.weight", ".key.weight", ".value.weight")
-                ):
+                if parameter.ndim > 1 and not name.endswith(drawn):
                     nn.init.xavier_uniform_(parameter)
+
         for name, values in {"pixel_mean": IMAGENET_MEAN, "pixel_std": IMAGENET_STD}.items():
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
@@ -135,34 +132,36 @@ class Vltvg(Pretrained):
         token_mask: Tensor,
         frozen: Collection[str] = (),
     ) -> Tensor:
-        """Return boxes [stages, B, 4] as cx, cy, w, h in fractions of the canvas, for one phrase on each picture.
+        """Return boxes [stages, B, 4] as cx, cy, w, h in canvas fractions, one phrase per image.
 
         images: [B, 3, H, W] canvases, in uint8 or normalised already.
         regions: [B, 4], the top, left, height and width of the picture on each canvas.
         tokens, token_mask: [B, L], the mask true at real tokens.
         frozen: those of "backbone", "encoder" and "bert" that need no gradient in this pass.
         """
-        return self.ground(
-            self.encode(images, regions, frozen), self.read(tokens, token_mask, frozen), token_mask
-        ).boxes
+        cells = self.encode(images, regions, frozen)
+        words = self.read(tokens, token_mask, frozen)
+        return self.ground(cells, words, token_mask).boxes
 
     @torch.no_grad()
     def locate(self, picture: str | Path | Image.Image, phrase: str) -> list[float]:
         """Return the box that `phrase` names, as x1, y1, x2, y2 in the picture's own pixels."""
         if phrases.is_empty(phrase):
             raise UserError("the phrase is empty")
-        image, side, device = as_image(picture), self.config.image_size, self.pixel_mean.device
+
+        image = as_image(picture)
+        side = self.config.image_size
         canvas, region = transforms.centre(image, side)
-        tokens = torch.tensor(
-            text.tokenize(self.tokenizer, [phrase], self.config.max_tokens), device=device
-        )
-        boxes = self(
-            canvas[None].to(device), region[None].to(device), tokens, torch.ones_like(tokens).bool()
-        )
+        ids = text.tokenize(self.tokenizer, [phrase], self.config.max_tokens)
+
+        device = self.pixel_mean.device
+        tokens = torch.tensor(ids, device=device)
+        token_mask = torch.ones_like(tokens).bool()
+        boxes = self(canvas[None].to(device), region[None].to(device), tokens, token_mask)
         return to_picture(boxes[-1, 0].cpu(), torch.tensor(image.size), region, side).tolist()
 
     def normalise(self, images: Tensor, regions: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the backbone's input [B, 3, H, W], and a mask [B, 1, H, W] that is true on the picture."""
+        """Return the backbone's input [B, 3, H, W], and a mask [B, 1, H, W], true on the image."""
         inside = transforms.on_picture(regions, *images.shape[-2:])
         if images.dtype == torch.uint8:
             images = (images - self.pixel_mean).div_(self.pixel_std)
@@ -172,30 +171,26 @@ class Vltvg(Pretrained):
         pixels, inside = self.normalise(images, regions)
         with _gradients("backbone" not in frozen):
             maps = self.backbone(pixels)[-1]
-        mask = (
-            F.interpolate(inside.float(), maps.shape[-2:])[:, 0].bool()
-            if self.config.mask_padding
-            else None
-        )
+
+        mask = None
+        if self.config.mask_padding:
+            mask = F.interpolate(inside.float(), maps.shape[-2:])[:, 0].bool()
+
         with _gradients("encoder" not in frozen or maps.requires_grad):
             features, positions = self.encoder(maps, mask)
         return Cells(features, positions, mask)
 
     def read(self, tokens: Tensor, token_mask: Tensor, frozen: Collection[str] = ()) -> Tensor:
         """[B, L] -> words [B, L, C]."""
-        # Given two dimensions, BERT reads the mask back from the device, to see whether it can be left out.
-        mask = (
-            token_mask.bool()[:, None, None]
-            if self.bert.config.model_type == "bert"
-            else token_mask
-        )
+        mask = token_mask
+        if self.bert.config.model_type == "bert":
+            # Given two dimensions, BERT reads the mask back from the device, to see if it matters.
+            mask = token_mask.bool()[:, None, None]
+
         with _gradients("bert" not in frozen):
-            layers = self.bert(
-                input_ids=tokens, attention_mask=mask, output_hidden_states=True
-            ).hidden_states
-        words: Tensor = self.text_projection(
-            torch.stack(layers[-self.config.text_layers :]).mean(0)
-        )
+            output = self.bert(input_ids=tokens, attention_mask=mask, output_hidden_states=True)
+        last_layers = torch.stack(output.hidden_states[-self.config.text_layers :])
+        words: Tensor = self.text_projection(last_layers.mean(0))
         return words
 
     def ground(
@@ -203,18 +198,24 @@ class Vltvg(Pretrained):
     ) -> Grounding:
         """Find phrase b of words [B, L, C] in picture b of `cells`."""
         grid = cells.features.shape[1:3]
-        visual, positions = cells.features.flatten(1, 2), cells.positions.flatten(1, 2)
+        visual = cells.features.flatten(1, 2)
+        positions = cells.positions.flatten(1, 2)
         mask = None if cells.mask is None else cells.mask.flatten(1)
+
         scores = self.verification(visual, words, token_mask)
         fused = self.context(visual, mask, grid, words, token_mask) * scores[..., None]
         states, looks = self.decoder(fused + positions, visual, mask, words, token_mask, attention)
+
         maps = torch.stack(looks).unflatten(-1, grid) if looks else None
         return Grounding(self.box_head(states), scores.unflatten(-1, grid), maps)
 
     def preprocessing(self) -> dict[str, Any]:
         return {
             "canvas": [self.config.image_size] * 2,
-            "resize": "the long side to the canvas, bilinear with antialiasing; centred on zeros after normalisation",
+            "resize": (
+                "the long side to the canvas, bilinear with antialiasing; "
+                "centred on zeros after normalisation"
+            ),
             "mean": IMAGENET_MEAN,
             "std": IMAGENET_STD,
             "tokenizer": text_models.TOKENIZER_FILE,
@@ -224,11 +225,13 @@ class Vltvg(Pretrained):
     def card(self) -> str:
         return (
             "# VLTVG visual grounding\n\n"
-            "Finds the box that a phrase names, by the method of Yang et al. (CVPR 2022, arXiv 2205.00272). "
+            "Finds the box that a phrase names, by the method of Yang et al. "
+            "(CVPR 2022, arXiv 2205.00272). "
             "It always gives one box, also for a phrase that names nothing in the picture.\n\n"
             "    python recipes/visual_grounding.py --mode predict --weights THIS_FOLDER "
             '--input photo.jpg --phrase "the dog on the left"\n\n'
-            "The terms of its training data, and of the DETR and BERT weights that it started from, apply.\n"
+            "The terms of its training data, and of the DETR and BERT weights "
+            "that it started from, apply.\n"
         )
 
     def save_config(self, folder: Path) -> None:
@@ -260,21 +263,23 @@ class Encoder(nn.Module):
     def __init__(self, config: VltvgConfig, channels: int) -> None:
         super().__init__()
         self.projection = Conv(channels, config.width, 1)
-        self.positions = {"sine": SinePositions, "learned": LearnedPositions}[config.positions](
-            config.width
-        )
+        kinds = {"sine": SinePositions, "learned": LearnedPositions}
+        self.positions = kinds[config.positions](config.width)
         self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
         self.norm = nn.LayerNorm(config.width) if config.pre_norm else nn.Identity()
 
     def forward(self, maps: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return features and positions, each [B, H, W, C], from maps [B, channels, H, W] and mask [B, H, W]."""
+        """Maps [B, channels, H, W], mask [B, H, W] -> features and positions, each [B, H, W, C]."""
         grid = maps.shape[-2:]
-        positions = self.positions(
-            maps.new_ones(1, *grid, dtype=torch.bool) if mask is None else mask
-        )
+        if mask is None:
+            positions = self.positions(maps.new_ones(1, *grid, dtype=torch.bool))
+        else:
+            positions = self.positions(mask)
+            mask = mask.flatten(1)
+
         x = self.projection(maps).flatten(2).mT
         for layer in self.layers:
-            x = layer(x, positions.flatten(1, 2), None if mask is None else mask.flatten(1))
+            x = layer(x, positions.flatten(1, 2), mask)
         return self.norm(x).unflatten(1, grid), positions.expand(len(maps), -1, -1, -1)
 
 
@@ -295,15 +300,12 @@ class EncoderLayer(nn.Module):
             placed = values + positions
             return self.attention(placed, placed, values, mask)
 
-        for branch, norm in (
-            (attend, self.attention_norm),
-            (self.feed_forward, self.feed_forward_norm),
-        ):
-            x = (
-                x + self.dropout(branch(norm(x)))
-                if self.pre_norm
-                else norm(x + self.dropout(branch(x)))
-            )
+        if self.pre_norm:
+            x = x + self.dropout(attend(self.attention_norm(x)))
+            x = x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
+        else:
+            x = self.attention_norm(x + self.dropout(attend(x)))
+            x = self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
         return x
 
 
@@ -322,9 +324,10 @@ class Verification(nn.Module):
         """[B, N] in fp32, from visual [B, N, C] and words [B, L, C]."""
         described = self.text_projection(self.attention(visual, words, words, token_mask))
         seen = self.image_projection(visual)
-        cosine = (F.normalize(seen.float(), dim=-1) * F.normalize(described.float(), dim=-1)).sum(
-            -1
-        )
+
+        seen = F.normalize(seen.float(), dim=-1)
+        described = F.normalize(described.float(), dim=-1)
+        cosine = (seen * described).sum(-1)
         return self.scale * torch.exp(-(1 - cosine).square() / (2 * self.sigma.square()))
 
 
@@ -372,7 +375,7 @@ class Decoder(nn.Module):
         token_mask: Tensor,
         attention: bool,
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the state after each stage, [stages, B, C], and if asked where each stage looked, [B, N] each."""
+        """Return each stage's state, [stages, B, C], and if asked its attention, [B, N] each."""
         state = torch.zeros(len(words), 1, words.shape[-1], device=words.device)
         states, looks = [], []
         for stage in cast("Iterable[DecoderStage]", self.stages):
@@ -391,9 +394,9 @@ class DecoderStage(nn.Module):
         self.word_attention = Attention(config.width, config.decoder_heads, config.dropout)
         self.cell_attention = Attention(config.width, config.decoder_heads, config.dropout)
         self.feed_forward = _feed_forward(config.width, config.decoder_feedforward, 0.0)
-        self.word_norm, self.cell_norm, self.feed_forward_norm = (
-            nn.LayerNorm(config.width) for _ in range(3)
-        )
+        self.word_norm = nn.LayerNorm(config.width)
+        self.cell_norm = nn.LayerNorm(config.width)
+        self.feed_forward_norm = nn.LayerNorm(config.width)
 
     def forward(
         self,
@@ -407,11 +410,11 @@ class DecoderStage(nn.Module):
         token_mask: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Return the next state and the query that read the picture, each [B, 1, C]."""
-        # Released weights depend on this step having no residual, and on values that the phrase has not touched.
-        query = (
-            self.word_norm(self.word_attention(state + word_query, words, words, token_mask))
-            + cell_query
-        )
+        # Released weights depend on this step having no residual, and on `values` that the phrase
+        # has not touched.
+        gathered = self.word_attention(state + word_query, words, words, token_mask)
+        query = self.word_norm(gathered) + cell_query
+
         state = self.cell_norm(state + self.cell_attention(query, keys, values, mask))
         return self.feed_forward_norm(state + self.feed_forward(state)), query
 
@@ -419,11 +422,12 @@ class DecoderStage(nn.Module):
 class BoxHead(nn.Module):
     def __init__(self, config: VltvgConfig) -> None:
         super().__init__()
-        self.corners, width = config.corner_output, config.width
+        self.corners = config.corner_output
+        width = config.width
         self.layers = nn.ModuleList(nn.Linear(width, outputs) for outputs in (width, width, 4))
 
     def forward(self, states: Tensor) -> Tensor:
-        """[..., C] -> [..., 4] as cx, cy, w, h. It runs in fp32: bf16 would move an edge by several pixels."""
+        """[..., C] -> [..., 4] as cx, cy, w, h. In fp32, as bf16 would move an edge by pixels."""
         first, second, last = self.layers
         with torch.autocast(states.device.type, enabled=False):
             boxes: Tensor = last(second(first(states.float()).relu()).relu()).sigmoid()
