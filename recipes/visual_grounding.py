@@ -1,11 +1,13 @@
-"""Find the box that a phrase names, with VLTVG. docs/visual_grounding.md is the manual.
+"""Find what a phrase names, with a zero-shot detector or VLTVG. See docs/visual_grounding.md.
 
-accelerate launch recipes/visual_grounding.py    # the demo
+python recipes/visual_grounding.py --mode predict --input a.jpg --phrase "a dog"    # no training
+python recipes/visual_grounding.py --config quick --data phrases.csv    # adapt that detector
+accelerate launch recipes/visual_grounding.py    # VLTVG's demo
 accelerate launch recipes/visual_grounding.py --config refcoco --data DATA/ --detr detr-r50-unc.pth
-python recipes/visual_grounding.py --mode predict --weights RUN/best --input a.jpg --phrase "a dog"
 """
 
 import logging
+import sys
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -24,17 +26,18 @@ from common.monitor import describe
 from common.options import RunOptions, option
 from common.results import Evaluation, example_pictures
 from common.run import Run
-from common.splits import fitted
-from recipes.vltvg import data, demo, flags
+from recipes.vltvg import data, demo, flags, methods
 from recipes.vltvg.boxes import overlap
-from recipes.vltvg.checkpoint import STOCK_DETR, build_model
-from recipes.vltvg.grounder import Grounder, VltvgGrounder
-from recipes.vltvg.groups import PRETRAINED, idle_modules, parameter_groups
+from recipes.vltvg.grounder import Grounder, summarise
+from recipes.vltvg.groups import PRETRAINED, idle_modules
 from recipes.vltvg.loss import grounding_loss
-from recipes.vltvg.phrases import mirror
+from recipes.vltvg.methods import Method
+from recipes.vltvg.methods.detector_loss import detection_losses, ranking_loss
+from recipes.vltvg.methods.detector_model import NMS_IOU
+from recipes.vltvg.methods.detector_networks import DEFAULT_DETECTOR
 from recipes.vltvg.pictures import draw_sample
 from recipes.vltvg.query import Query, checked, sound
-from recipes.vltvg.readers import COCO_BENCHMARKS, Layout, Splits, read_dataset, read_inputs
+from recipes.vltvg.readers import Layout, Splits, read_dataset, read_inputs
 from recipes.vltvg.transforms import Augmentation
 
 log = logging.getLogger(__name__)
@@ -58,10 +61,28 @@ class Options(RunOptions):
     val_size: float = option(0.1, "images held out if no split is `val`: a fraction or a count")
     shuffle_phrases: bool = option(False, "a control in --mode eval: each box has another's phrase")
     phrase: list[str] = option([], "what to find in --mode predict; quote each phrase")
+    top: int | None = option(None, "boxes for each phrase (default: 1, or all above --threshold)")
+    threshold: float | None = option(None, "the least score of a predicted box; try 0.1")
     demo_train: int = option(8000, "training phrases that `--data demo` generates")
     demo_held_out: int = option(400, "its validation phrases, and its test phrases")
 
     # Model
+    method: Literal["vltvg", "detector"] | None = option(
+        None, "(default: that of --weights; without, vltvg is trained and the detector answers)"
+    )
+
+    # Zero-shot detector
+    detector: str | None = option(
+        None, f"an OWL-ViT, OWLv2 or Grounding DINO: Hub id or folder (default: {DEFAULT_DETECTOR})"
+    )
+    finetune: bool = option(False, "train the whole detector, and not only a ranker of its boxes")
+    detector_lr: float = option(5e-6, "the detector's learning rate with --finetune")
+    nms_iou: float = option(NMS_IOU, "a box that overlaps a better one by more is dropped")
+    cache_dir: str | None = option(
+        None, "keep a frozen detector's features here (default: in training, the output folder)"
+    )
+
+    # VLTVG
     backbone: str = option("resnet50", "or resnet101; with `--detr none` also resnet18/34 or tiny")
     detr: str | None = option(
         None, "a DETR file, URL or Hub id to start from, or `none` (default: facebook's stock DETR)"
@@ -114,11 +135,16 @@ class Options(RunOptions):
     scale: bool = option(True, "shrink the image to between 70 and 100 percent of the canvas")
     shift: bool = option(True, "place it anywhere on the canvas")
 
-    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "phrase", "image_root"}
+    FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "phrase", "image_root", "cache_dir"}
+    HAS_DEFAULT_MODEL = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("val_size", "lr", "lr_drop", "demo_train", "demo_held_out")
+        self.require_positive("top", "detector_lr")
+        for name in ("threshold", "nms_iou"):
+            if (getattr(self, name) or 0) > 1:
+                raise UserError(f"--{name} lies between 0 and 1")
         for name in ("crop", "jitter", "flip"):
             if (getattr(self, name) or 0) > 1:
                 raise UserError(f"--{name} is a probability, and cannot exceed 1")
@@ -129,7 +155,7 @@ class Options(RunOptions):
         return Layout(self.dataset, self.image_root, self.box_format, self.relative_boxes)
 
 
-def compute_loss(
+def vltvg_loss(
     model: nn.Module, batch: dict[str, Any], frozen: frozenset[str], options: Options
 ) -> dict[str, Tensor]:
     """L1 and GIoU on each decoder stage's box. The `frozen` modules get no backward pass."""
@@ -139,38 +165,37 @@ def compute_loss(
     return grounding_loss(boxes, batch["target"], options.l1_weight, options.giou_weight)
 
 
-def train(run: Run, options: Options, source: str) -> None:
+def detector_loss(
+    model: nn.Module, batch: dict[str, Any], frozen: frozenset[str], options: Options
+) -> dict[str, Tensor]:
+    """Rank the right box first. A detector that is fine-tuned also learns to place and score it."""
+    ranked = model(**batch["inputs"])  # K boxes and logits for each of B phrases
+    rank = ranking_loss(ranked, batch["target"])
+    if not options.finetune:
+        return {"loss": rank}
+
+    terms = detection_losses(ranked, batch["target"], options.l1_weight, options.giou_weight)
+    box = options.l1_weight * terms["l1"] + options.giou_weight * terms["giou"]
+    return {"loss": rank + terms["focal"] + box, "rank": rank, **terms}
+
+
+LOSSES = {"vltvg": vltvg_loss, "detector": detector_loss}
+
+
+def train(run: Run, options: Options, method: Method, source: str) -> None:
     # Data
-    queries, val_queries = training_queries(run, options, source)
+    queries, val_queries = training_queries(run, options, method, source)
     run.provenance.baseline = data.mean_box(queries)  # the export remembers it
 
-    # The model. An untrained text encoder takes its vocabulary from the phrases.
-    vocabulary = (phrase for query in queries for phrase in (query.phrase, mirror(query.phrase)))
-    model = build_model(options, options.detr, options.text_encoder, vocabulary)
-    if options.detr == "none" and not (options.weights or options.resume_from):
-        model.backbone.calibrate(data.calibration_pixels(queries, model))
-    if options.detr != "none" and options.backbone != "tiny":
-        for name in ("conv1", "layer1"):  # as in DETR, pretrained early layers stay frozen
-            model.backbone.get_submodule(name).requires_grad_(False)
-
-    # The samples, as this model takes them
-    train_set = data.TrainingSet(queries, model, augmentation(options, queries), on_device=True)
-    grounder = VltvgGrounder(model, options.l1_weight, options.giou_weight)
-    val_set = grounder.dataset(val_queries)
+    # The model, its loss, and the samples as it takes them
+    parts = method.for_training(run, options, queries, val_queries)
+    train_set, val_set = parts.train_set, parts.val_set
+    compute_loss = LOSSES[method.NAME]
 
     # The optimizer: a group for each part, marked `waits` if it is frozen at first
-    rates = {
-        "head": options.lr,
-        "backbone": options.backbone_lr,
-        "encoder": options.encoder_lr,
-        "bert": options.bert_lr,
-    }
-    groups = parameter_groups(model, rates, options.freeze if options.freeze_epochs else [])
-    waits = {group["name"]: group["waits"] for group in groups}
-    if all(waits.values()):
-        raise UserError("--freeze leaves nothing to train in the first epochs")
-    idle = idle_modules(groups)
-    optimizer = torch.optim.AdamW(groups, weight_decay=options.weight_decay, fused=True)
+    waits = {group["name"]: group["waits"] for group in parts.groups}
+    idle = idle_modules(parts.groups)
+    optimizer = torch.optim.AdamW(parts.groups, weight_decay=options.weight_decay, fused=True)
 
     # The schedule: a warm-up and step decay, and 0 for a group while it is frozen
     steps_per_epoch, _ = run.length(train_set)
@@ -183,28 +208,29 @@ def train(run: Run, options: Options, source: str) -> None:
         return {name: 0.0 if early and waits[name] else factor for name in waits}
 
     # Unfreezing needs much more memory, so try such a step now, and not hours later.
-    model, optimizer = run.prepare(model, optimizer)
+    model, optimizer = run.prepare(parts.model, optimizer)
     if any(waits.values()):
         log.info(f"memory check: a step as it will be after epoch {options.freeze_epochs}")
-        for batch in run.rehearsal(train_set, data.collate):
+        for batch in run.rehearsal(train_set, parts.collate):
             run.backward(compute_loss(model, batch, frozenset(), options))
 
     # The loop
-    for step in run.steps(train_set, data.collate, val_set):
+    for step in run.steps(train_set, parts.collate, val_set):
         frozen = idle if step.epoch < options.freeze_epochs else frozenset()
         for batch in step:
             run.backward(compute_loss(model, batch, frozen, options))
         run.update(optimizer, schedule)
 
         if step.should_evaluate:
-            run.report(evaluate(run, grounder, val_set, options.val_split, run.provenance.baseline))
+            mean_box = run.provenance.baseline
+            run.report(evaluate(run, parts.grounder, val_set, options.val_split, mean_box))
 
 
 def evaluate(
     run: Run, grounder: Grounder, dataset: data.ImageSet, split: str, mean_box: list[float] | None
 ) -> Evaluation:
     """Score each phrase's best box. `mean_box` is that of this data's training split, if any."""
-    from recipes.vltvg.metrics import box_accuracy  # the `evaluate` package takes seconds to import
+    from recipes.vltvg import metrics  # the `evaluate` package takes seconds to import
 
     out = run.predictions(dataset, dataset.collate)
     with run.evaluating() as model:
@@ -232,11 +258,10 @@ def evaluate(
             for query, entry, iou in zip(queries, entries, ious, strict=True)
         ]
 
-        # Answer a few again, with the maps that their pictures show.
+        # Draw a few.
         def draw(index: int) -> tuple[str, str, Image.Image]:
             query, number = queries[index], entries[index]["query"]
-            batch = dataset.collate([dataset.sample([number])])
-            (found,) = grounder.find(model, batch, dataset.queries, for_drawing=True)
+            found = grounder.recall(model, dataset, number, entries[index]["best"])
             picture = grounder.draw(query, found)
             if run.draws:
                 budget = dataset.budget(number)
@@ -246,22 +271,17 @@ def evaluate(
         badness = {index: 1 - iou for index, iou in enumerate(ious)}
         pictures = example_pictures(badness, draw) if run.is_main else []
 
-    # The baseline always answers with one box, in fractions of the image.
-    guess, guess_name = fitted(
-        mean_box, run.provenance.baseline, lambda: data.mean_box(queries), "mean box"
-    )
-    sizes = torch.tensor([query.size for query in queries])
-    guesses = torch.tensor(guess, dtype=torch.float64) * sizes.tile(2)
+    baseline, baseline_name = metrics.best_baseline(queries, mean_box, run.provenance.baseline)
 
     # The speed is that of this launch, which may have gone on after a stop.
     speed = sum(run.gather([answered])) / seconds
     return Evaluation(
         samples=len(rows),
-        metrics=box_accuracy(boxes, truths),
+        metrics=metrics.box_accuracy(boxes, truths),
         main="accuracy_0.5",
         higher_is_better=True,
-        baseline=box_accuracy(guesses, truths),
-        baseline_name=guess_name,
+        baseline=baseline,
+        baseline_name=baseline_name,
         split=split,
         losses=grounder.losses(queries, [entry["losses"] for entry in entries]),
         predictions=rows,
@@ -270,7 +290,7 @@ def evaluate(
     )
 
 
-def evaluate_split(run: Run, options: Options, source: str) -> None:
+def evaluate_split(run: Run, options: Options, method: Method, source: str) -> None:
     # The phrases to score
     splits = read_splits(options, source)
     if options.split == "trainval":
@@ -290,17 +310,17 @@ def evaluate_split(run: Run, options: Options, source: str) -> None:
     training = sound(chosen.training) if run.provenance.baseline is None else []
     mean_box = data.mean_box(training) if training else None
 
-    grounder = open_for_use(run, options)
+    grounder = method.open_for_use(run, options)
     dataset = grounder.dataset(queries)
     result = evaluate(run, grounder, dataset, split, mean_box)
     log.info(f"{result.samples} phrases on {len(dataset)} images: {describe(result.timings)}")
     run.report(result)
 
 
-def predict(run: Run, options: Options) -> None:
+def predict(run: Run, options: Options, method: Method) -> None:
     queries = read_inputs(str(options.input), options.phrase, options.layout())
     queries = checked(queries, options.skip_bad_samples)
-    grounder = open_for_use(run, options)
+    grounder = method.open_for_use(run, options)
     dataset = grounder.dataset(queries)
 
     out = run.predictions(dataset, dataset.collate)
@@ -309,10 +329,12 @@ def predict(run: Run, options: Options) -> None:
             for found in grounder.find(model, batch, queries, for_drawing=run.draws):
                 number = found.number
                 query = queries[number]
-                out.add(dataset.group_of[number], row_of(query, found.best()) | {"query": number})
+                kept = found.kept(options.top, options.threshold)
+                row = row_of(query, found.best() | kept.listed())
+                out.add(dataset.group_of[number], row | {"query": number})
 
                 if run.draws:
-                    picture = grounder.draw(query, found)
+                    picture = grounder.draw(query, kept)
                     budget = dataset.budget(number)
                     out.add_picture(number, query.name, picture, query.phrase, budget)
 
@@ -321,18 +343,12 @@ def predict(run: Run, options: Options) -> None:
     for row in rows:
         del row["query"]
     for row in rows[:20]:
-        log.info(f"{row['image']}, {row['phrase']}: {[round(value) for value in row['box']]}")
+        log.info(f"{row['image']}, {row['phrase']}: {summarise(row)}")
     run.write_predictions(rows, out.pictures())
 
 
 def row_of(query: Query, best: dict[str, Any]) -> dict[str, Any]:
     return {"image": query.name, "phrase": query.phrase, **best}
-
-
-def open_for_use(run: Run, options: Options) -> Grounder:
-    """Put the model on the device. Evaluation and prediction know it only as a `Grounder`."""
-    model = run.prepare(build_model(options, options.detr, options.text_encoder))
-    return VltvgGrounder(model, options.l1_weight, options.giou_weight)
 
 
 def read_splits(options: Options, source: str) -> Splits:
@@ -342,10 +358,12 @@ def read_splits(options: Options, source: str) -> Splits:
     return splits
 
 
-def training_queries(run: Run, options: Options, source: str) -> tuple[list[Query], list[Query]]:
+def training_queries(
+    run: Run, options: Options, method: Method, source: str
+) -> tuple[list[Query], list[Query]]:
     """Return the checked queries to train on, and those to validate on."""
     splits = read_splits(options, source)
-    require_clean_start(options, splits)
+    method.check_start(options, splits)
 
     names = options.train_split, options.val_split
     queries, held_out = data.train_and_val(
@@ -359,43 +377,16 @@ def training_queries(run: Run, options: Options, source: str) -> tuple[list[Quer
     return queries, splitter.unseen(held_out, options.val_split, run.provenance, queries)
 
 
-def require_clean_start(options: Options, splits: Splits) -> None:
-    """The stock DETR was trained on RefCOCO's evaluation images, so there it must be named."""
-    benchmark = data.benchmark_of(next(iter(splits.values())))
-    if benchmark not in COCO_BENCHMARKS or options.weights:
-        return
-
-    if options.detr is None and not options.resume_from:
-        raise UserError(
-            "the stock DETR was trained on this benchmark's evaluation images. Give --detr a file "
-            "that was not, such as the authors' detr-r50-unc.pth, or accept a marked score with "
-            f"--detr {STOCK_DETR['resnet50']}"
-        )
-    if options.detr in (None, *STOCK_DETR.values()):
-        log.warning(
-            "the stock DETR was trained on these evaluation images: "
-            "scores do not compare with the paper's"
-        )
-
-
-def augmentation(options: Options, queries: list[Query]) -> Augmentation:
-    # The benchmarks' words for sides are known. A user's phrases may name a side in any words.
-    usual = 0.5 if data.benchmark_of(queries) else 0.0
-    crop = usual if options.crop is None else options.crop
-    flip = usual if options.flip is None else options.flip
-    return Augmentation(crop, options.jitter, flip, options.scale, options.shift)
-
-
 def splits_to_check(options: Options, source: str) -> Splits:
     splits = read_dataset(source, options.layout())
     data.ImageSplitter(next(iter(splits.values()))).require_apart(splits, source)
     return splits
 
 
-def as_trained(options: Options, split: str, queries: list[Query]) -> data.Canvases:
+def as_trained(options: Options, method: Method, split: str, queries: list[Query]) -> data.Canvases:
     changes = Augmentation(crop=0, jitter=0, flip=0, scale=False, shift=False)
     if split == options.train_split:
-        changes = augmentation(options, queries)
+        changes = method.augmentation(options, queries)
     return data.Canvases(checked(queries, skip_bad=True), options.image_size, changes)
 
 
@@ -403,22 +394,35 @@ def data_source(run: Run, options: Options) -> str:
     return run.data_source(demo.generate, options.demo_train, options.demo_held_out)
 
 
+def read_options() -> tuple[Options, Method]:
+    options = parse_options(Options, PRESETS)
+    method = methods.choose(options)
+
+    # The defaults of the training options are VLTVG's, so a detector takes a preset's.
+    is_new_run = options.mode == "train" and "method" not in options.kept
+    if method is methods.detector and is_new_run and options.config is None:
+        preset = methods.usual_preset(options)
+        options = parse_options(Options, PRESETS, ["--config", preset, *sys.argv[1:]])
+
+    flags.check(options, method.NAME)
+    return options, method
+
+
 @script
 def main() -> None:
-    options = parse_options(Options, PRESETS)
-    flags.check(options)
+    options, method = read_options()
 
     with Run(options) as run:
         match options.mode:
             case "train":
-                train(run, options, data_source(run, options))
+                train(run, options, method, data_source(run, options))
             case "eval":
-                evaluate_split(run, options, data_source(run, options))
+                evaluate_split(run, options, method, data_source(run, options))
             case "predict":
-                predict(run, options)
+                predict(run, options, method)
             case "check":
                 read = partial(splits_to_check, options, data_source(run, options))
-                check_data(run, read, partial(as_trained, options), draw_sample)
+                check_data(run, read, partial(as_trained, options, method), draw_sample)
 
 
 if __name__ == "__main__":

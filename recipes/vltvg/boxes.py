@@ -1,10 +1,25 @@
-"""Box geometry: overlap, and the way between an image's pixels and its canvas."""
+"""Boxes: scored ones, their overlap, and the way between an image's pixels and its canvas."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torchvision.ops import box_convert
+
+
+class Detections(NamedTuple):
+    boxes: Tensor  # [N, 4] as x1, y1, x2, y2 in the image's pixels, the best first
+    scores: Tensor  # [N], from 0 to 1
+
+    def best(self, top: int | None, threshold: float | None) -> Detections:
+        """Return at most `top` boxes that reach `threshold`. With neither, return the best one."""
+        if threshold is None:
+            count = top or 1
+        else:
+            count = int((self.scores[:top] >= threshold).sum())
+        return Detections(self.boxes[:count], self.scores[:count])
 
 
 def overlap(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

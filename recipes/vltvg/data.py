@@ -105,7 +105,7 @@ def shuffle_phrases(queries: Sequence[Query], seed: int) -> list[Query]:
     ]
 
 
-class _Queries:
+class Queries:
     """What tells a run that its queries have changed, and what an export remembers of them."""
 
     def __init__(self, queries: list[Query]) -> None:
@@ -119,7 +119,7 @@ class _Queries:
         return ImageSplitter(self.queries).all_contents(self.queries)
 
 
-class Canvases(_Queries):
+class Canvases(Queries):
     """An augmented image for each checked query, its `target` box, and whether it is `mirrored`.
 
     With `on_device`, a sample's `colours` are only drawn, and `augmented` applies them to a batch.
@@ -187,7 +187,7 @@ class TrainingSet(Canvases):
         return sample | {"tokens": [tokens[index]]}
 
 
-class ImageSet(_Queries):
+class ImageSet(Queries):
     """One sample for each image, with all of its phrases, so that it is decoded and encoded once.
 
     A model's own preprocessing goes into `sample` and `collate`.

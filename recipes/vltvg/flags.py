@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from common.tables import is_table
 from common.weights import is_foreign_file
 
+from .model import VltvgConfig
 from .readers import find_datasets
 
 Options = Any  # the script's own, which this folder cannot import
 
 
-def check(options: Options) -> None:
+# The options that describe a VLTVG, and those that only its training reads.
+VLTVG_MODEL = ["detr", "text_encoder"]
+VLTVG_MODEL += [field.name for field in dataclasses.fields(VltvgConfig) if field.name != "bert"]
+_VLTVG_TRAINING = ["backbone_lr", "encoder_lr", "bert_lr", "freeze", "freeze_epochs", "aux_loss"]
+_VLTVG_TRAINING += ["crop", "jitter", "scale", "shift"]
+_DETECTOR = ["detector", "finetune", "detector_lr", "nms_iou", "cache_dir", "top", "threshold"]
+
+
+def check(options: Options, method: str) -> None:
+    if method == "detector":
+        options.refuse_flags(VLTVG_MODEL + _VLTVG_TRAINING, "it is VLTVG's, and a detector runs")
+    else:
+        options.refuse_flags(_DETECTOR, "it is for a zero-shot detector, and VLTVG runs")
+
     if options.mode != "eval":
         options.refuse_flags(["split"], "it is for --mode eval")
 
     if options.mode == "predict":
         _check_prediction(options)
     else:
-        options.refuse_flags(["phrase"], "it is for --mode predict")
+        options.refuse_flags(["phrase", "top", "threshold", "nms_iou"], "it is for --mode predict")
         _check_data(options)
 
     if options.mode == "train":

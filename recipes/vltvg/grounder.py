@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from . import data, pictures
-from .boxes import to_canvas
+from .boxes import Detections, to_canvas
 from .inference import answer
 from .loss import grounding_loss
 from .model import Vltvg
@@ -36,6 +36,33 @@ class Found:
             row["score"] = float(self.scores[0])
         return row
 
+    def kept(self, top: int | None, threshold: float | None) -> Found:
+        """Return the boxes that --top and --threshold ask for, which may be none."""
+        if self.scores is None:
+            return self
+        boxes, scores = Detections(self.boxes, self.scores).best(top, threshold)
+        return replace(self, boxes=boxes, scores=scores)
+
+    def listed(self) -> dict[str, Any]:
+        """Return the entries that a row of a prediction gains from a model with scores."""
+        if self.scores is None:
+            return {}
+        boxes = self.boxes.tolist()
+        return {"box": boxes[0] if boxes else None, "boxes": boxes, "scores": self.scores.tolist()}
+
+
+def summarise(row: Mapping[str, Any]) -> str:
+    """Return a predicted row's answer, for the log."""
+    if row["box"] is None:
+        return f"not found (the best score is {row['score']:.2g})"
+
+    summary = str([round(value) for value in row["box"]])
+    if "score" in row:
+        summary += f", score {row['score']:.2g}"
+    if len(row.get("boxes", ())) > 1:
+        summary += f", and {len(row['boxes']) - 1} more"
+    return summary
+
 
 class Grounder:
     """One kind of model's preprocessing and decoding. It must provide `dataset` and `find`."""
@@ -50,8 +77,15 @@ class Grounder:
         """Answer each phrase in a batch of `dataset(queries)`, with `run.evaluating`'s model."""
         raise NotImplementedError
 
+    def recall(
+        self, model: Any, dataset: data.ImageSet, number: int, best: Mapping[str, Any]
+    ) -> Found:
+        """Return enough to draw a query that was answered with `best`."""
+        scores = torch.tensor([best["score"]]) if "score" in best else None
+        return Found(number, torch.tensor([best["box"]]), scores)
+
     def draw(self, query: Query, found: Found) -> Image.Image:
-        return pictures.draw_box(query, found.boxes[0])
+        return pictures.draw_boxes(query, found.boxes, found.scores)
 
     def losses(
         self, queries: Sequence[Query], kept: Sequence[Mapping[str, Any]]
@@ -75,6 +109,14 @@ class VltvgGrounder(Grounder):
         for one in answer(model, batch, queries, attention=for_drawing):
             on_canvas = {"region": one.region.tolist(), "box": one.canvas_box.tolist()}
             yield Found(one.number, one.boxes[-1:], None, for_losses=on_canvas, for_drawing=one)
+
+    def recall(
+        self, model: Vltvg, dataset: data.ImageSet, number: int, best: Mapping[str, Any]
+    ) -> Found:
+        """Answer again, with the maps that the picture shows."""
+        batch = dataset.collate([dataset.sample([number])])
+        (found,) = self.find(model, batch, dataset.queries, for_drawing=True)
+        return found
 
     def draw(self, query: Query, found: Found) -> Image.Image:
         return pictures.explain(query, found.for_drawing, self.model.config.image_size)

@@ -33,18 +33,32 @@ def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:
     return canvas, mirror(sample["phrase"]) if sample["mirrored"] else sample["phrase"]
 
 
-def draw_box(query: Query, box: Tensor) -> Image.Image:
-    """Return the image with a box [4] in red, and any ground truth in green."""
+def draw_boxes(query: Query, boxes: Tensor, scores: Tensor | None) -> Image.Image:
+    """Return the image under its phrase, with boxes [N, 4] in red and any ground truth in green."""
     original = open_image(query.image)
-    return _with_boxes(original, query, box, _scaled(original.size, _SIDE))
+    picture = _with_boxes(original, query, boxes, _scaled(original.size, _SIDE))
+
+    if scores is not None:
+        pen = ImageDraw.Draw(picture)
+        zoom = picture.width / original.width
+        for box, score in reversed(list(zip(boxes.tolist(), scores.tolist(), strict=True))):
+            corner = min(box[0] * zoom + _GAP, picture.width - 40), box[1] * zoom + _GAP
+            pen.text(
+                corner, f"{score:.2g}", "white", _font(15), stroke_width=2, stroke_fill="black"
+            )
+
+    title = query.phrase if len(boxes) else f"not found: {query.phrase}"
+    sheet, top = _titled(title, picture.width, picture.height)
+    sheet.paste(picture, (0, top))
+    return sheet
 
 
 def explain(query: Query, answer: Answer, canvas: int) -> Image.Image:
-    """Return what `draw_box` does, under its phrase and beside two rows of VLTVG's maps."""
+    """Return the image and its box, under the phrase and beside two rows of VLTVG's maps."""
     original = open_image(query.image)
     small = original.resize(_scaled(original.size, _SIDE // 2), Image.Resampling.BILINEAR)
     large_size = 2 * small.width, 2 * small.height + _GAP
-    large = _with_boxes(original, query, answer.boxes[-1], large_size)
+    large = _with_boxes(original, query, answer.boxes[-1:], large_size)
 
     tiles = [_heat(small, answer.verification, answer.region, canvas, "verification")]
     if answer.attention is not None:
@@ -55,11 +69,7 @@ def explain(query: Query, answer: Answer, canvas: int) -> Image.Image:
 
     columns = math.ceil(len(tiles) / 2)
     width = large.width + columns * (small.width + _GAP)
-    lines = textwrap.wrap(query.phrase, max(20, width // 10), max_lines=3)
-    top = _LINE * len(lines) + _GAP
-
-    sheet = Image.new("RGB", (width, top + large.height), "#202020")
-    ImageDraw.Draw(sheet).multiline_text((_GAP, 2), "\n".join(lines), "white", _font(16))
+    sheet, top = _titled(query.phrase, width, large.height)
     sheet.paste(large, (0, top))
     for number, tile in enumerate(tiles):
         row, column = divmod(number, columns)
@@ -69,18 +79,28 @@ def explain(query: Query, answer: Answer, canvas: int) -> Image.Image:
     return sheet
 
 
+def _titled(title: str, width: int, height: int) -> tuple[Image.Image, int]:
+    """Return a sheet with room of this size under a title, and where that room starts."""
+    lines = textwrap.wrap(title, max(20, width // 10), max_lines=3)
+    top = _LINE * len(lines) + _GAP
+    sheet = Image.new("RGB", (width, top + height), "#202020")
+    ImageDraw.Draw(sheet).multiline_text((_GAP, 2), "\n".join(lines), "white", _font(16))
+    return sheet, top
+
+
 def _scaled(size: tuple[int, int], long_side: int) -> tuple[int, int]:
     width, height = (max(1, round(side * long_side / max(size))) for side in size)
     return width, height
 
 
 def _with_boxes(
-    original: Image.Image, query: Query, box: Tensor, size: tuple[int, int]
+    original: Image.Image, query: Query, boxes: Tensor, size: tuple[int, int]
 ) -> Image.Image:
     picture = original.resize(size, Image.Resampling.BILINEAR)
     if query.box:
         _outline(picture, list(query.box), query.size, _TRUE)
-    _outline(picture, box.tolist(), query.size, _FOUND)
+    for box in boxes.tolist():
+        _outline(picture, box, query.size, _FOUND)
     return picture
 
 
