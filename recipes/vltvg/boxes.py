@@ -16,9 +16,8 @@ class Detections(NamedTuple):
     def best(self, top: int | None, threshold: float | None) -> Detections:
         """Return at most `top` boxes that reach `threshold`. With neither, return the best one."""
         if threshold is None:
-            count = top or 1
-        else:
-            count = int((self.scores[:top] >= threshold).sum())
+            return Detections(self.boxes[: top or 1], self.scores[: top or 1])
+        count = int((self.scores[:top] >= threshold).sum())
         return Detections(self.boxes[:count], self.scores[:count])
 
 

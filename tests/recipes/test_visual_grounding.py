@@ -11,9 +11,8 @@ from PIL import Image
 
 from common.config import parse_options
 from common.errors import UserError
-from recipes import visual_grounding
 from recipes.visual_grounding import PRESETS, Options
-from recipes.vltvg import checkpoint, data, demo, text
+from recipes.vltvg import checkpoint, data, demo, methods, text
 from recipes.vltvg.grounder import Found, Grounder
 from recipes.vltvg.groups import PRETRAINED
 from recipes.vltvg.model import Vltvg, VltvgConfig
@@ -187,7 +186,7 @@ def test_another_model_is_evaluated_and_predicts_through_the_contract(tmp_path, 
         run.prepare(torch.nn.Linear(1, 1))
         return WholeImage()
 
-    monkeypatch.setattr(visual_grounding, "open_for_use", open_for_use)
+    monkeypatch.setattr(methods.vltvg, "open_for_use", open_for_use)
     table = layouts.table(tmp_path / "data")
     scored = run("--mode", "eval", "--weights", tmp_path, "--data", table, output=tmp_path / "eval")
     scores = read(scored, "predictions.jsonl")

@@ -12,6 +12,7 @@ class Recipe:
     refuses: tuple[
         str, ...
     ] = ()  # prefixes of the hardware configs that it must refuse at the start
+    released: bool = True  # whether the released script can run it too
 
     @property
     def name(self):
@@ -52,4 +53,11 @@ RECIPES = [
         refuses=("deepspeed",),
     ),
     Recipe("recipes.action_recognition", noise=("--dropout", "0.1", "--drop_path", "0.1")),
+    Recipe(
+        "recipes.visual_grounding",
+        ("--flip", "0.5"),
+        ("--config", "smoke_detector"),
+        label="detector",
+        released=False,
+    ),
 ]

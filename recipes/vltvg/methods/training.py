@@ -17,9 +17,8 @@ Options = Any  # the script's own, which this folder cannot import
 @dataclass
 class Training:
     model: nn.Module
-    groups: list[
-        dict[str, Any]
-    ]  # the optimizer's: each has a `name`, and `waits` if frozen at first
+    # The optimizer's. Each has a `name`, and `waits`, which is true if it is frozen at first.
+    groups: list[dict[str, Any]]
     train_set: Any
     collate: Callable[[list[Any]], Any]
     grounder: Grounder
