@@ -38,6 +38,11 @@ from .detector_networks import (
 NMS_IOU = 0.3
 _NEVER = -1e4  # the logit of a box that lies outside its image
 
+# Adam moves each weight by the same step, so a term with many weights would outrun the others and
+# learn the training phrases by heart. These slow it down.
+_PLACES_GAIN = 0.3
+_WORDS_GAIN = 0.1
+
 
 @dataclass(frozen=True)
 class DetectorConfig:
@@ -97,10 +102,8 @@ class Ranker(nn.Module):
         with torch.autocast(logits.device.type, enabled=False):
             cosine = _products(regions, phrases)
             margin = logits - logits.amax(-1, keepdim=True)
-            objectness = objectness.expand_as(logits)
-            cues = torch.stack(
-                [margin, 10 * cosine, objectness / 5, log_area, area, x.abs(), y], -1
-            )
+            confidence = [margin, 10 * cosine, objectness.expand_as(logits) / 5]  # in like ranges
+            cues = torch.stack([*confidence, log_area, area, x.abs(), y], -1)
             change = self.cues(cues)[..., 0]
 
             place = torch.stack([x, y, log_area / 10], -1)
@@ -110,10 +113,6 @@ class Ranker(nn.Module):
         outside = area == 0  # OWLv2 also looks at its padding
         ranks = (logits + change).masked_fill(outside, _NEVER)
         return Ranked(boxes, logits.masked_fill(outside, _NEVER), ranks)
-
-
-_PLACES_GAIN = 1.0
-_WORDS_GAIN = 0.1
 
 
 def _products(of_boxes: Tensor, of_phrases: Tensor) -> Tensor:

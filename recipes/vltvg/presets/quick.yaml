@@ -5,7 +5,7 @@ method: detector
 finetune: false
 val_size: 0.2
 batch_size: 32
-max_steps: 300
+max_steps: 200
 lr: 0.01
 weight_decay: 0.1
 warmup_steps: 20
