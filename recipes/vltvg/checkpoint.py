@@ -5,21 +5,24 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from common import text_models
+from common import files, text_models
 from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import architecture_of, convert_resnet
 from common.options import RunOptions
 from common.weights import (
     describe_source,
+    download,
     fetch_file,
     is_foreign_file,
     load_strictly,
+    looks_like_hub_id,
     read_tensors,
     rename,
 )
@@ -110,6 +113,18 @@ def build_model(
 
     options.adopt({name: getattr(model.config, name) for name in names}, source or detr)
     return model
+
+
+def stored_config(weights: str) -> dict[str, Any]:
+    """Return an export's config.json, or nothing: whoever opens the model says what is wrong."""
+    path = Path(weights).expanduser()
+    with suppress(UserError):
+        if not path.exists() and looks_like_hub_id(weights):
+            path = download(weights, "config.json")
+        config = files.read_json((path.parent if path.is_file() else path) / "config.json")
+        if isinstance(config, dict):
+            return config
+    return {}
 
 
 def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -203,16 +203,16 @@ def test_a_cache_serves_only_the_same_weights_and_phrases(folders, photo, tmp_pa
     assert images_seen(spy) == 3
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES[:2]] + FAMILIES[2:]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_an_adapted_detector_is_fine_tuned_into_an_export_that_stands_alone(
     family, folders, table, photo, tmp_path
 ):
     source = shutil.copytree(folders[family], tmp_path / "detector")
     mine = shutil.copy(table, table.with_name(f"{family}.csv"))
     flags = ("--data", mine, "--val_size", 1, "--log_with", "none")
-    quick = run(*flags, "--detector", source, "--max_steps", 1, output=tmp_path / "quick")
+    for steps in (1, 2):
+        quick = run(*flags, "--detector", source, "--max_steps", steps, output=tmp_path / "quick")
     assert "max_grad_norm: 0.0" in (quick / "config.yaml").read_text()
 
     flags += ("--config", "finetune", "--weights", quick / "final", "--batch_size", 1)

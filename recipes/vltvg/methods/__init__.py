@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from common import files
 from common.errors import UserError
 from common.run import Run
-from common.weights import download, is_foreign_file, looks_like_hub_id
+from common.weights import is_foreign_file
 
+from ..checkpoint import stored_config
 from ..flags import VLTVG_MODEL
 from ..grounder import Grounder
 from ..query import Query
@@ -67,14 +66,14 @@ def choose(options: Options) -> Method:
 
 def usual_preset(options: Options) -> str:
     """Return the preset for training a detector without --config: the defaults are VLTVG's."""
-    stored = _stored_config(options.weights).get("model", {}) if options.weights else {}
-    return "finetune" if options.finetune or stored.get("network") else "quick"
+    is_whole = options.weights and detector.holds_network(options.weights)
+    return "finetune" if options.finetune or is_whole else "quick"
 
 
 def _stored_method(weights: str) -> str | None:
     if is_foreign_file(Path(weights).expanduser()):
         return "vltvg"
-    model_type = _stored_config(weights).get("model_type")
+    model_type = stored_config(weights).get("model_type")
     if model_type in list(FAMILIES):
         raise UserError(
             f"{weights} is a transformers detector, not an export: give it to --detector"
@@ -82,15 +81,3 @@ def _stored_method(weights: str) -> str | None:
     if model_type == Detector.model_type:
         return "detector"
     return "vltvg" if model_type == "vltvg" else None
-
-
-def _stored_config(weights: str) -> dict[str, Any]:
-    """Return an export's config.json, or nothing: whoever opens the model says what is wrong."""
-    path = Path(weights).expanduser()
-    with suppress(UserError):
-        if not path.exists() and looks_like_hub_id(weights):
-            path = download(weights, "config.json")
-        config = files.read_json((path.parent if path.is_file() else path) / "config.json")
-        if isinstance(config, dict):
-            return config
-    return {}

@@ -13,6 +13,7 @@ import torch
 
 from common.run import Run
 
+from ..checkpoint import stored_config
 from ..data import benchmark_of
 from ..grounder import Found, Grounder
 from ..query import Query
@@ -123,40 +124,45 @@ def augmentation(options: Options, queries: list[Query]) -> Augmentation:
     return Augmentation(crop=0, jitter=0, flip=flip or 0.0, scale=False, shift=False)
 
 
+def holds_network(weights: str) -> bool:
+    """Return whether an export is of a fine-tuned detector."""
+    settings = stored_config(weights).get("model")
+    return isinstance(settings, dict) and bool(settings.get("network"))
+
+
 def _build(run: Run, options: Options) -> Detector:
     """Return the model that the options describe, and write back what its weights decide."""
     source = options.resume_from or options.weights
     if source is None:
         model = Detector.zero_shot(options.detector or DEFAULT_DETECTOR)
+        run.provenance.facts["adaptation"] = "none"
         log.info(f"model: {model.config.detector}, a zero-shot detector, as it comes")
     else:
-        moved = {"detector": locator(options.detector)} if options.detector else {}
-        model = Detector.from_pretrained(source, **moved)
+        model = _open_export(source, options)
         log.info(f"model: {source}, adapted from {model.config.detector}")
 
+    options.method = NAME
+    options.detector = options.detector or model.config.detector
     if options.mode == "train":
         if options.finetune:
             model.unfreeze()
         options.adopt({"finetune": model.is_whole}, source)
-    elif source is None:
-        run.provenance.facts["adaptation"] = "none"
 
     if model.is_whole:
         options.refuse_flags(["cache_dir"], "only a frozen detector's features can be cached")
-        if source and not (options.resume_from or options.mode == "train"):
-            options.refuse_flags(["detector"], "--weights holds the whole detector")
-    else:
-        _refuse_finetuning_flags(options)
-
-    options.method = "detector"
-    options.detector = options.detector or model.config.detector
+    elif options.mode == "train":
+        names = ["detector_lr", "flip", "l1_weight", "giou_weight"]
+        options.refuse_flags(names, "the detector is frozen; --config finetune trains it")
     return model
 
 
-def _refuse_finetuning_flags(options: Options) -> None:
-    names = ["detector_lr", "flip", "l1_weight", "giou_weight"]
-    if options.mode == "train":
-        options.refuse_flags(names, "the detector is frozen; --config finetune trains it")
+def _open_export(source: str, options: Options) -> Detector:
+    if holds_network(source):
+        if not options.resume_from:
+            options.refuse_flags(["detector"], "--weights holds the whole detector")
+    elif options.detector:
+        return Detector.from_pretrained(source, detector=locator(options.detector))
+    return Detector.from_pretrained(source)
 
 
 def _grounder(run: Run, options: Options, model: Detector) -> DetectorGrounder:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -160,9 +159,12 @@ class Detector(Pretrained):
         self.network = vars(self).pop("network").requires_grad_(True)
         settings = json.loads(self.preprocessor.config.to_json_string(use_diff=False))
         settings.pop("_name_or_path", None)
-        self.config = dataclasses.replace(
-            self.config, network=settings, image_processor=self.preprocessor.image_settings()
-        )
+
+        # The source is now only a name, and a shared export should not give away its path.
+        source = Path(self.config.detector)
+        name = source.name if source.is_absolute() else self.config.detector
+        image_settings = self.preprocessor.image_settings()
+        self.config = DetectorConfig(name, self.config.digest, settings, image_settings)
 
     def forward(
         self, questions: Sequence[Question] = (), candidates: Candidates | None = None
