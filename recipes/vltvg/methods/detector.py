@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -186,6 +187,13 @@ def _group(name: str, module: torch.nn.Module, lr: float) -> dict[str, Any]:
 def _fill_cache(run: Run, grounder: DetectorGrounder, images: DetectorImages) -> None:
     """Each process encodes its share. A stop loses one batch, since each image is stored alone."""
     log.info(f"frozen features of {len(images)} training images: {grounder.cache}")
+    done = 0
+    logged = time.monotonic()
     for batch in run.batches(images, images.collate):
         grounder.candidates(grounder.model, batch["samples"])
+
+        done += len(batch["samples"]) * run.accelerator.num_processes
+        if time.monotonic() > logged + 10:
+            log.info(f"{min(done, len(images))}/{len(images)} images")
+            logged = time.monotonic()
     run.accelerator.wait_for_everyone()
