@@ -62,7 +62,7 @@ class Options(RunOptions):
     shuffle_phrases: bool = option(False, "a control in --mode eval: each box has another's phrase")
     phrase: list[str] = option([], "what to find in --mode predict; quote each phrase")
     top: int | None = option(None, "boxes for each phrase (default: 1, or all above --threshold)")
-    threshold: float | None = option(None, "the least score of a predicted box; try 0.1")
+    threshold: float | None = option(None, "the least score of a predicted box; try 0.01 to 0.1")
     demo_train: int = option(8000, "training phrases that `--data demo` generates")
     demo_held_out: int = option(400, "its validation phrases, and its test phrases")
 

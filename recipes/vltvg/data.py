@@ -201,7 +201,7 @@ class ImageSet(Queries):
         self.groups = list(by_image.values())  # each sample's queries
 
         self.names = []
-        self.group_of = {}  # each query's sample
+        self.group_of: dict[int, int] = {}  # each query's sample
         for index, group in enumerate(self.groups):
             self.names.append(", ".join(dict.fromkeys(queries[number].name for number in group)))
             self.group_of |= dict.fromkeys(group, index)
@@ -278,8 +278,8 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
     if "target" in samples[0]:
-        labels = {name: stack(name) for name in ("target", "colours") if name in samples[0]}
-        return {"inputs": inputs, **labels}
+        labels: list[str] = [name for name in ("target", "colours") if name in samples[0]]
+        return {"inputs": inputs, **{name: stack(name) for name in labels}}
 
     indices = [number for sample in samples for number in sample["indices"]]
     sources = [source for source, sample in enumerate(samples) for _ in sample["indices"]]

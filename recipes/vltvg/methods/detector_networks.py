@@ -79,6 +79,10 @@ class Owl(nn.Module):
         self.box_head = network.box_head
         self.register_buffer("box_bias", network.box_bias.detach().clone(), persistent=False)
 
+        if network.config.vision_config.hidden_act == "quick_gelu":
+            for layer in self.image_tower.encoder.layers:
+                layer.mlp.activation_fn = _QuickGelu()
+
     def forward(self, questions: Sequence[Question]) -> list[Candidates]:
         pixels = torch.stack([question.pixels for question in questions])
         states = self.image_norm(self.image_tower(pixel_values=pixels).last_hidden_state)
@@ -106,6 +110,15 @@ class Owl(nn.Module):
         chunks = pad_sequence(tokens, batch_first=True).split(_PHRASES_AT_ONCE)
         pooled = torch.cat([self.text_tower(input_ids=ids).pooler_output for ids in chunks])
         return F.normalize(self.text_projection(pooled).float(), dim=-1)
+
+
+class _QuickGelu(nn.Module):
+    """x * sigmoid(1.702 x). Without gradients it works in place, and saves three large tensors."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad:
+            return F.silu(1.702 * x) / 1.702
+        return F.silu(x.mul_(1.702), inplace=True).div_(1.702)
 
 
 class GroundingDino(nn.Module):
