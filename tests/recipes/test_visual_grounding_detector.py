@@ -193,6 +193,7 @@ def test_quick_starts_at_the_detectors_score_and_exports_only_the_ranker(folders
         Detector.from_pretrained(trained / "final")
 
 
+@pytest.mark.slow
 def test_a_cache_serves_only_the_same_weights_and_phrases(folders, photo, tmp_path):
     other = detectors.save("owlvit", tmp_path / "other", seed=1)
     launches = [(folders["owlvit"], "cup"), (other, "cup"), (other, "dog"), (other, "dog")]
