@@ -22,7 +22,7 @@ RELEASE = "87e7932"
 pytestmark = pytest.mark.usefixtures("cpu_routes")
 
 
-RELEASED = [recipe for recipe in RECIPES if getattr(recipe, "released", True)]
+RELEASED = [recipe for recipe in RECIPES if recipe.released]
 
 
 def case(recipe):

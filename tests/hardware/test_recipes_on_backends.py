@@ -1,6 +1,6 @@
 """Every recipe on every backend, against one process. A backend has one launch for all.
 
-`make test` has DDP, with a resume for each recipe; `make test-all` has the whole table.
+`make test` has DDP, with a resume for each script; `make test-all` has the whole table.
 """
 
 import functools
@@ -75,7 +75,8 @@ def first_recipe(recipe, config):
 
 
 def each_recipe(recipe, config):
-    return config == "ddp" or first_recipe(recipe, config)
+    is_first_of_its_script = recipe is next(r for r in RECIPES if r.module == recipe.module)
+    return (config == "ddp" and is_first_of_its_script) or first_recipe(recipe, config)
 
 
 @pytest.fixture(scope="session")

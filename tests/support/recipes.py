@@ -29,33 +29,30 @@ _SGD_SEEDS = {
     "comma": 3,  # a ReLU's input, 5e-9 from zero at step 5
 }
 _DEPTH = "recipes.depth_estimation"
+_COUNTING = "recipes.object_counting"
+_GROUNDING = "recipes.visual_grounding"
+_NARRATION = "recipes.narration_grounding"
+_DROPOUT = ("--dropout", "0.1")
+_DROP_PATH = ("--drop_path", "0.3")
+_LIVE_NORM = ("--freeze_norm", "false")  # the noise of models that have no dropout
+
+
+def _preset(name):
+    return "--config", f"smoke_{name}"
+
+
 RECIPES = [
-    Recipe("recipes.object_counting", noise=("--dropout", "0.1")),
-    Recipe(
-        "recipes.object_counting",
-        ("--dropout", "0.1"),
-        ("--config", "smoke_points"),
-        label="point_head",
-        released=False,
-    ),
-    # These models have no dropout; batch statistics are their noise.
-    Recipe("recipes.narration_grounding", noise=("--freeze_norm", "false"), label="comma"),
-    Recipe(
-        "recipes.narration_grounding",
-        ("--freeze_norm", "false"),
-        ("--config", "smoke_mil_nce"),
-        label="mil_nce",
-    ),
-    Recipe("recipes.image_classification", noise=("--drop_path", "0.3")),
-    Recipe("recipes.visual_grounding", noise=("--dropout", "0.1")),
-    Recipe(_DEPTH, noise=("--tie_noise", "0.01"), label="monodepth2"),
-    Recipe(_DEPTH, ("--drop_path", "0.3"), ("--config", "smoke_sdfa_net"), "sdfa_net"),
-    Recipe(
-        _DEPTH,
-        ("--drop_path", "0.3"),
-        ("--config", "smoke_tio_depth"),
-        "tio_depth",
-        refuses=("deepspeed",),
-    ),
-    Recipe("recipes.action_recognition", noise=("--dropout", "0.1", "--drop_path", "0.1")),
+    Recipe(_COUNTING, _DROPOUT),
+    Recipe(_NARRATION, _LIVE_NORM, label="comma"),
+    Recipe(_NARRATION, _LIVE_NORM, _preset("mil_nce"), "mil_nce"),
+    Recipe("recipes.image_classification", _DROP_PATH),
+    Recipe(_GROUNDING, _DROPOUT),
+    Recipe(_DEPTH, ("--tie_noise", "0.01"), label="monodepth2"),
+    Recipe(_DEPTH, _DROP_PATH, _preset("sdfa_net"), "sdfa_net"),
+    Recipe(_DEPTH, _DROP_PATH, _preset("tio_depth"), "tio_depth", refuses=("deepspeed",)),
+    Recipe("recipes.action_recognition", (*_DROPOUT, "--drop_path", "0.1")),
+    Recipe(_COUNTING, _DROPOUT, _preset("points"), "point_head", released=False),
+    Recipe(_GROUNDING, ("--flip", "0.5"), _preset("detector"), "detector", released=False),
+    Recipe(_NARRATION, (), _preset("image_text"), "image_text", released=False),
+    Recipe(_DEPTH, (), _preset("pretrained"), "pretrained_depth", released=False),
 ]
