@@ -7,6 +7,7 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +39,8 @@ class Camera:
 
     def __post_init__(self) -> None:
         # JSON gives lists, which could not be hashed.
-        lenses = [Lens(*map(tuple, lens[:3]), lens[3]) for lens in self.lenses]  # type: ignore[call-arg]
+        stored: Any = self.lenses
+        lenses = [Lens(tuple(k), tuple(d), tuple(r), fisheye) for k, d, r, fisheye in stored]
         object.__setattr__(self, "lenses", tuple(lenses))
 
     @property

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +30,7 @@ _MOST_SEQUENCES = 20
 def require_rectified(frames: Sequence[Frame]) -> None:
     """Refuse recordings whose right images show things in other rows, or further right."""
     for sequence, chosen in _samples(frames, 3).items():
-        about = [frame.image for frame in chosen] + [frame.other for frame in chosen]
-        about.append(repr(chosen[0].camera and chosen[0].camera.lenses))
-        found = inspect_all([chosen], _matches, "depth pairs 1", lambda _, about=about: about)
-        matches = np.array(passed(found[0]))
+        matches = np.array(_inspected(chosen, "other", _matches))
         if len(matches) < 20:  # too little texture to tell
             continue
 
@@ -53,13 +51,18 @@ def require_rectified(frames: Sequence[Frame]) -> None:
 def warn_if_still(frames: Sequence[Frame]) -> None:
     """Name the recordings from which video alone can teach nothing."""
     for sequence, chosen in _samples(frames, 8).items():
-        about = [frame.image for frame in chosen] + [frame.next for frame in chosen]
-        found = inspect_all([chosen], _moves, "depth motion 1", lambda _, about=about: about)
-        if not passed(found[0]):
+        if not _inspected(chosen, "next", _moves):
             log.warning(
                 f"the camera does not move in `{sequence}`, so its frames teach no depth; "
                 "if it moves slowly, raise --frame_stride"
             )
+
+
+def _inspected(frames: list[Frame], view: str, inspect: Callable[[list[Frame]], Any]) -> Any:
+    """Return `inspect(frames)`, which an earlier launch may have found already."""
+    about = [getattr(frame, name) for frame in frames for name in ("image", view)]
+    about.append(repr(frames[0].camera and frames[0].camera.lenses))
+    return passed(inspect_all([frames], inspect, f"depth {view} views 1", lambda _: about)[0])
 
 
 def _samples(frames: Sequence[Frame], count: int) -> dict[str, list[Frame]]:
