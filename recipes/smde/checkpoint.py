@@ -151,8 +151,7 @@ def from_authors(
         load_strictly(model, counters | ours, source)  # older files have no counters
         return model.eval()
 
-    methods = ", ".join(method_names())
-    raise UserError(f"{source}: not a checkpoint of {methods} in the toolbox's or Niantic's layout")
+    raise UserError(f"{source}: not a checkpoint in the toolbox's or Niantic's layout")
 
 
 def load_perceptual(

@@ -25,7 +25,7 @@ from .videos import video_of
 log = logging.getLogger(__name__)
 
 _STRIP = 2_000_000  # pixels
-_LEAST_PICTURE = 4096  # the bytes that the smallest file takes on a disk
+LEAST_PICTURE = 4096  # the bytes that the smallest file takes on a disk
 
 
 def picture_budgets(frames: Sequence[Frame]) -> list[int]:
@@ -43,7 +43,7 @@ def picture_budgets(frames: Sequence[Frame]) -> list[int]:
             continue
 
         per_frame = video.stat().st_size / lengths[video]
-        every = math.ceil(_LEAST_PICTURE / per_frame)
+        every = math.ceil(LEAST_PICTURE / per_frame)
         budgets.append(0 if positions[video] % every else int(every * per_frame))
         positions[video] += 1
     return budgets

@@ -36,7 +36,7 @@ def summarise(criteria: Criteria, rows: list[Row], output: str) -> Evaluation:
     simple, baseline_name = means["baseline"], criteria.baseline_name
     if "by row" in means:
         gain = simple[criteria.main] - means["by row"][criteria.main]
-        if (-gain if criteria.main in metrics.HIGHER_IS_BETTER else gain) > 1e-9:
+        if (-gain if criteria.main in metrics.HIGHER_IS_BETTER else gain) > 1e-6:
             simple = means["by row"]
             baseline_name = re.sub("median depth|a constant", "depth by row", baseline_name)
     baseline = {name: value for name, value in simple.items() if not name.startswith("scale")}

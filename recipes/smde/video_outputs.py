@@ -25,7 +25,7 @@ from . import videos
 from .camera import Camera
 from .frame import Frame
 from .geometry import back_project
-from .outputs import write_ply
+from .outputs import LEAST_PICTURE, write_ply
 from .pictures import draw
 
 _HEADER = 128  # bytes of a `.npy` file before its values
@@ -69,8 +69,12 @@ class VideoOutput:
             with files.atomic(path) as draft:
                 np.lib.format.open_memmap(draft, "w+", "<f2", (len(self.frames), *self.size))
 
-    def is_shown(self, index: int) -> bool:
-        return self.places[index] % math.ceil(len(self.frames) / _PICTURES) == 0
+    def picture_budget(self, index: int) -> int:
+        """Return the bytes for a frame's picture: 0 for all but a few, which share the video's."""
+        size = self.video.stat().st_size
+        count = min(_PICTURES, max(1, size // LEAST_PICTURE))
+        is_shown = self.places[index] % math.ceil(len(self.frames) / count) == 0
+        return size // count if is_shown else 0
 
     def add(self, index: int, depth: Tensor, motion: Tensor | None) -> dict[str, Any]:
         """Store depth [h, w], and return the frame's part of a row.

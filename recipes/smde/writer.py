@@ -81,7 +81,7 @@ class Writer:
 
         budget = self.budgets[index]
         if video is not None and not has_own_files:
-            budget = video.video.stat().st_size // 24 if video.is_shown(index) else 0
+            budget = video.picture_budget(index)
         if self.how.draws and budget:
             picture = pictures.coloured_depth(depth, frame.size)
             caption = f"median depth {row['median_depth']:.3g} ({row['unit']})"

@@ -98,8 +98,9 @@ def from_video(tmp_path_factory):
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_presets_parse(preset):
     options = parse_options(Options, PRESETS, ["--config", preset, "--data", "somewhere"])
+    usual = "pretrained" if preset in ("quick", "finetune") else "monodepth2"
     assert options.method == next(
-        (name for name in methods.method_names() if name in preset), "monodepth2"
+        (name for name in methods.method_names() if name in preset), usual
     )
     assert (
         f"--config {preset}" in (PRESETS / f"{preset}.yaml").read_text().splitlines()[0]

@@ -337,7 +337,7 @@ def test_two_videos_of_one_name_are_two_results(model, tmp_path):
     )
     predict(model, film(tmp_path / "tuesday" / "clip.mp4", 1, frames=2), output=output)
     earlier = output / "earlier" / "0001_result"
-    assert [len(list(folder.glob("depth/*.npy"))) for folder in (earlier, output)] == [5, 2]
+    assert [len(np.load(folder / "depth/00000_clip.npy")) for folder in (earlier, output)] == [5, 2]
     assert (earlier / "cost.json").is_file() and not (output / "cost.json").exists()
 
 
@@ -347,6 +347,8 @@ def test_a_stopped_prediction_of_a_video_goes_on_and_unpacks_nothing(model, tmp_
         film(tmp_path / "clip.mp4", 0, frames=6),
         "--eval_batch_size",
         2,
+        "--video_depth",
+        "files",
         "--point_cloud",
     )
     whole = predict(*flags, output=tmp_path / "whole")
@@ -369,7 +371,7 @@ def test_a_stopped_prediction_of_a_video_goes_on_and_unpacks_nothing(model, tmp_
     ):
         assert predict(*flags, output=tmp_path / "out") == whole
     assert (estimate.call_count, decoders.call_count) == (2, 2)
-    for name in (row[key] for row in whole for key in ("depth", "point_cloud")):
+    for name in (row[key] for row in whole for key in ("depth", "depth_array", "point_cloud")):
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
@@ -384,7 +386,8 @@ def test_damaged_files_and_odd_names_cost_nothing_else(model, tmp_path):
     )
 
     found = predict(model, tmp_path / "photos", "--skip_bad_samples", output=tmp_path / "out")
-    assert len(found) == 3 and all((tmp_path / "out" / row["depth"]).is_file() for row in found)
+    maps = [tmp_path / "out" / (row.get("depth") or row["depth_array"]) for row in found]
+    assert len(found) == 3 and all(path.is_file() for path in maps)
     assert "damaged.png" in warnings(tmp_path / "out") and "damaged.mp4" in warnings(
         tmp_path / "out"
     )
@@ -401,7 +404,7 @@ def test_pictures_fit_their_inputs_and_the_maps_can_be_turned_off(model, tmp_pat
     )
     assert len(found) == 25 and 0 < drawn <= given
     assert (
-        not (tmp_path / "out" / "depth").exists()
+        [path.suffix for path in (tmp_path / "out" / "depth").iterdir()] == [".mp4"]
         and "depth" not in found[0]
         and found[0]["median_depth"] > 0
     )

@@ -201,7 +201,7 @@ def test_unusable_pairs_are_reported(spoil, message, tmp_path):
 )
 def test_camera_files_as_people_write_them(text, tmp_path):
     found = dataclasses.astuple(read_camera(save(text, tmp_path / "camera.yaml"), SIZE))
-    assert found == pytest.approx((60 / 96, 1.5, 40 / 96, 0.45, 0.2))
+    assert found[:5] == pytest.approx((60 / 96, 1.5, 40 / 96, 0.45, 0.2)) and found[5] == ()
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_camera_files_as_people_write_them(text, tmp_path):
         ("fx: 60\nbaseline: 120", "give it in metres"),
         ("fx: 60\nwidth: 640\nheight: 480", "another shape"),
         ("fx: 60,5", "line 1: fx is `60,5`"),
-        ("fx: 60\nk1: 0.1", "line 2: unknown entry `k1`"),
+        ("fx: 60\nskew: 0.1", "line 2: unknown entry `skew`"),
         ("cx: 40", "has no `fx`"),
     ],
 )

@@ -273,7 +273,7 @@ def test_the_toolboxs_file_loads_strictly_and_tells_its_stage(tmp_path):
     del tensors["0.norm2.bias"]
     with pytest.raises(UserError, match=r"1 tensor\(s\) missing \(encoder.norms.2.bias"):
         checkpoint.from_authors(tensors, "cut.pth")
-    with pytest.raises(UserError, match="not a checkpoint of monodepth2, sdfa_net, tio_depth"):
+    with pytest.raises(UserError, match="not a checkpoint in the toolbox's or Niantic's"):
         checkpoint.from_authors({"weight": torch.ones(1)}, "other.pth")
 
 
