@@ -75,7 +75,17 @@ def read_calibration(path: Path, size: tuple[int, int], raw: bool) -> Calibratio
             return _from_matrices(path, size, raw)
     except KeyError as error:
         raise UserError(f"{path}: this calibration lacks {error}") from None
-    except (ValueError, TypeError, IndexError, yaml.YAMLError, ElementTree.ParseError) as error:
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: not valid YAML ({error.problem})") from None
+    except (
+        ValueError,
+        TypeError,
+        IndexError,
+        AttributeError,
+        yaml.YAMLError,
+        ElementTree.ParseError,
+    ) as error:
         raise UserError(f"{path}: not a readable calibration ({first_line(error)})") from None
     return None
 
@@ -173,8 +183,8 @@ def _read_matrices(path: Path) -> tuple[dict[str, np.ndarray], Any, bool]:
         root = ElementTree.fromstring(text)
         entries = {node.tag: (node.findtext("data") or node.text or "").split() for node in root}
     else:
-        documents = yaml.load_all(text.removeprefix("%YAML:1.0"), yaml.BaseLoader)
-        entries = next(documents)
+        text = re.sub(r"%YAML:1.0|[^\S\n]", " ", text)  # OpenCV's own directive, and tabs
+        entries = next(yaml.load_all(text, yaml.BaseLoader))
     entries = {name.lower().replace("_", ""): value for name, value in entries.items()}
 
     def numbers(value: Any) -> np.ndarray:

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.slow
 
 EDITS = {
     "cosine": {
-        "import torch\n": "import torch\nfrom transformers import get_cosine_schedule_with_warmup\n",
+        "import torch\n": "import torch\nimport transformers\n",
         "functools.partial(lr_factor, options, steps_per_epoch, total_steps)": (
-            "get_cosine_schedule_with_warmup(optimizer, 2, total_steps)"
+            "transformers.get_cosine_schedule_with_warmup(optimizer, 2, total_steps)"
         ),
         "model, optimizer = run.prepare(method.model, optimizer)": (
             "model, optimizer, schedule = run.prepare(method.model, optimizer, schedule)"
