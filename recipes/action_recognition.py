@@ -3,8 +3,10 @@
 docs/action_recognition.md is the manual. With no options, this trains the demo.
 
 accelerate launch recipes/action_recognition.py
+accelerate launch recipes/action_recognition.py --config quick --data my_clips/
 accelerate launch recipes/action_recognition.py --config ntu60 --data NTU/    # the authors' run
 python recipes/action_recognition.py --mode predict --weights RUN/best --input clip.mp4
+python recipes/action_recognition.py --mode predict --weights RUN/best --input long.mp4 --timeline
 """
 
 import logging
@@ -28,13 +30,13 @@ from common.options import RunOptions, option
 from common.results import Evaluation
 from common.run import Run
 from common.step import Step
-from recipes.actionmae import catalog, config, data, demo, flags, scoring, selection
+from recipes.actionmae import catalog, config, data, demo, flags, scoring, selection, timeline
 from recipes.actionmae.checkpoint import build_model, start_encoders, started_earlier
 from recipes.actionmae.clip import Collection
 from recipes.actionmae.contract import ActionMaeRecogniser, Recogniser
 from recipes.actionmae.loss import Modulation, action_loss
 from recipes.actionmae.model import ActionMae, Modulate
-from recipes.actionmae.pictures import draw_sample, filmstrip
+from recipes.actionmae.pictures import draw_sample, filmstrip, timeline_chart
 from recipes.actionmae.schedule import Schedule
 from recipes.actionmae.splitting import ClipSplitter
 from recipes.actionmae.transforms import model_inputs
@@ -47,8 +49,21 @@ PRESETS = Path(str(files("recipes.actionmae") / "presets"))
 class Options(RunOptions):
     # Data
     modalities: list[str] = option(
-        [], "any of rgb, depth, ir and skeleton (default: the weights', or the data's)"
+        [], "rgb, depth, ir, skeleton, inertial or your own (default: the weights', or the data's)"
     )
+    kinds: list[str] = option(
+        [], "as in thermal=video, depth, keypoints or series (default: from the files)"
+    )
+    rates: list[str] = option([], "frames a second of files without times, as in skeleton=30")
+    require_all_sensors: bool | None = option(
+        None, "refuse a clip that lacks one (default: on the paper's benchmarks)"
+    )
+    none_class: bool = option(False, "the stretches between a table's rows are the class `none`")
+    timeline: bool | None = option(
+        None, "predict a row for each action (default: in recordings far longer than a clip)"
+    )
+    fold: int | None = option(None, "test on this fold of all the clips, counted from 1")
+    folds: int | None = option(None, "how many there are (default: one for each subject)")
     protocol: catalog.Protocol | None = option(
         None, "NTU's split (default: the weights', or ntu60_cross_subject)"
     )
@@ -56,7 +71,7 @@ class Options(RunOptions):
     split: Literal["train", "val", "test"] | None = option(
         None, "for --mode eval (default: test if there is one)"
     )
-    val_size: float = option(
+    val_size: float | None = option(
         0.1, "training subjects or clips held out: a fraction or a count; 0 tests once, at the end"
     )
     cache_frames: bool = option(False, "decode and crop each clip once, and keep it on disk")
@@ -66,6 +81,7 @@ class Options(RunOptions):
     debug: bool = option(False, "train on one batch and evaluate one")
     demo_train: int = option(240, "training clips that `--data demo` generates")
     demo_held_out: int = option(60, "its validation clips, and its test clips")
+    demo_sensors: bool = option(False, "give it wearables and 2D keypoints, which some clips lack")
     num_frames: int = option(16, "frames taken from each clip")
     image_size: int = option(224, "the side of the model's input")
     framing: config.Framing | None = option(
@@ -76,6 +92,15 @@ class Options(RunOptions):
         None, "what depth is scaled over (default: clip, on your own data)"
     )
     centre_skeleton: bool = option(False, "measure joints from the body's start, not the camera")
+    normalise_keypoints: bool | None = option(
+        None, "centre keypoints and scale them to the body (default: on your own data)"
+    )
+    keypoint_axes: Literal[2, 3] | None = option(
+        None, "with 2, a joint's third number is a confidence (default: from the files)"
+    )
+    people: Literal[1, 2] | None = option(
+        None, "in keypoints (default: 2 if normalised keypoints have two, else 1)"
+    )
     temporal_augmentation: bool = option(True, "train on random frames; false spaces them evenly")
     augment_per: Literal["frame", "clip"] = option(
         "frame", "how often crops, flips and colours are drawn"
@@ -86,6 +111,7 @@ class Options(RunOptions):
     jitter: float | None = option(
         None, "RGB's brightness and hue jitter (default: 1 on those benchmarks, else 0)"
     )
+    distort: float = option(1.0, "how much time series and keypoints' motion are turned and scaled")
 
     # Model
     model: config.Model = option(
@@ -105,13 +131,19 @@ class Options(RunOptions):
         None, "the ResNet's weights: a Hub id or a file (default: timm's a1_in1k)"
     )
     pretrained_backbone: bool = option(True, "false starts the ResNets from random weights")
+    frozen_encoder: str | None = option(
+        None, "a Hub vision model whose cached features take the place of the ResNets"
+    )
+    keypoint_encoder: config.KeypointEncoder = option(
+        "joints", "the paper's convolutions along the joints, or convolutions along time"
+    )
     warm_start: list[str] = option([], "trained models to take frame encoders from")
     memory_tokens: int = option(4, "learned tokens that the autoencoder also reads")
     width: int = option(512, "channels of every token")
     heads: int = option(8, "attention heads")
     layers: int = option(2, "blocks of each transformer; transformer fusion has twice as many")
     skeleton_layers: int = option(10, "convolutions along the joints")
-    dropout: float = option(0.1, "in the skeleton encoder")
+    dropout: float = option(0.1, "in the encoders of keypoints, time series and frozen features")
     drop_path: float = option(0.1, "stochastic depth in the temporal encoders")
     freeze_norm: bool = option(False, "freeze the batch-norm statistics")
     channels_last: bool = option(True, "run the ResNets in the channels-last layout")
@@ -143,13 +175,17 @@ class Options(RunOptions):
     modulation: float = option(0.0, "alpha of the baseline's gradient modulation, such as 1")
 
     FREE_ON_RESUME = RunOptions.FREE_ON_RESUME.union(
-        {"split", "cache_frames", "cache_dir", "checkpoint_stages"}
+        {"split", "cache_frames", "cache_dir", "checkpoint_stages", "timeline"}
     )
-    IN_FORMAT_1: ClassVar = {"depth_range": "frame"}
+    IN_FORMAT_1: ClassVar = {
+        "depth_range": "frame",
+        "normalise_keypoints": False,
+        "require_all_sensors": True,
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("lr", "lr_drop", "demo_train", "demo_held_out")
+        self.require_positive("lr", "lr_drop", "demo_train", "demo_held_out", "fold", "folds")
         for name in ("flip", "jitter", "label_smoothing"):
             if (getattr(self, name) or 0) > 1:
                 raise UserError(f"--{name} must be between 0 and 1")
@@ -174,7 +210,7 @@ def compute_loss(
     if options.model == "actionmae":
         # All processes keep equally many, so that they all run the decoder or all skip it.
         count = step.shared_rng().integers(len(options.modalities)) + 1
-        kept = batch["order"][:, :count]  # [N, count], each clip's own draw
+        kept = batch["order"][:, :count]  # [N, count], each clip's own draw among what it has
 
     output = model(**model_inputs(batch, options), kept=kept, modulate=modulate)
     labels = batch["label"]
@@ -194,8 +230,9 @@ def train(run: Run, options: Options, network: ActionMae, found: Collection) -> 
     splits, scored_split = selection.training_splits(options, found)
     pretrained = pretrained_encoders(run, options, network)
     held_out = selection.held_out(run.provenance, found, splits, scored_split)
-    train_set = selection.dataset(run, options, network.config, "train", splits["train"])
-    val_set = selection.dataset(run, options, network.config, scored_split, held_out)
+    train_set, val_set = selection.training_sets(
+        run, options, network, splits["train"], scored_split, held_out
+    )
     evaluator = scoring.Evaluator(val_set, train_set.clips, scored_split, found.protocol)
 
     # The export remembers its protocol, its clips in all their modalities, and the baseline.
@@ -237,29 +274,52 @@ def evaluate(run: Run, options: Options, evaluator: scoring.Evaluator) -> Evalua
 
 def predict(run: Run, options: Options, network: ActionMae) -> None:
     """Classify each clip from whichever of the model's modalities it has."""
-    settings = network.config
-    dataset = selection.dataset(run, options, settings, "input", selection.input_clips(options))
+    dataset = selection.inputs(run, options, network.config)
 
     out = run.predictions(dataset, data.collate_mixed)
     with run.evaluating() as model:
         recogniser = recogniser_of(model, options)
         for _, batches in out.batches():
-            for batch in batches:  # one for each set of modalities
-                probabilities = recogniser.classify(batch)
-
-                for position, index in enumerate(batch["index"].tolist()):
-                    name = dataset.names[index]
-                    answer = scoring.likeliest(probabilities[position], settings.classes)
-                    out.add(index, {"clip": name, **answer, "modalities": list(batch["frames"])})
-                    if run.draws:
-                        image = filmstrip(batch, settings, position)
-                        caption = scoring.caption(answer)
-                        out.add_picture(index, name, image, caption, dataset.bytes_of(index))
+            for batch in batches:  # one for each set of modalities, and one of whole recordings
+                if batch["frames"]:
+                    label_clips(run, out, dataset, recogniser, batch)
+                else:
+                    find_actions(run, out, dataset, recogniser, batch)
 
     for row in islice(out.rows(), 20):
+        frames = (
+            f", frames {row['start_frame']} to {row['end_frame']}" if "end_frame" in row else ""
+        )
         sensors = ", ".join(row["modalities"])
-        log.info(f"{row['clip']}: {row['label']} ({row['probability']:.2f}, from {sensors})")
+        log.info(f"{row['clip']}{frames}: {scoring.caption(row)}, from {sensors}")
     run.write_predictions(out.rows(), out.pictures())
+
+
+def label_clips(
+    run: Run, out: Any, dataset: data.ClipDataset, recogniser: Recogniser, batch: dict[str, Any]
+) -> None:
+    probabilities = recogniser.classify(batch)
+    for position, index in enumerate(batch["index"].tolist()):
+        row = scoring.prediction(dataset, index, probabilities[position])
+        out.add(index, row)
+        if run.draws:
+            image = filmstrip(batch, dataset.decoder.config, position)
+            out.add_picture(
+                index, row["clip"], image, scoring.caption(row), dataset.bytes_of(index)
+            )
+
+
+def find_actions(
+    run: Run, out: Any, dataset: data.ClipDataset, recogniser: Recogniser, batch: dict[str, Any]
+) -> None:
+    for index in batch["index"].tolist():
+        clip = dataset.clips[index]
+        actions = timeline.actions_in(clip, dataset.decoder, recogniser, run.device)
+        for row in actions or [timeline.no_action(clip)]:
+            out.add(index, row)
+        if run.draws:
+            image, caption = timeline_chart(actions, clip), f"{len(actions)} action(s)"
+            out.add_picture(index, clip.name, image, caption, dataset.bytes_of(index))
 
 
 def recogniser_of(model: ActionMae, options: Options) -> Recogniser:
@@ -304,7 +364,7 @@ def make_optimizer(
         encoder.requires_grad_(options.pretrained_lr_factor > 0)
         pretrained += encoder.parameters()
     known = set(pretrained)
-    new = [parameter for parameter in network.parameters() if parameter not in known]
+    new = [p for p in network.parameters() if p.requires_grad and p not in known]
 
     pretrained_lr = options.lr * options.pretrained_lr_factor
     groups = [
@@ -343,7 +403,8 @@ def schedule_for(options: Options, steps_per_epoch: int, total_steps: int) -> Sc
 
 
 def data_source(run: Run, options: Options) -> str:
-    return run.data_source(demo.generate, options.demo_train, options.demo_held_out)
+    generate = demo.generate_sensors if options.demo_sensors else demo.generate
+    return run.data_source(generate, options.demo_train, options.demo_held_out)
 
 
 def model_for(options: Options, found: Collection | None) -> ActionMae:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,11 @@ from common import files
 from common.errors import UserError, first_line
 
 ARRAY_SUFFIXES = (".npy", ".mat")
-_MAT_VARIABLES = {"depth": "d_depth", "skeleton": "d_skel"}  # UTD-MHAD's names
+_MAT_VARIABLES = {
+    "depth": "d_depth",
+    "skeleton": "d_skel",
+    "inertial": "d_iner",
+}  # UTD-MHAD's names
 _MOST_IN_MAT = 64_000_000  # numbers; such a file can only be read whole
 
 
@@ -33,8 +37,10 @@ def open_array(path: Path, modality: str) -> np.ndarray:
     return array
 
 
-def array_frames(array: np.ndarray, path: Path, modality: str) -> Iterator[np.ndarray]:
-    """Yield [H, W] or [H, W, 3] for each frame: depth as it is, and the others in uint8."""
+def array_frames(
+    array: np.ndarray, path: Path, modality: str, wanted: Collection[int] | None = None
+) -> Iterator[np.ndarray]:
+    """Yield each frame, or the `wanted` ones: depth [H, W] as it is, and the others in uint8."""
     is_grey = array.ndim == 3 or array.shape[3:] == (1,)
     if not array.size or not (is_grey or (array.shape[3:] == (3,) and array.dtype == np.uint8)):
         raise UserError(
@@ -43,11 +49,11 @@ def array_frames(array: np.ndarray, path: Path, modality: str) -> Iterator[np.nd
         )
     shape = array.shape[1:3] if is_grey else array.shape[1:]
     if modality == "depth" or array.dtype == np.uint8:
-        yield from (frame.reshape(shape) for frame in _one_by_one(array, path))
+        yield from (frame.reshape(shape) for frame in _one_by_one(array, path, wanted))
         return
 
     peak = max(float(_brightness(frame).max()) for frame in _one_by_one(array, path))
-    for frame in _one_by_one(array, path):
+    for frame in _one_by_one(array, path, wanted):
         yield np.rint(_brightness(frame) * (255 / (peak or 1))).astype(np.uint8).reshape(shape)
 
 
@@ -55,14 +61,17 @@ def _brightness(frame: np.ndarray) -> np.ndarray:
     return np.asarray(np.nan_to_num(frame, posinf=0).clip(0))
 
 
-def _one_by_one(array: np.ndarray, path: Path) -> Iterator[np.ndarray]:
+def _one_by_one(
+    array: np.ndarray, path: Path, wanted: Collection[int] | None = None
+) -> Iterator[np.ndarray]:
+    indices = [index for index in sorted(wanted or range(len(array))) if index < len(array)]
     if not (isinstance(array, np.memmap) and array.flags.c_contiguous):
-        yield from map(np.asarray, array)
+        yield from (np.asarray(array[index]) for index in indices)
         return
     # Pages that are read through the mapping would stay in the process's memory.
     with path.open("rb") as file:
-        file.seek(array.offset)
-        for _ in range(len(array)):
+        for index in indices:
+            file.seek(array.offset + index * array[0].nbytes)
             yield np.fromfile(file, array.dtype, array[0].size).reshape(array.shape[1:])
 
 
@@ -72,6 +81,8 @@ def _read_mat(path: Path, modality: str) -> np.ndarray:
     content = files.read_bytes(path, 8 * _MOST_IN_MAT)
     shapes = {name: shape for name, shape, _ in whosmat(io.BytesIO(content))}
     name = next(iter(shapes)) if len(shapes) == 1 else _MAT_VARIABLES.get(modality, modality)
+    if not modality and shapes:  # its sensor is not known yet
+        name = max(shapes, key=lambda name: math.prod(shapes[name]))
     if name not in shapes:
         raise ValueError(f"it has no variable `{name}`")
     if math.prod(shapes[name]) > _MOST_IN_MAT:
@@ -80,4 +91,6 @@ def _read_mat(path: Path, modality: str) -> np.ndarray:
             "save it as .npy"
         )
     variable = loadmat(io.BytesIO(content), variable_names=[name])[name]
+    if variable.ndim == 2 and modality not in ("rgb", "depth", "ir", "skeleton"):
+        return np.asarray(variable.T if len(variable) == 1 else variable)  # a time series
     return np.moveaxis(np.atleast_3d(variable), -1, 0)  # MATLAB drops the last axis of one frame

@@ -21,7 +21,7 @@ _NTU = re.compile(
 )
 _NW_UCLA = re.compile(r"a(\d\d)_s(\d\d)_e\d\d")
 _UWA3D = re.compile(r"a(\d\d)_s(\d\d)_v(\d\d)_e\d\d")
-_UTD_MHAD = re.compile(r"(a(\d\d?)_s(\d)_t\d)_(color\.avi|depth\.mat|skeleton\.mat)")
+_UTD_MHAD = re.compile(r"(a(\d\d?)_s(\d)_t\d)_(color\.avi|(?:depth|skeleton|inertial)\.mat)")
 _NW_UCLA_ENDINGS = {"rgb": "rgb.jpg", "depth": "depth_vis.jpg", "skeleton": "skeletons.txt"}
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from common import files
+from common.backbones import find_backbone
 from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.options import RunOptions
@@ -20,18 +22,20 @@ from common.provenance import Provenance
 from common.weights import (
     describe_source,
     fetch_file,
+    fetch_folder,
     is_foreign_file,
     load_strictly,
     read_tensors,
     rename,
 )
 
-from . import catalog
+from . import catalog, fitting
 from .clip import Collection
-from .config import ActionMaeConfig, in_order
-from .data import modalities_of, usual_joints
+from .config import ActionMaeConfig
+from .data import modalities_of
 from .encoders import RESNETS
 from .model import ActionMae
+from .sensors import IMAGE_KINDS, Kind, Sensor, in_order, stated_kinds
 
 log = logging.getLogger(__name__)
 
@@ -94,9 +98,11 @@ def build_model(options: Any, found: Collection | None) -> ActionMae:
     source = options.resume_from or options.weights
     if source is None:
         assert found is not None
-        model = ActionMae(_config_for(found, asked))
+        model = _new_model(options, found, asked)
     else:
         model = _open(source, asked, options.given, found)
+        if found and options.mode in ("train", "check") and not options.resume_from:
+            model = _for_classes(model, found, options)
 
     # Outside training, any subset of the model's modalities will do.
     modalities = model.config.modalities
@@ -109,9 +115,26 @@ def build_model(options: Any, found: Collection | None) -> ActionMae:
     options.modalities = list(asked["modalities"])  # so that another spelling is no contradiction
     options.adopt(decided, source)
 
-    if options.mode == "train" and found is not None:
+    if options.resume_from and found is not None:
         _require_classes(options, found, model.config.classes)
     return model
+
+
+def stored_kinds(source: str | None) -> dict[str, Kind]:
+    """Return the kind of each of an export's sensors, before the model is built."""
+    settings = _stored_settings(source)
+    if settings is None:
+        return {}
+    return {name: sensor.kind for name, sensor in settings.sensors.items()}
+
+
+def _stored_settings(source: str | None) -> ActionMaeConfig | None:
+    """Whoever opens the model says what is wrong with one that has none."""
+    if source is None or is_foreign_file(Path(source).expanduser()):
+        return None
+    with suppress(UserError, KeyError, TypeError):
+        return ActionMaeConfig(**files.read_json(fetch_folder(source) / "config.json")["model"])
+    return None
 
 
 def _open(
@@ -132,30 +155,95 @@ def _open(
 
 def _require_classes(options: RunOptions, found: Collection, classes: Sequence[str]) -> None:
     new = [name for name in found.classes if name not in classes]
-    if new and options.resume_from:
+    if new:
         raise UserError(
             f"{options.output_dir} holds another run: the content of --data {options.data} has "
             f"changed, and now has the class `{new[0]}`. Undo that, or use a new --output_dir"
         )
-    if new:
-        raise UserError(
-            f"{options.weights} has no class `{new[0]}`; "
-            "to learn other classes, use it as --warm_start"
-        )
 
 
-def _config_for(found: Collection, asked: dict[str, Any]) -> ActionMaeConfig:
+def _for_classes(model: ActionMae, found: Collection, options: Any) -> ActionMae:
+    """Return a model for data with other classes: all of this one but its classifier."""
+    old = model.config
+    if set(found.classes) <= set(old.classes):
+        return model
+
+    # The paper's skeleton encoder takes any joints, and no weight depends on the framing.
+    present = modalities_of(found.clips)
+    free = [m for m in old.of_kind("keypoints") if m in present and not old.is_sequence(m)]
+    layouts = fitting.sensors_of(found.clips, free, dict.fromkeys(free, "keypoints"), {})
+    sensors = {m: dataclasses.replace(old.sensors[m], joints=layouts[m].joints) for m in free}
+    config = dataclasses.replace(
+        old,
+        classes=found.classes,
+        framing=options.framing or found.framing,
+        sensors=old.sensors | sensors,
+        num_joints=_skeleton_joints(old.sensors | sensors),
+    )
+
+    new = ActionMae(config)
+    is_classifier = re.compile(r"fusion\.(weight|bias|head\.)").match
+    kept = {name: t for name, t in model.state_dict().items() if not is_classifier(name)}
+    new.load_state_dict(new.state_dict() | kept)
+    new.provenance = model.provenance
+    log.info(f"kept all of {options.weights} but its classifier, for {len(config.classes)} classes")
+    return new
+
+
+def _new_model(options: Any, found: Collection, asked: dict[str, Any]) -> ActionMae:
     """Let the data decide what the options leave open."""
     modalities = asked["modalities"] or modalities_of(found.clips)
     framing = asked["framing"] or found.framing
     is_own = found.framing == framing == "whole"
-    decided: dict[str, Any] = {
+    settings = asked | {
         "modalities": modalities,
         "framing": framing,
         "depth_range": asked.get("depth_range") or ("clip" if is_own else "frame"),
-        "num_joints": usual_joints(found.clips) if "skeleton" in modalities else None,
     }
-    return ActionMaeConfig(found.classes, **asked | decided)
+    if asked.get("normalise_keypoints", False) is None:
+        settings["normalise_keypoints"] = found.framing == "whole"
+    for source in options.warm_start:
+        theirs = _encoder_settings(source, modalities)
+        settings |= {name: theirs[name] for name in theirs.keys() - options.given}
+
+    layout = options.as_dict() | settings
+    kinds = stated_kinds(layout.get("kinds", []))
+    sensors = fitting.sensors_of(found.clips, modalities, kinds, layout)
+    settings |= {"sensors": sensors, "num_joints": _skeleton_joints(sensors)}
+
+    has_images = any(sensor.kind in IMAGE_KINDS for sensor in sensors.values())
+    if not (has_images and layout.get("frozen_encoder")):
+        return ActionMae(ActionMaeConfig(found.classes, **settings))
+
+    encoder = find_backbone(options.frozen_encoder, options.pretrained_backbone)
+    model = ActionMae(
+        ActionMaeConfig(found.classes, **settings, frozen_network=encoder.description)
+    )
+    assert model.frozen is not None
+    encoder.fill(model.frozen.backbone.network)
+    model.provenance.facts["frozen features"] = encoder.origin or _RANDOM
+    return model
+
+
+def _encoder_settings(source: str, modalities: Sequence[str]) -> dict[str, Any]:
+    """Return what the frame encoders that --warm_start takes from an export need, to fit."""
+    donor = _stored_settings(source)
+    if donor is None:
+        return {}
+    names = set()
+    for modality in set(donor.modalities) & set(modalities):
+        kind = donor.sensors[modality].kind
+        if kind in IMAGE_KINDS:
+            names |= {"size"}
+        elif donor.width != ActionMaeConfig.width:
+            names |= {"width", "heads"}
+        if kind == "keypoints":
+            names |= {"skeleton_layers", "keypoint_encoder"}
+    return {name: getattr(donor, name) for name in names}
+
+
+def _skeleton_joints(sensors: Mapping[str, Sensor]) -> int | None:
+    return (sensors["skeleton"].joints or None) if "skeleton" in sensors else None
 
 
 def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -219,7 +307,11 @@ def start_encoders(
     """Fill frame encoders from other models, then from ImageNet. Return the modalities filled."""
     started = _warm_start(model, warm_start)
 
-    resnets = [modality for modality in model.encoders if modality not in (*started, "skeleton")]
+    if warm_start:
+        log.info("--warm_start takes only frame encoders; --weights keeps all but the classifier")
+
+    images = model.config.of_kind(*IMAGE_KINDS)
+    resnets = [m for m in images if m not in started and not model.config.is_sequence(m)]
     imagenet = _backbone_source(model, backbone, pretrained)
     if resnets and imagenet:
         tensors = _read_backbone(imagenet)

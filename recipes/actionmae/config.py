@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 from common.errors import UserError
 
-MODALITIES = ("rgb", "depth", "ir", "skeleton")
-_SPELLINGS = {m: m for m in MODALITIES} | {
-    "color": "rgb",
-    "colour": "rgb",
-    "infrared": "ir",
-    "skeletons": "skeleton",
-}
-MODALITY_WORDS = tuple(_SPELLINGS)
+from .sensors import IMAGE_KINDS, KINDS, Sensor, in_order
 
 Model = Literal["actionmae", "baseline"]
 Wiring = Literal["repaired", "released"]
@@ -24,6 +15,7 @@ Fusion = Literal["sum", "concat", "transformer"]
 Size = Literal["micro", "tiny", "small", "base", "large", "huge"]
 Framing = Literal["whole", "stretch", "ntu", "ntu_no_zoom", "nw_ucla", "uwa3d", "utd_mhad"]
 DepthRange = Literal["frame", "clip"]
+KeypointEncoder = Literal["joints", "motion"]
 
 # Past these, a typing error would take all of a machine's memory before anything failed.
 _MOST = {
@@ -42,20 +34,10 @@ _CHOICES = {
     "size": Size,
     "framing": Framing,
     "depth_range": DepthRange,
+    "keypoint_encoder": KeypointEncoder,
 }
-
-
-def modality_named(word: str) -> str | None:
-    return _SPELLINGS.get(word.strip().lower())
-
-
-def in_order(words: Iterable[str]) -> tuple[str, ...]:
-    """Return modalities in the one order that every model uses, however they were listed."""
-    listed = [word for text in words for word in re.split(r"[\s,+]+", text) if word]
-    for word in listed:
-        if not modality_named(word):
-            raise UserError(f"`{word}` is not a modality: choose from {', '.join(MODALITIES)}")
-    return tuple(modality for modality in MODALITIES if modality in map(modality_named, listed))
+# Signals are cheap, so they are read more finely than images: this many steps for each frame.
+_STEPS_PER_FRAME = {"keypoints": 2, "series": 4}
 
 
 @dataclass(frozen=True)
@@ -85,10 +67,15 @@ class ActionMaeConfig:
     channels_last: bool = True
     checkpoint_stages: bool = False
     depth_range: DepthRange = "frame"
+    normalise_keypoints: bool = False
+    keypoint_encoder: KeypointEncoder = "joints"
+    frozen_network: dict[str, Any] | None = None  # describes a `common.backbones.Backbone`
+    sensors: dict[str, Sensor] = field(default_factory=dict)  # the paper's four need no entry
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "classes", tuple(self.classes))
         object.__setattr__(self, "modalities", in_order(self.modalities))
+        object.__setattr__(self, "sensors", {name: self._entry(name) for name in self.modalities})
 
         for name, kind in _CHOICES.items():
             if getattr(self, name) not in get_args(kind):
@@ -109,3 +96,38 @@ class ActionMaeConfig:
         for name, most in _MOST.items():
             if getattr(self, name) > most:
                 raise UserError(f"{name} must be at most {most}")
+
+    def of_kind(self, *kinds: str) -> list[str]:
+        return [name for name, sensor in self.sensors.items() if sensor.kind in kinds]
+
+    def style(self, name: str) -> str:
+        """Return how a sensor's images are read and coloured: as `rgb`, `depth` or `ir`."""
+        if name == "ir":
+            return "ir"
+        return "depth" if self.sensors[name].kind == "depth" else "rgb"
+
+    def is_sequence(self, name: str) -> bool:
+        """Whether a sensor's clips are stretched to `steps`, and encoded along time.
+
+        The paper's encoders take single frames instead, and a short clip is padded.
+        """
+        kind = self.sensors[name].kind
+        if kind in IMAGE_KINDS:
+            return self.frozen_network is not None
+        return kind == "series" or self.keypoint_encoder == "motion"
+
+    def steps(self, name: str) -> int:
+        if not self.is_sequence(name):
+            return self.num_frames
+        return self.num_frames * _STEPS_PER_FRAME.get(self.sensors[name].kind, 1)
+
+    def _entry(self, name: str) -> Sensor:
+        entry: Sensor | dict[str, Any] | None = self.sensors.get(name)
+        if isinstance(entry, dict):  # from config.json
+            return Sensor(**entry)
+        if entry is not None:
+            return entry
+        if KINDS.get(name, "series") == "series":
+            raise UserError(f"`sensors` does not describe `{name}`")
+        joints = self.num_joints if name == "skeleton" else None
+        return Sensor(KINDS[name], joints=joints or 0)

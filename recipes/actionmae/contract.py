@@ -1,7 +1,8 @@
 """What evaluation and prediction ask of a model, and how ActionMAE answers.
 
 A batch is one of `data.collate`: N clips with the same modalities. There are C classes, and S
-subsets of the modalities, in the order of `model.subsets_of`, which ends with the whole set.
+subsets of the modalities, in the order of `sensors.subsets_of`, which ends with the whole set.
+In evaluation a batch may have `present` [N, M], which is false where a clip lacks a modality.
 """
 
 from __future__ import annotations
@@ -47,8 +48,10 @@ class ActionMaeRecogniser:
 
     def score_subsets(self, batch: Mapping[str, Any], modalities: Sequence[str]) -> SubsetScores:
         # The encoders run once for all the subsets.
-        tokens = self.model.encode(**model_inputs(batch, self.model.config))
-        outputs = self.model.subsets(tokens, modalities, self.released_slots).values()
+        arguments = model_inputs(batch, self.model.config)
+        present = arguments.pop("present", None)
+        tokens = self.model.encode(**arguments)
+        outputs = self.model.subsets(tokens, modalities, self.released_slots, present).values()
         logits = torch.stack([output.logits for output in outputs], 1)
 
         # The reconstruction loss needs the true token of every modality.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
+import re
+import tempfile
 import zlib
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +19,15 @@ from torch import Tensor
 from common.errors import UserError
 from common.samples import digest
 
-from . import streams, transforms
+from . import resampling, transforms
 from .clip import Clip, Collection, Splits, Stream
-from .config import ActionMaeConfig, in_order
+from .config import ActionMaeConfig
 from .decoding import Decoder
-from .splitting import ClipSplitter, describe, marked_splits
+from .features import Features
+from .sensors import IMAGE_KINDS, in_order
+from .splitting import ClipSplitter, describe, marked_splits, of_span
+
+Source = str | Path | np.ndarray | Tensor
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +44,7 @@ def split_up(
     splitter = ClipSplitter(found)
     splitter.require_apart(splits, "--data")
 
-    groups = {clip.subject or clip.name for clip in splits.get("train", [])}
+    groups = {clip.group for clip in splits.get("train", [])}
     if val_size and "val" not in splits and len(groups) > max(1, val_size):
         splits["train"], splits["val"] = splitter.hold_out(splits["train"], val_size)
 
@@ -55,31 +59,28 @@ def split_up(
     return splits
 
 
-def usual_joints(clips: Sequence[Clip]) -> int | None:
-    """Return the joint count of most of the first readable skeletons."""
-    counts: Counter[int] = Counter()
-    for stream in (clip.streams["skeleton"] for clip in clips if "skeleton" in clip.streams):
-        with contextlib.suppress(UserError):
-            counts[streams.read_skeleton(stream)[0].shape[1]] += 1
-        if counts.total() == 9:
-            break
-    return counts.most_common(1)[0][0] if counts else None
-
-
 @dataclass
 class ClipDataset:
-    """Checked clips. Those of one batch need the same modalities, except with `collate_mixed`."""
+    """Checked clips. Those of one batch need the same modalities, except with `collate_mixed`.
+
+    With `modalities`, every sample has those: one that its clip lacks has no frames.
+    """
 
     clips: Sequence[Clip]
     decoder: Decoder
     augmentation: transforms.Augmentation | None = None
+    modalities: Sequence[str] = ()
+    features: Features | None = None  # in place of the images
 
     def __post_init__(self) -> None:
         self.names = [clip.name for clip in self.clips]
-        self.contents = [stream.content for clip in self.clips for stream in clip.streams.values()]
+        self.contents = [
+            of_span(stream.content, clip) for clip in self.clips for stream in clip.streams.values()
+        ]
         self.fingerprint = digest(map(_identity, self.clips))
         numbers = {name: number for number, name in enumerate(self.decoder.config.classes)}
         self.labels = [numbers.get(clip.label or "", -1) for clip in self.clips]
+        self.incomplete = any(len(clip.streams) < len(self.modalities) for clip in self.clips)
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -92,54 +93,109 @@ class ClipDataset:
         clip = self.clips[index]
         config, augmentation = self.decoder.config, self.augmentation
 
-        lengths = {modality: stream.length for modality, stream in clip.streams.items()}
+        # All sensors show the same moments.
+        lengths = {m: s.length for m, s in clip.streams.items() if not config.is_sequence(m)}
         sampler = augmentation or transforms.Augmentation(temporal=False)
+        indices = sampler.frames(lengths, config.num_frames)
+        warp = None
+        if sampler.temporal and len(lengths) < len(clip.streams):
+            warp = resampling.random_warp()
+
         frames, masks = {}, {}
-        for modality, indices in sampler.frames(lengths, config.num_frames).items():
-            decoded = self.decoder.frames(clip.streams[modality], modality, indices)
-            frames[modality] = self._cropped(decoded, modality)
-            masks[modality] = torch.arange(config.num_frames) < len(decoded)
-        sample = {"index": index, "label": self.labels[index], "frames": frames, "masks": masks}
+        for modality in self.modalities or clip.streams:
+            stream = clip.streams.get(modality)
+            if stream is None:
+                frames[modality] = self._nothing(modality)
+            elif modality in indices:
+                decoded = self.decoder.frames(stream, modality, indices[modality])
+                frames[modality] = self._cropped(decoded, modality)
+            else:
+                frames[modality] = self._sequence(stream, modality, warp)
+            masks[modality] = torch.arange(config.steps(modality)) < len(frames[modality])
+
+        styles = {modality: config.style(modality) for modality in frames}
+        sample = {"index": index, "label": self.labels[index]}
+        sample |= {"frames": frames, "masks": masks, "styles": styles}
+        present = torch.tensor([modality in clip.streams for modality in config.modalities])
+        if self.incomplete:
+            sample["present"] = present
 
         if augmentation:
-            sample["order"] = torch.randperm(len(config.modalities))
-            if augmentation.jitter and "rgb" in clip.streams:
+            order = torch.randperm(len(config.modalities))
+            sample["order"] = torch.cat([order[present[order]], order[~present[order]]])
+            if augmentation.jitter and set(config.of_kind("video")) - {"ir"}:
                 sample["colours"] = augmentation.colours(config.num_frames).float()
         return sample
 
     def _cropped(self, frames: np.ndarray, modality: str) -> np.ndarray:
-        if modality == "skeleton":
+        config = self.decoder.config
+        if config.sensors[modality].kind not in IMAGE_KINDS:
             return frames
-        where = transforms.geometry(self.decoder.config, modality)
+        where = transforms.geometry(config, modality)
         if self.augmentation:
             return self.augmentation.crop(frames, where.crop)
         return transforms.centre_crop(frames, where.eval_crop)
+
+    def _sequence(self, stream: Stream, modality: str, warp: np.ndarray | None) -> np.ndarray:
+        """Return a clip stretched to the sensor's steps."""
+        config = self.decoder.config
+        sensor, steps = config.sensors[modality], config.steps(modality)
+        if sensor.kind not in IMAGE_KINDS:
+            values = self.decoder.signal(stream, modality)
+            if self.augmentation and self.augmentation.distort:
+                values = resampling.distorted(values, sensor, self.augmentation.distort)
+            return resampling.to_steps(values, steps, sensor, warp)
+
+        if self.features:
+            stored = self.features.of(stream, modality)
+            return np.asarray(stored[transforms.stretched_frames(len(stored), steps, warp)])
+        indices = transforms.stretched_frames(stream.length, steps, warp)
+        return self._cropped(self.decoder.frames(stream, modality, indices), modality)
+
+    def _nothing(self, modality: str) -> np.ndarray:
+        """Return no frames, in the shape of a sensor's frames."""
+        config = self.decoder.config
+        sensor = config.sensors[modality]
+        if sensor.kind == "keypoints":
+            return np.zeros((0, sensor.people * max(1, sensor.joints), 3), np.float32)
+        if sensor.kind == "series":
+            return np.zeros((0, 2 * len(sensor.channels)), np.float32)
+        if self.features:
+            return np.zeros((0, self.features.channels), np.float32)
+        where = transforms.geometry(config, modality)
+        side = where.crop if self.augmentation else where.eval_crop
+        return np.zeros((0, side, side, 1), np.uint8)
 
 
 def _identity(clip: Clip) -> str:
     """Runs store a digest of these, so their form must never change."""
     checksums = [zlib.crc32(stream.content.encode()) for stream in clip.streams.values()]
-    return f"{clip.label} {checksums}"
+    return f"{clip.label} {checksums}" + (f" {clip.span}" if clip.span else "")
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """Return a batch for `transforms.model_inputs`, with its `index` [N] and `label` [N].
 
-    In training, `order` [N, M] is the order in which each clip keeps its modalities.
+    In training, `order` [N, M] is the order in which each clip keeps its modalities. If any clip
+    of the dataset lacks one, `present` [N, M] tells which each has.
     """
-    batch: dict[str, Any] = {"frames": {}, "masks": {}}
-    for modality in samples[0]["frames"]:
+    batch: dict[str, Any] = {"frames": {}, "masks": {}, "places": {}}
+    batch["styles"] = samples[0]["styles"]
+    for modality, style in batch["styles"].items():
         clips = [sample["frames"][modality] for sample in samples]
         if len({clip.shape[-1] for clip in clips}) > 1:
-            clips = [transforms.in_colour(clip, modality) for clip in clips]
+            clips = [transforms.in_colour(clip, style) for clip in clips]
 
         mask: Tensor = torch.stack([sample["masks"][modality] for sample in samples])
-        padded = np.zeros((*mask.shape, *clips[0].shape[1:]), clips[0].dtype)
+        longest = max(clips, key=len)
+        padded = np.zeros((*mask.shape, *longest.shape[1:]), longest.dtype)
         for row, clip in zip(padded, clips, strict=True):
-            row[: len(clip)] = clip
+            if len(clip):
+                row[: len(clip)] = clip
         batch["frames"][modality] = torch.from_numpy(padded)
         if not mask.all():
             batch["masks"][modality] = mask
+            batch["places"][modality] = mask.flatten().nonzero()[:, 0]
 
     for key in samples[0]:
         if key not in batch:
@@ -156,16 +212,47 @@ def collate_mixed(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def one_clip(
-    paths: Mapping[str, str | Path], config: ActionMaeConfig, device: torch.device
+    sources: Mapping[str, Source], config: ActionMaeConfig, device: torch.device
 ) -> dict[str, Any]:
-    """Return a batch of the one clip whose modalities are at `paths`."""
-    if not paths or paths.keys() - set(config.modalities):
-        got = ", ".join(paths) or "none"
+    """Return a batch of one clip. Each modality is a path, or the array that a `.npy` would hold."""
+    if not sources or sources.keys() - set(config.modalities):
+        got = ", ".join(sources) or "none"
         raise UserError(f"this model takes any of {', '.join(config.modalities)}; got {got}")
 
     decoder = Decoder(config)
-    given = {m: Stream(Path(paths[m]).expanduser()) for m in config.modalities if m in paths}
-    findings = [decoder.inspect(stream, modality) for modality, stream in given.items()]
-    clip = decoder.completed(Clip("clip", "clip", given), findings)
-    batch: dict[str, Any] = send_to_device(collate([ClipDataset([clip], decoder)[0]]), device)
+    with tempfile.TemporaryDirectory() as scratch:
+        given = {
+            name: Stream(_as_file(sources[name], name, config, Path(scratch)))
+            for name in config.modalities
+            if name in sources
+        }
+        try:
+            clip = decoder.examined(Clip("clip", "clip", given))
+            sample = ClipDataset([clip], decoder)[0]
+        except UserError as error:
+            message = re.sub(rf"{re.escape(scratch)}.(\w+)\.npy", r"the array `\1`", str(error))
+            raise UserError(message) from None
+    batch: dict[str, Any] = send_to_device(collate([sample]), device)
     return batch
+
+
+def _as_file(source: Source, name: str, config: ActionMaeConfig, folder: Path) -> Path:
+    """Write an array out, so that it is checked and read exactly as a file is."""
+    if isinstance(source, str | Path):
+        return Path(source).expanduser()
+    if isinstance(source, Tensor):
+        source = source.detach().cpu()
+        source = (source.float() if source.is_floating_point() else source).numpy()
+
+    try:
+        array = np.asarray(source)
+        if config.sensors[name].kind in IMAGE_KINDS and array.ndim == 4:
+            if array.shape[1] in (1, 3) and array.shape[3] not in (1, 3):  # PyTorch's order
+                array = np.moveaxis(array, 1, 3)
+            is_colour = array.shape[3] == 3 and array.dtype.kind == "f"
+            if is_colour and 0 <= array.min() <= array.max() <= 1:
+                array = np.rint(array * 255).astype(np.uint8)
+        np.save(folder / f"{name}.npy", array, allow_pickle=False)
+    except ValueError:
+        raise UserError(f"`{name}` must be a path, or an array of numbers") from None
+    return folder / f"{name}.npy"

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,18 @@ from common.errors import UserError
 from common.images import is_image
 from common.inspecting import inspect_all, passed
 from common.samples import attempt_all, usable
+from common.video import is_video
 
-from . import depth, skeletons, streams, transforms
+from . import depth, signals, spans, streams, transforms
 from .clip import Clip, Stream
-from .config import ActionMaeConfig, in_order
+from .config import ActionMaeConfig
+from .sensors import IMAGE_KINDS, in_order
 from .splitting import with_contents
 
 log = logging.getLogger(__name__)
 
 _PART = 32  # frames in one entry of the cache, so that a long clip is never in memory whole
+PROGRESS_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Decoder:
     config: ActionMaeConfig
     folder: Path | None = None
     keep_frames: bool = False  # what was decoded is kept in the folder
+    rates: Mapping[str, float] = field(default_factory=dict)  # that the user states
 
     def checked(
         self,
@@ -46,13 +51,16 @@ class Decoder:
         skip_bad: bool,
         labelled: bool = True,
         process: tuple[int, int] = (0, 1),
+        require_all: bool = True,
     ) -> list[Clip]:
         """Decode the `modalities` of every clip, and drop its others.
 
-        A labelled clip needs them all, and any other clip one of them. Every process must make
-        the same call, with its number and their count as `process`.
+        A clip needs one of them, and with `require_all` a labelled clip needs them all. Every
+        process must make the same call, with its number and their count as `process`.
         """
-        results = attempt_all(clips, lambda clip: self._narrowed(clip, modalities, labelled))
+        results = attempt_all(
+            clips, lambda clip: self.narrowed(clip, modalities, labelled, labelled and require_all)
+        )
         numbers = [number for number, result in enumerate(results) if isinstance(result, Clip)]
         complete = with_contents([result for result in results if isinstance(result, Clip)])
 
@@ -83,40 +91,56 @@ class Decoder:
 
     def completed(self, clip: Clip, findings: Sequence[Any]) -> Clip:
         """Return a clip with what `inspect` found in its streams, or raise the first problem."""
-        expected = self.config.num_joints
-        known = {}
-        for (modality, stream), found in zip(clip.streams.items(), findings, strict=True):
-            known[modality] = dataclasses.replace(stream, **passed(found))
-            joints = known[modality].joints
-            if joints and expected not in (None, joints):
-                raise UserError(
-                    f"{stream.path}: has {joints} joints, but the model's skeletons have {expected}"
-                )
-        return dataclasses.replace(clip, streams=known)
+        known = {
+            modality: dataclasses.replace(stream, **passed(found))
+            for (modality, stream), found in zip(clip.streams.items(), findings, strict=True)
+        }
+        return spans.cut(dataclasses.replace(clip, streams=spans.timed(known, self.rates)))
+
+    def examined(self, clip: Clip) -> Clip:
+        """Check one clip, in this process alone."""
+        findings = [self.inspect(stream, modality) for modality, stream in clip.streams.items()]
+        return self.completed(clip, findings)
+
+    def signal(self, stream: Stream, modality: str) -> np.ndarray:
+        """Return all of a clip's joints [T, J, 3] or readings [T, C], in the model's units."""
+        sensor = self.config.sensors[modality]
+        if not self.keep_frames or stream.path.suffix.lower() == ".npy":
+            values = signals.clip_values(stream, modality, sensor)
+        else:
+            key = self._key(stream, modality)
+            values = self._cache.get(
+                key, stream.content, lambda: signals.whole(stream, modality, sensor).values
+            )
+            values = values[stream.first : stream.first + stream.length]
+        return signals.for_model(values, modality, self.config)
 
     def frames(self, stream: Stream, modality: str, indices: np.ndarray) -> np.ndarray:
-        """Return canvases [T, side, side, 1 or 3] or joints [T, J, 3]."""
-        if modality == "skeleton":
-            key = self._key(stream, modality)
-            joints = self._cache.get(key, stream.content, lambda: streams.read_skeleton(stream)[0])
-            if self.config.centre_skeleton:
-                joints = skeletons.centred(joints)
-            return joints[indices]
+        """Return canvases [T, side, side, 1 or 3] or joints [T, J, 3], at rising `indices`."""
+        if not self._has_images(modality):
+            return self.signal(stream, modality)[indices]
 
+        indices = indices + stream.first
         if self.keep_frames:
             cached = self._cached(stream, modality, indices.tolist())
             if cached is not None:
                 return cached
             self._store(stream, modality)
         where = transforms.geometry(self.config, modality)
-        return streams.read_canvases(stream, modality, where, indices)
+        return streams.read_canvases(stream, self.config.style(modality), where, indices)
+
+    def describe(self, stream: Stream, modality: str) -> str:
+        """Name a checked clip's stream, and all that its frames depend on."""
+        return f"{self._key(stream, modality)} {stream.first} {stream.length}"
 
     # The check
 
-    def _narrowed(self, clip: Clip, modalities: Sequence[str], labelled: bool) -> Clip:
+    def narrowed(
+        self, clip: Clip, modalities: Sequence[str], labelled: bool, require_all: bool
+    ) -> Clip:
         used = [modality for modality in modalities if modality in clip.streams]
         lacking = [modality for modality in modalities if modality not in used]
-        if not used or (labelled and lacking):
+        if not used or (require_all and lacking):
             has = f" (it has {', '.join(in_order(clip.streams))})" if clip.streams else ""
             raise UserError(f"{clip.where}: the clip has no {' and no '.join(lacking)}{has}")
 
@@ -124,6 +148,13 @@ class Decoder:
             raise UserError(f"{clip.where}: the label is empty")
         if labelled and clip.label not in self.config.classes:
             raise UserError(f"{clip.where}: `{clip.label}` is not one of the model's classes")
+
+        lead = in_order(clip.streams)[0]
+        if clip.span and not clip.span.in_seconds and lead != used[0]:
+            raise UserError(
+                f"{clip.where}: start_frame and end_frame count the frames of {lead}, "
+                "which is not used. Give `start` and `end` in seconds, or leave its column out"
+            )
         return dataclasses.replace(clip, streams={name: clip.streams[name] for name in used})
 
     def _inspect_all(self, clips: Sequence[Clip]) -> list[Any]:
@@ -138,19 +169,29 @@ class Decoder:
             stream, modality = pair
             return [self._key(stream, modality), stream.content]
 
-        return inspect_all(work, lambda pair: self.inspect(*pair), "actionmae 1", depends_on)
+        done, last_note = 0, time.monotonic()
+
+        def inspect(pair: tuple[Stream, str]) -> dict[str, Any]:
+            nonlocal done, last_note
+            if time.monotonic() > last_note + PROGRESS_SECONDS:
+                last_note = time.monotonic()
+                log.info(f"this process has decoded {done} of the {len(work)} streams")
+            done += 1
+            return self.inspect(*pair)
+
+        return inspect_all(work, inspect, "actionmae 2", depends_on)
 
     def _measure(self, stream: Stream, modality: str) -> dict[str, Any]:
         paths = streams.files_of(stream)
         size = sum(path.stat().st_size for path in paths)
         found: dict[str, Any] = {"content": stream.content, "size": size}
 
-        if modality == "skeleton":
-            joints, counts = streams.read_skeleton(stream)
-            self._cache.put(self._key(stream, modality), stream.content, joints)
-            faults = dict(zip(skeletons.FAULTS, counts, strict=True))
-            return found | {"length": len(joints), "joints": joints.shape[1], "faults": faults}
+        if not self._has_images(modality):
+            return found | signals.measure(stream, modality, self.config)
 
+        style = self.config.style(modality)
+        if is_video(stream.path):
+            found["rate"] = streams.video_rate(stream)
         if stream.path.is_dir() and not stream.ending:
             strays = sum(map(is_image, files.visible(stream.path))) - len(paths)
             found["faults"] = {"images beside the numbered frames were passed over": strays}
@@ -159,11 +200,11 @@ class Decoder:
         def frames() -> Iterator[np.ndarray]:
             height = transforms.geometry(self.config, modality).height
             found["length"] = 0
-            for frame in streams.read_frames(stream, modality, height):
+            for frame in streams.read_frames(stream, style, height):
                 found["length"] += 1
                 yield frame
 
-        if modality == "depth" and self.config.depth_range == "clip":
+        if style == "depth" and self.config.depth_range == "clip":
             found["depth_range"] = depth.clip_range(frames())
         if self.keep_frames:
             found["length"] = self._store(dataclasses.replace(stream, **found), modality)
@@ -188,42 +229,51 @@ class Decoder:
             parts[number] = part
 
         canvases = [parts[index // _PART][index % _PART] for index in indices]
-        return streams.stacked(canvases, modality)
+        return streams.stacked(canvases, self.config.style(modality))
 
     def _store(self, stream: Stream, modality: str) -> int:
         """Put a stream's canvases into the cache, and return how many there are."""
-        key = self._key(stream, modality)
-        canvases = streams.each_canvas(stream, modality, transforms.geometry(self.config, modality))
+        key, style = self._key(stream, modality), self.config.style(modality)
+        canvases = streams.each_canvas(stream, style, transforms.geometry(self.config, modality))
         length = 0
         while part := list(islice(canvases, _PART)):
-            stacked = streams.stacked(part, modality)
+            stacked = streams.stacked(part, style)
             self._cache.put(f"{key} {length // _PART}", stream.content, stacked)
             length += len(part)
         return length
 
     def _fill_cache(self, clip: Clip) -> None:
         for modality, stream in clip.streams.items():
-            last = f"{self._key(stream, modality)} {(stream.length - 1) // _PART}"
-            if modality != "skeleton" and self._cache.find(last, stream.content) is None:
+            last = f"{self._key(stream, modality)} {(stream.first + stream.length - 1) // _PART}"
+            if self._has_images(modality) and self._cache.find(last, stream.content) is None:
                 self._store(stream, modality)
 
     def _key(self, stream: Stream, modality: str) -> str:
         """Name a stream, and every setting that its decoded form depends on."""
-        region = None
-        if modality != "skeleton":
+        if self._has_images(modality):
             where = transforms.geometry(self.config, modality)
+            style = self.config.style(modality)
             region = where.height, where.window, where.corner, where.canvas, where.centred
-        scale = self.config.depth_range if modality == "depth" else ""
-        return f"actionmae 2 {modality} {region} {scale} {stream.path.absolute()} {stream.ending}"
+            form = f"{style} {region} {self.config.depth_range if style == 'depth' else ''}"
+        else:
+            layout = signals.layout_of(self.config.sensors[modality])
+            form = f"{layout} {self.config.normalise_keypoints}"
+        return f"actionmae 3 {modality} {form} {stream.path.absolute()} {stream.ending}"
+
+    def _has_images(self, modality: str) -> bool:
+        return self.config.sensors[modality].kind in IMAGE_KINDS
 
 
 def _warn_of_faults(clips: Sequence[Clip]) -> None:
     affected = defaultdict(list)
+    counted = set()  # many clips may be cut out of one file
     for clip in clips:
         for modality, stream in clip.streams.items():
             for fault, count in stream.faults.items():
                 if count:
-                    affected[modality, fault].append((clip.name, count))
+                    is_new = (modality, stream.path) not in counted
+                    affected[modality, fault].append((clip.name, count * is_new))
+            counted.add((modality, stream.path))
 
     for (modality, fault), cases in affected.items():
         total = sum(count for _, count in cases)

@@ -6,6 +6,8 @@ Only motion tells the classes apart. They come in pairs, of a motion and its rev
 from __future__ import annotations
 
 import csv
+import json
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
@@ -22,13 +24,24 @@ _LEGS = (12, 13, 14, 15), (16, 17, 18, 19)
 
 
 def generate(folder: Path, train: int, held_out: int) -> None:
+    _write_all(folder, train, held_out, _write_clip)
+
+
+def generate_sensors(folder: Path, train: int, held_out: int) -> None:
+    """The same motions, for a camera, a pose estimator and two wearables. Each sometimes fails."""
+    _write_all(folder, train, held_out, _write_wearer)
+
+
+def _write_all(
+    folder: Path, train: int, held_out: int, write: Callable[..., dict[str, str]]
+) -> None:
     rows = []
     sizes = {"train": train, "val": held_out, "test": held_out}
     for setup, (split, count) in enumerate(sizes.items(), 1):
         for index in range(count):
             performer, action = divmod(index, len(CLASSES))
             name = f"S{setup:03d}C001P{performer + 1:03d}R001A{action + 1:03d}"
-            paths = _write_clip(folder, name, action, np.random.default_rng([setup, index]))
+            paths = write(folder, name, action, np.random.default_rng([setup, index]))
             rows.append({"id": name, "label": CLASSES[action], "split": split, **paths})
     with (folder / "clips.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]))
@@ -46,16 +59,7 @@ def _write_clip(folder: Path, name: str, action: int, rng: np.random.Generator) 
     for path in paths.values():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
 
-    # The motion
-    progress = np.linspace(0, 1, rng.integers(8, 13)) ** rng.uniform(0.8, 1.25)
-    progress = progress * rng.uniform(0.85, 1)
-    if action % 2:
-        progress = progress[::-1]
-    side = int(rng.integers(2))
-    size = rng.uniform(0.85, 1.05)
-    place = rng.uniform((-0.2, -1, 2.5), (0.2, -0.9, 3.5))
-    poses = [_pose(action // 2, amount, side) for amount in progress]
-    joints = np.array(poses) * size + place + rng.normal(0, 0.008, (len(poses), 25, 3))
+    joints, place = _motion(action, rng)
     bodies = np.array([_silhouette(pose) for pose in joints])[..., None]
 
     # What each sensor makes of it
@@ -75,6 +79,45 @@ def _write_clip(folder: Path, name: str, action: int, rng: np.random.Generator) 
 
     write_skeleton(folder / paths["skeleton"], joints[:, None])
     return paths
+
+
+def _write_wearer(folder: Path, name: str, action: int, rng: np.random.Generator) -> dict[str, str]:
+    folder.mkdir(parents=True, exist_ok=True)
+    joints, _ = _motion(action, rng)
+    endings = {"rgb": "rgb.npy", "pose": "pose.json", "thigh": "thigh.npy", "wrist": "wrist.csv"}
+    paths = {sensor: f"{name}_{ending}" for sensor, ending in endings.items()}
+
+    bodies = np.array([_silhouette(pose) for pose in joints])
+    np.save(folder / paths["rgb"], (200 * bodies).astype(np.uint8))
+
+    pixels = joints[..., :2] * (200, -200) + (320, 240)
+    keypoints = np.insert(pixels, 2, 0.9, axis=2).round(2).reshape(len(joints), -1).tolist()
+    people = [{"image_id": frame, "keypoints": points} for frame, points in enumerate(keypoints)]
+    (folder / paths["pose"]).write_text(json.dumps(people), encoding="utf-8")
+
+    # Each wearable feels which way its limb points.
+    thighs = joints[:, [13, 17]] - joints[:, [12, 16]]
+    np.save(folder / paths["thigh"], thighs.reshape(len(joints), 6))
+    readings = np.insert(joints[:, 6] - joints[:, 5], 0, np.arange(len(joints)) / 30, axis=1)
+    np.savetxt(folder / paths["wrist"], readings, "%.4f", ",", header="time,x,y,z", comments="")
+
+    for sensor in rng.permutation(list(paths))[: rng.integers(3)]:
+        (folder / paths[sensor]).unlink()
+        paths[sensor] = ""
+    return paths
+
+
+def _motion(action: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Return joints [T, 25, 3], and where the figure stands."""
+    progress = np.linspace(0, 1, rng.integers(8, 13)) ** rng.uniform(0.8, 1.25)
+    progress = progress * rng.uniform(0.85, 1)
+    if action % 2:
+        progress = progress[::-1]
+    side = int(rng.integers(2))
+    size = rng.uniform(0.85, 1.05)
+    place = rng.uniform((-0.2, -1, 2.5), (0.2, -0.9, 3.5))
+    poses = [_pose(action // 2, amount, side) for amount in progress]
+    return np.array(poses) * size + place + rng.normal(0, 0.008, (len(poses), 25, 3)), place
 
 
 def _pose(motion: int, amount: float, kicking_side: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Encoders of single frames: a ResNet for images, and convolutions along a skeleton's joints."""
+"""The paper's encoders of single frames: a ResNet, and convolutions along a skeleton's joints."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class ResNet(nn.Module):
         """[F, 3, H, W] -> [F, channels]."""
         parts = [images]
         if not self.training and images.is_cpu and not torch.compiler.is_compiling():
-            parts = list(images.split(max(1, _CPU_PIXELS // images[0, 0].numel())))
+            parts = list(images.split(max(1, _CPU_PIXELS // images.shape[2:].numel())))
         return torch.cat([self._pool(part) for part in parts])
 
     def _pool(self, maps: Tensor) -> Tensor:

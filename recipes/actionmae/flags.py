@@ -12,17 +12,24 @@ from common.errors import UserError
 from common.weights import describe_source
 
 from .config import ActionMaeConfig
+from .sensors import IMAGE_KINDS, stated_kinds, stated_rates
 
 _BACKBONE = "backbone", "pretrained_backbone"
-_DEMO = "demo_train", "demo_held_out"
+_KEYPOINTS = "normalise_keypoints", "people", "keypoint_axes"
+_DEMO = "demo_train", "demo_held_out", "demo_sensors"
 
 
 def refuse_for_mode(options: Any) -> None:
     """Refuse what the options alone rule out."""
     if options.mode != "eval":
         options.refuse_flags(["split"], "it is for --mode eval")
+    if options.mode != "predict":
+        options.refuse_flags(["timeline"], "it is for --mode predict")
+    if not options.fold:
+        options.refuse_flags(["folds"], "--fold says which of them to hold out")
     if options.mode == "predict":
-        scoring = ["protocol", "missing_skeletons", "released_slots"]
+        _refuse_if_on(options, ["none_class", "require_all_sensors"], "it is for labelled clips")
+        scoring = ["protocol", "missing_skeletons", "released_slots", "fold"]
         _refuse_if_on(options, scoring, "it is for evaluation, and prediction scores nothing")
         if not options.cache_dir:
             _refuse_if_on(options, ["cache_frames"], "in prediction, give --cache_dir")
@@ -46,12 +53,23 @@ def refuse_for_model(options: Any, config: ActionMaeConfig) -> None:
 
     if config.framing not in ("ntu", "ntu_no_zoom", "nw_ucla"):
         options.refuse_flags(["crop_size"], f"--framing {config.framing} does not use it")
-    if "depth" not in config.modalities:
+    if not config.of_kind("depth"):
         options.refuse_flags(["depth_range"], "the model takes no depth")
     if "skeleton" not in options.modalities:
         options.refuse_flags(["missing_skeletons"], "no skeletons are used")
-    if config.modalities == ("skeleton",):
-        options.refuse_flags(["image_size", "framing", "crop_size"], "the model takes no images")
+    if not config.of_kind(*IMAGE_KINDS):
+        images = ["image_size", "framing", "crop_size", "frozen_encoder"]
+        options.refuse_flags(images, "the model takes no images")
+    if not config.of_kind("keypoints"):
+        _refuse_if_on(options, _KEYPOINTS, "the model takes no keypoints")
+    if options.weights:
+        layout = ["kinds", "people", "keypoint_axes", "frozen_encoder"]
+        options.refuse_flags(layout, "--weights decides it")
+
+    stated = {"kinds": stated_kinds(options.kinds), "rates": stated_rates(options.rates)}
+    for option, values in stated.items():
+        for name in sorted(values.keys() - set(config.modalities)):
+            options.refuse_flags([option], f"the model has no sensor `{name}`")
 
     if options.mode in ("train", "check"):
         _refuse_for_training(options, config)
@@ -74,14 +92,23 @@ def _refuse_for_training(options: Any, config: ActionMaeConfig) -> None:
     elif len(config.modalities) == 1:
         _refuse_if_on(options, ["mask_weight"], "a single modality is never hidden")
 
-    if "skeleton" not in config.modalities:
-        skeleton = ["centre_skeleton", "skeleton_layers", "dropout"]
+    sequences = [name for name in config.modalities if config.is_sequence(name)]
+    if not config.of_kind("keypoints"):
+        skeleton = ["centre_skeleton", "skeleton_layers", *([] if sequences else ["dropout"])]
         _refuse_if_on(options, skeleton, "it is for skeletons, and the model takes none")
-    if "rgb" not in config.modalities:
+        options.refuse_flags(["keypoint_encoder"], "the model takes no keypoints")
+    elif config.keypoint_encoder == "motion":
+        options.refuse_flags(["skeleton_layers"], "it is for --keypoint_encoder joints")
+    if not set(sequences) & set(config.of_kind("keypoints", "series")):
+        _refuse_if_on(options, ["distort"], "it is for time series and --keypoint_encoder motion")
+
+    if not set(config.of_kind("video")) - {"ir"}:
         _refuse_if_on(options, ["jitter"], "the model takes no RGB")
-    if config.modalities == ("skeleton",):
-        images = ["size", "channels_last", "checkpoint_stages", "flip", "augment_per", *_BACKBONE]
-        _refuse_if_on(options, images, "the model takes no images")
+    resnet = ["size", "channels_last", "checkpoint_stages", "flip", "augment_per", "backbone"]
+    if not config.of_kind(*IMAGE_KINDS):
+        _refuse_if_on(options, [*resnet, "pretrained_backbone"], "the model takes no images")
+    elif config.frozen_network:
+        _refuse_if_on(options, [*resnet, "jitter"], "frozen features are computed only once")
     if config.framing in ("whole", "uwa3d") and not (options.flip or options.jitter):
         options.refuse_flags(["augment_per"], "nothing is cropped, mirrored or recoloured")
 

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from itertools import combinations
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -24,6 +22,9 @@ from common.pretrained import Pretrained, as_text
 from . import data, transforms
 from .config import ActionMaeConfig
 from .encoders import RESNETS, ResNet, SkeletonEncoder
+from .sensors import IMAGE_KINDS
+from .sensors import subsets_of as subsets_of
+from .sequences import FrozenFeatures, sequence_encoder
 
 # Each modality's own logits [N, M, C] -> the factors [M] on its gradients.
 Modulate = Callable[[Tensor], Tensor]
@@ -53,8 +54,10 @@ class ActionMae(Pretrained):
     def __init__(self, config: ActionMaeConfig) -> None:
         super().__init__()
         self.config = config
+        frozen = FrozenFeatures(config.frozen_network) if config.frozen_network else None
+        features = frozen.channels if frozen else 0
         self.encoders = nn.ModuleDict(
-            {modality: ClipEncoder(config, modality) for modality in config.modalities}
+            {modality: ClipEncoder(config, modality, features) for modality in config.modalities}
         )
         self.autoencoder = Autoencoder(config) if config.model == "actionmae" else None
         self.fusion = (
@@ -65,6 +68,7 @@ class ActionMae(Pretrained):
             if isinstance(layer, nn.Linear) and not set_as_one:
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(layer.bias)
+        self.frozen = frozen  # which all the image sensors share
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -79,31 +83,44 @@ class ActionMae(Pretrained):
         masks: Mapping[str, Tensor] | None = None,
         kept: Tensor | None = None,
         modulate: Modulate | None = None,
+        places: Mapping[str, Tensor] | None = None,
+        present: Tensor | None = None,
     ) -> Output:
         """Classify clips from the modalities in `inputs`. The encoders of the others do not run.
 
-        inputs: modality -> normalised frames [N, T, 3, H, W], or joints [N, T, J, 3].
+        inputs: modality -> normalised frames [N, T, 3, H, W] or their frozen features [N, T, F],
+            joints [N, T, J, 3], or a time series as `resampling.to_steps` gives it [N, T, 2 * C].
         masks: modality -> [N, T], false at the padding after a short clip; only where there is any.
         kept: [N, k], the indices of the modalities that each clip keeps (default: all given).
+        places: modality -> where its flattened mask is true, which spares a wait for the device.
+        present: [N, M], false where a clip lacks a modality. That one is no input and no target.
         """
-        tokens = self.encode(inputs, masks)
+        tokens = self.encode(inputs, masks, places)
         if kept is None:
             kept = self._indices(list(inputs), tokens)
-        return self.classify(tokens, kept, modulate)
+        return self.classify(tokens, kept, modulate, present=present)
 
     def encode(
-        self, inputs: Mapping[str, Tensor], masks: Mapping[str, Tensor] | None = None
+        self,
+        inputs: Mapping[str, Tensor],
+        masks: Mapping[str, Tensor] | None = None,
+        places: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
         """Return the modality tokens [N, M, W], with zeros for those that are not in `inputs`."""
         if not inputs or inputs.keys() - self.encoders.keys():
             raise ValueError(
                 f"this model takes some of {self.config.modalities}, but was given {tuple(inputs)}"
             )
-        found = {
-            m: encoder(inputs[m], (masks or {}).get(m))
-            for m, encoder in self.encoders.items()
-            if m in inputs
-        }
+
+        found = {}
+        for modality, encoder in self.encoders.items():
+            if modality in inputs:
+                clips = inputs[modality]
+                if self.frozen and clips.ndim == 5:
+                    clips = self.frozen(clips.flatten(0, 1)).unflatten(0, clips.shape[:2])
+                padding = (masks or {}).get(modality), (places or {}).get(modality)
+                found[modality] = encoder(clips, *padding)
+
         absent = torch.zeros_like(next(iter(found.values())))
         return torch.stack([found.get(modality, absent) for modality in self.encoders], 1)
 
@@ -113,20 +130,26 @@ class ActionMae(Pretrained):
         kept: Tensor,
         modulate: Modulate | None = None,
         first_slots: bool = False,
+        present: Tensor | None = None,
     ) -> Output:
         """Fuse the `kept` [N, k] of `tokens` [N, M, W]. The others are reconstruction targets."""
-        present = F.one_hot(kept, tokens.shape[1]).any(1)
-        missing, released = tokens.shape[1] - kept.shape[1], self.config.wiring == "released"
+        count, released = tokens.shape[1], self.config.wiring == "released"
+        visible = (kept[..., None] == torch.arange(count, device=kept.device)).any(1)  # [N, M]
+        hidden = ~visible
+        if present is not None:
+            tokens = tokens * present[..., None]
+            visible, hidden = visible & present, hidden & present
+
         error = tokens.new_zeros(len(tokens), dtype=torch.float32)
         if self.autoencoder is None:
-            slots = tokens * present[..., None]
-        elif missing:
-            predicted = self.autoencoder(tokens, kept, first_slots)
+            slots = tokens * visible[..., None]
+        elif kept.shape[1] < count or present is not None:
+            predicted = self.autoencoder(tokens, kept, first_slots, present)
             variance, mean = torch.var_mean(tokens.float(), -1, keepdim=True)
             errors = (predicted - (tokens - mean) * torch.rsqrt(variance + 1e-6)).square().mean(-1)
-            error = (errors * ~present).sum(1) / missing
+            error = (errors * hidden).sum(1) / hidden.sum(1).clamp(min=1)
             # Released weights depend on predictions that replace the kept tokens too.
-            slots = predicted if released else torch.where(present[..., None], tokens, predicted)
+            slots = predicted if released else torch.where(visible[..., None], tokens, predicted)
         else:
             slots = self.autoencoder(tokens, kept) if released else tokens
 
@@ -134,18 +157,25 @@ class ActionMae(Pretrained):
         return Output(logits, error)
 
     def subsets(
-        self, tokens: Tensor, modalities: Sequence[str], first_slots: bool = False
+        self,
+        tokens: Tensor,
+        modalities: Sequence[str],
+        first_slots: bool = False,
+        present: Tensor | None = None,
     ) -> dict[str, Output]:
         """Return the outputs for each subset of `modalities`, by initials, the whole set last."""
         return {
-            name: self.classify(tokens, self._indices(subset, tokens), first_slots=first_slots)
+            name: self.classify(tokens, self._indices(subset, tokens), None, first_slots, present)
             for name, subset in subsets_of(modalities).items()
         }
 
     @torch.no_grad()
-    def predict(self, **paths: str | Path) -> dict[str, float]:
-        """Return one clip's class probabilities, the likeliest first: `predict(rgb="wave.mp4")`."""
-        batch = data.one_clip(paths, self.config, next(self.parameters()).device)
+    def predict(self, **sources: data.Source) -> dict[str, float]:
+        """Return one clip's class probabilities, the likeliest first: `predict(rgb="wave.mp4")`.
+
+        Each sensor is a path, a NumPy array or a tensor.
+        """
+        batch = data.one_clip(sources, self.config, next(self.parameters()).device)
         return dict(self.ranking(self(**transforms.model_inputs(batch, self.config)).logits[0]))
 
     def ranking(self, logits: Tensor) -> list[tuple[str, float]]:
@@ -162,8 +192,12 @@ class ActionMae(Pretrained):
             "shorter clips are padded",
             "crops": {
                 m: dataclasses.asdict(transforms.geometry(config, m))
-                for m in self.encoders
-                if m != "skeleton"
+                for m in config.of_kind(*IMAGE_KINDS)
+            },
+            "sequences": {
+                m: f"stretched to {config.steps(m)} steps, by recipes.actionmae.data.ClipDataset"
+                for m in config.modalities
+                if config.is_sequence(m)
             },
             "depth": f"{_DEPTH_RANGES[config.depth_range]}, in matplotlib's jet colours",
             "size": [config.image_size] * 2,
@@ -177,12 +211,15 @@ class ActionMae(Pretrained):
         classes = ", ".join(map(as_text, config.classes[:_CLASSES_IN_CARD]))
         if len(config.classes) > _CLASSES_IN_CARD:
             classes += ", and the others in config.json"
+        backbones = RESNETS[config.size][0]
+        if config.frozen_network:
+            backbones = f"frozen {config.frozen_network['architecture']}"
+        images = f"{backbones} backbones, " if config.of_kind(*IMAGE_KINDS) else ""
         return (
             f"# {'ActionMAE' if self.autoencoder else 'Baseline'} classifier "
             f"({', '.join(config.modalities)})\n\n"
             f"The model of arXiv 2211.13916 in the {config.wiring} wiring, "
-            f"with {RESNETS[config.size][0]} backbones, "
-            f"{config.fusion} fusion and {len(config.classes)} classes: {classes}.\n\n"
+            f"with {images}{config.fusion} fusion and {len(config.classes)} classes: {classes}.\n\n"
             "```\npython recipes/action_recognition.py "
             "--mode predict --weights THIS_FOLDER --input CLIP\n```\n\n"
             "In Python, `recipes.actionmae.model.ActionMae.from_pretrained` opens this folder. "
@@ -191,15 +228,10 @@ class ActionMae(Pretrained):
         )
 
     def _indices(self, modalities: Sequence[str], tokens: Tensor) -> Tensor:
+        # Made on the device: copying a list there would wait for it.
+        numbers = torch.arange(tokens.shape[1], device=tokens.device)
         indices = sorted(map(self.config.modalities.index, modalities))
-        return torch.tensor(indices, device=tokens.device).expand(len(tokens), -1)
-
-
-def subsets_of(modalities: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    subsets = (
-        subset for size in range(len(modalities)) for subset in combinations(modalities, size + 1)
-    )
-    return {"".join(modality[0] for modality in subset): subset for subset in subsets}
+        return torch.stack([numbers[index] for index in indices]).expand(len(tokens), -1)
 
 
 def position_codes(tokens: Tensor) -> Tensor:
@@ -252,25 +284,37 @@ class Transformer(nn.Module):
 
 
 class ClipEncoder(nn.Module):
-    def __init__(self, config: ActionMaeConfig, modality: str) -> None:
+    def __init__(self, config: ActionMaeConfig, modality: str, features: int = 0) -> None:
         super().__init__()
         self.released = config.wiring == "released"
-        self.frames = SkeletonEncoder(config) if modality == "skeleton" else ResNet(config)
+        self.is_sequence = config.is_sequence(modality)
+        if self.is_sequence:
+            self.frames: Any = sequence_encoder(config, modality, features)
+        elif config.sensors[modality].kind == "keypoints":
+            self.frames = SkeletonEncoder(config)
+        else:
+            self.frames = ResNet(config)
         fits = self.frames.channels == config.width
         self.projection = nn.Identity() if fits else nn.Linear(self.frames.channels, config.width)
         self.class_token = _learned(1, config.width)
         self.temporal = Transformer(config, config.layers, config.drop_path)
 
-    def forward(self, clips: Tensor, mask: Tensor | None) -> Tensor:
-        """[N, T, ...] and its mask [N, T] -> [N, W]."""
-        # Released weights depend on padding that is encoded and attended.
-        if self.released or mask is None:
+    def forward(self, clips: Tensor, mask: Tensor | None, places: Tensor | None = None) -> Tensor:
+        """[N, T, ...] and its mask [N, T] -> [N, W]. `places` are the mask's true entries."""
+        if self.is_sequence:  # which is never padded
+            features, mask = self.frames(clips), None
+        elif self.released or mask is None:  # released weights depend on attended padding
             features = self._encode(clips.flatten(0, 1)).unflatten(0, clips.shape[:2])
             mask = None
         else:
-            real = self._encode(clips[mask])
-            features = real.new_zeros(*mask.shape, real.shape[1]).index_put((mask,), real)
+            # Only real frames are encoded, so that batch norm sees nothing else.
+            if places is None:
+                places = mask.flatten().nonzero()[:, 0]
+            real = self._encode(clips.flatten(0, 1).index_select(0, places))
+            features = real.new_zeros(mask.numel(), real.shape[1]).index_copy(0, places, real)
+            features = features.unflatten(0, mask.shape)
             mask = F.pad(mask, (1, 0), value=True)
+
         if not self.released:  # released weights depend on frames that have no order
             features = features + position_codes(features)
         return self.temporal(_prepend(self.class_token, features), mask)[:, 0]
@@ -292,8 +336,10 @@ class Autoencoder(nn.Module):
         self.decoder = Transformer(config, config.layers)
         self.prediction = nn.Linear(config.width, config.width)
 
-    def forward(self, tokens: Tensor, kept: Tensor, first_slots: bool = False) -> Tensor:
-        """Predict all of `tokens` [N, M, W] from the `kept` [N, k].
+    def forward(
+        self, tokens: Tensor, kept: Tensor, first_slots: bool = False, present: Tensor | None = None
+    ) -> Tensor:
+        """Predict all of `tokens` [N, M, W] from the `kept` [N, k] that are `present` [N, M].
 
         `first_slots` repeats a fault of the authors' evaluation: kept tokens fill the first slots,
         not their own.
@@ -305,15 +351,25 @@ class Autoencoder(nn.Module):
         codes = 0.0 if self.released else position_codes(tokens)
         places = kept[..., None].expand(-1, -1, width)
         encoded = (tokens + codes).gather(1, places)
-        encoded = self.encoder(encoded if self.memory is None else _prepend(self.memory, encoded))
+        mask = None
+        if present is not None:
+            usable = present.gather(1, kept)
+            usable = usable | ~usable.any(1, keepdim=True)  # attention needs a key
+            mask = F.pad(usable, (self.memories, 0), value=True)
+        if self.memory is not None:
+            encoded = _prepend(self.memory, encoded)
+        encoded = self.encoder(encoded, mask)
+
         # Released weights depend on fusing the first outputs, memory tokens included.
-        if visible == count:
+        if visible == count and present is None:
             return encoded[:, :count]
         if first_slots:
             places = torch.arange(visible, device=kept.device)[:, None].expand_as(places)
         memory, encoded = encoded.split([self.memories, visible], 1)
         blanks = self.mask_token.to(encoded.dtype).expand(clips, count, -1)
         slots = blanks.scatter(1, places, encoded)
+        if present is not None:
+            slots = torch.where(present[..., None], slots, blanks)
         decoded = self.decoder(torch.cat([memory, slots + codes], 1))
         return self.prediction(decoded[:, self.memories :])
 

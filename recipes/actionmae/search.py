@@ -13,8 +13,12 @@ from common.video import is_video
 
 from .arrays import ARRAY_SUFFIXES
 from .benchmarks import is_clip_folder
+from .formats import SIGNAL_SUFFIXES
+from .poses import OPENPOSE_FRAME
 
 _MOST_LEVELS = 64
+_SUFFIXES = (*SIGNAL_SUFFIXES, *ARRAY_SUFFIXES)
+_NOTES = ".csv", ".tsv", ".json"
 _CACHED = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}\.npy")  # --cache_dir may lie among the data
 
 
@@ -50,14 +54,18 @@ class Search:
                 self.repeats.append(path)
             elif path.is_dir():
                 self._enter(path, level + 1)
-            elif is_image(path):
+            elif is_image(path) or OPENPOSE_FRAME.fullmatch(path.name):
                 images.append(path)
-            elif not is_video(path) and path.suffix.lower() not in (".skeleton", *ARRAY_SUFFIXES):
+            elif not is_video(path) and path.suffix.lower() not in _SUFFIXES:
                 self.others.append(path)
             elif not _CACHED.fullmatch(path.name):
                 self.streams.append(path)
 
-        if images and len(self.streams) == before:
-            self.streams.append(folder)
+        # A folder of frames may also hold a list of their times, or a camera's settings.
+        found = self.streams[before:]
+        only_notes = all(p.parent == folder and p.suffix.lower() in _NOTES for p in found)
+        if only_notes and len(images) > 2 * len(found):
+            self.streams[before:] = [folder]
+            self.others += found
         else:
             self.others += images

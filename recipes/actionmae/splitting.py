@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from common.errors import UserError
 from common.inspecting import inspect_all
 from common.provenance import Provenance
+from common.samples import digest
 from common.splits import Splitter
 
 from . import catalog, streams
@@ -20,21 +21,32 @@ log = logging.getLogger(__name__)
 
 
 class ClipSplitter(Splitter[Clip]):
-    """Two clips are the same if they share a stream: a file or a whole folder, not one frame."""
+    """Two clips are the same if they share a stream: a file or a whole folder, not one frame.
+
+    Clips that are cut out of one file are the same only if their spans are.
+    """
 
     def __init__(self, found: Collection) -> None:
         super().__init__(
             name=lambda clip: clip.name,
             files=lambda clip: [stream.path for stream in clip.streams.values()],
-            group=lambda clip: clip.subject or clip.name,
-            benchmark=bool(found.protocol),
+            group=lambda clip: clip.group,
+            benchmark=bool(found.protocol) and found.is_official,
         )
 
     def contents(self, items: Sequence[Clip]) -> list[list[str]]:
-        return [list((clip.contents or {}).values()) for clip in with_contents(items)]
+        return [
+            [of_span(content, clip) for content in (clip.contents or {}).values()]
+            for clip in with_contents(items)
+        ]
 
     def hold_out(self, items: Sequence[Clip], size: float) -> tuple[list[Clip], list[Clip]]:
         return super().hold_out(items, size) if size else (list(items), [])
+
+
+def of_span(content: str, clip: Clip) -> str:
+    """Return the digest of the part of a file that a clip covers."""
+    return digest([content, f"{clip.span.start:g} {clip.span.end:g}"]) if clip.span else content
 
 
 def with_contents(clips: Sequence[Clip]) -> list[Clip]:

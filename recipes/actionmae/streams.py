@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import math
@@ -9,10 +10,11 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -25,12 +27,12 @@ from common.video import is_video, opened, to_array
 from . import skeletons
 from .arrays import ARRAY_SUFFIXES, array_frames, open_array
 from .clip import Stream
+from .poses import OPENPOSE_FRAME
 from .transforms import Geometry, in_colour, to_canvas
-
-Item = TypeVar("Item")
 
 _MOST_PIXELS = 36_000_000  # of a frame; 8K video has 33 million
 _LARGE = 4_000_000  # checks decode in several threads, which take turns at frames of more pixels
+_LEAST_TO_SEEK = 32  # frames
 _turn = threading.Lock()
 
 
@@ -43,7 +45,8 @@ def files_of(stream: Stream) -> list[Path]:
     if stream.ending:
         frames = [path for path in found if path.name.lower().endswith(stream.ending)]
     else:
-        frames = _numbered_series([path for path in found if is_image(path)], stream.path)
+        poses = [path for path in found if OPENPOSE_FRAME.fullmatch(path.name)]
+        frames = _numbered_series(poses or [path for path in found if is_image(path)], stream.path)
     if not frames:
         raise UserError(f"{stream.path}: no frames in this folder")
     return sorted(frames, key=lambda path: files.natural(path.name))
@@ -78,31 +81,45 @@ def content_of(stream: Stream) -> str:
     return hasher.hexdigest()
 
 
-def read_skeleton(stream: Stream) -> skeletons.Skeleton:
-    if stream.ending:
-        return skeletons.read_nw_ucla(files_of(stream))
-    if stream.path.suffix.lower() in ARRAY_SUFFIXES:
-        return skeletons.from_array(open_array(stream.path, "skeleton"), stream.path)
-    return skeletons.read_ntu(stream.path)
+@functools.lru_cache(maxsize=32)
+def video_times(path: Path, content: str) -> np.ndarray:
+    """Return each frame's time by the video's own clock, without decoding, or none if unclear.
+
+    `content` keeps a rewritten file apart from its earlier self.
+    """
+    import av
+
+    with opened(path) as stream, suppress(av.FFmpegError):
+        packets = stream.container.demux(stream)
+        stamps = [packet.pts for packet in packets if packet.size and not packet.is_discard]
+        if None not in stamps and len(set(stamps)) == len(stamps) > 1:
+            return np.sort(stamps) * float(stream.time_base)
+    return np.zeros(0)
+
+
+def video_rate(stream: Stream) -> float:
+    times = video_times(stream.path, stream.content)
+    if len(times):
+        return float((len(times) - 1) / (times[-1] - times[0]))
+    with opened(stream.path) as video:
+        return float(video.average_rate or video.guessed_rate or 0)
 
 
 def read_frames(
     stream: Stream, modality: str, height: int | None, wanted: Collection[int] | None = None
 ) -> Iterator[np.ndarray]:
-    """Yield every frame, or the `wanted` ones: images [H, W, 3] or measurements [H, W]."""
-
-    def only_wanted(items: Iterable[Item]) -> Iterator[Item]:
-        return (item for index, item in enumerate(items) if not wanted or index in wanted)
-
+    """Yield every frame of the file, or the `wanted` ones: images [H, W, 3] or depth [H, W]."""
     path = stream.path
     if is_video(path):
-        frames = _video_frames(path, modality, height, wanted)
+        frames = _video_frames(stream, modality, height, wanted)
     elif path.suffix.lower() in ARRAY_SUFFIXES:
         array = open_array(path, modality)
         _require_within_limit(array.shape[1:3], path)
-        frames = only_wanted(array_frames(array, path, modality))
+        frames = array_frames(array, path, modality, wanted)
     else:
-        frames = (_read_image(file, modality) for file in only_wanted(files_of(stream)))
+        numbered = enumerate(files_of(stream))
+        chosen = [file for index, file in numbered if not wanted or index in wanted]
+        frames = (_read_image(file, modality) for file in chosen)
 
     count = 0
     for frame in frames:
@@ -172,17 +189,17 @@ def _read_image(path: Path, modality: str) -> np.ndarray:
 
 
 def _video_frames(
-    path: Path, modality: str, height: int | None, wanted: Collection[int] | None
+    source: Stream, modality: str, height: int | None, wanted: Collection[int] | None
 ) -> Iterator[np.ndarray]:
     """Decode in one pass, and convert only the wanted frames."""
     import av
 
-    count = 0
+    path, count = source.path, 0
     last = max(wanted) if wanted else None
     with opened(path) as stream:
         _require_within_limit((stream.height, stream.width), path)
         try:
-            for index, frame in enumerate(stream.container.decode(stream)):
+            for index, frame in _numbered_frames(stream, source, min(wanted or [0])):
                 count = index + 1
                 if not wanted or index in wanted:
                     yield _converted(frame, modality, height)
@@ -198,6 +215,28 @@ def _video_frames(
             reached = max(count, (frame.dts or 0) + 1)
             if reached < stream.frames - 2:
                 raise UserError(f"{path}: cut short, after {count} of {stream.frames} frames")
+
+
+def _numbered_frames(stream: Any, source: Stream, first: int) -> Iterator[tuple[int, Any]]:
+    """Yield frames with their numbers, from `first` or earlier. Deep in a recording, it seeks."""
+    container = stream.container
+    times = video_times(source.path, source.content) if first > _LEAST_TO_SEEK else np.zeros(0)
+    if first < len(times) == (source.whole_length or source.length):
+        unit = float(stream.time_base)
+        container.seek(round(times[first - _LEAST_TO_SEEK // 2] / unit), stream=stream)
+        frames = container.decode(stream)
+        landed = next(frames, None)
+        if landed is not None and landed.pts is not None:
+            number = int(np.abs(times - landed.pts * unit).argmin())
+            if number <= first and landed.key_frame:
+                return enumerate(chain([landed], frames), number)
+        return _from_the_start(source.path)
+    return enumerate(container.decode(stream))
+
+
+def _from_the_start(path: Path) -> Iterator[tuple[int, Any]]:
+    with opened(path) as stream:
+        yield from enumerate(stream.container.decode(stream))
 
 
 def _converted(frame: Any, modality: str, height: int | None) -> np.ndarray:

@@ -45,7 +45,7 @@ class InputSize(Protocol):
 
 def geometry(config: ActionMaeConfig, modality: str) -> Geometry:
     framing, size = config.framing, config.image_size
-    rgb = modality == "rgb"
+    rgb = modality == "rgb"  # the benchmarks' crops are for their own sensors
     if framing == "whole":
         return Geometry(None, None, None, size, size, size)
     if framing == "stretch":
@@ -143,18 +143,27 @@ def even_frames(length: int, count: int) -> np.ndarray:
     return np.round(np.arange(count) * length / count).astype(int)
 
 
+def stretched_frames(length: int, count: int, warp: np.ndarray | None = None) -> np.ndarray:
+    """Return `count` frames, so those of a short clip repeat. `resampling` explains `warp`."""
+    if warp is None:
+        return np.arange(count) * length // count
+    moments = np.interp(np.arange(count) / count, np.linspace(0, 1, len(warp)), warp)
+    return np.asarray(moments * length).astype(int).clip(0, length - 1)
+
+
 @dataclass(frozen=True)
 class Augmentation:
     temporal: bool = True
     per: Literal["frame", "clip"] = "frame"
     flip: float = 0.5
     jitter: float = 1.0
+    distort: float = 0.0
 
     def frames(self, lengths: Mapping[str, int], count: int) -> dict[str, np.ndarray]:
         """Draw the same moments of every modality, also where their frame rates differ."""
         if not self.temporal:
             return {modality: even_frames(length, count) for modality, length in lengths.items()}
-        longest = max(lengths.values())
+        longest = max(lengths.values(), default=0)
         drawn = np.sort(np.random.permutation(longest)[:count])
         return {
             m: np.arange(length) if length <= count else drawn * length // longest
@@ -195,16 +204,19 @@ def centre_crop(frames: np.ndarray, side: int) -> np.ndarray:
 
 
 def model_inputs(batch: Mapping[str, Any], config: InputSize) -> dict[str, Any]:
-    """Return the model's `inputs` and `masks` for a batch, on the batch's device."""
+    """Return the model's arguments for a batch, on the batch's device."""
     inputs = {}
     for modality, frames in batch["frames"].items():
-        if modality != "skeleton":
-            colours = batch.get("colours") if modality == "rgb" else None
-            frames = normalise(to_images(frames, modality, config.image_size, colours))
+        if frames.dtype == torch.uint8:  # the others are keypoints, time series or features
+            style = batch["styles"][modality]
+            colours = batch.get("colours") if style == "rgb" else None
+            frames = normalise(to_images(frames, style, config.image_size, colours))
             if modality in batch["masks"]:
                 frames *= batch["masks"][modality][..., None, None, None]
         inputs[modality] = frames
-    return {"inputs": inputs, "masks": batch["masks"]}
+
+    arguments = {"inputs": inputs, "masks": batch["masks"]}
+    return arguments | {key: batch[key] for key in ("places", "present") if key in batch}
 
 
 def to_images(frames: Tensor, modality: str, size: int, colours: Tensor | None = None) -> Tensor:

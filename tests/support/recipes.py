@@ -55,4 +55,5 @@ RECIPES = [
     Recipe(_GROUNDING, ("--flip", "0.5"), _preset("detector"), "detector", released=False),
     Recipe(_NARRATION, (), _preset("image_text"), "image_text", released=False),
     Recipe(_DEPTH, (), _preset("pretrained"), "pretrained_depth", released=False),
+    Recipe("recipes.action_recognition", _DROPOUT, _preset("sensors"), "sensors", released=False),
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from common import files
@@ -13,13 +13,15 @@ from common.errors import UserError
 from common.split_names import splits_of_paths
 from common.tables import is_table
 
+from .. import formats
 from ..arrays import ARRAY_SUFFIXES
 from ..benchmarks import NTU_ID, is_named_as_benchmark, read_benchmark
 from ..clip import Collection
-from ..config import in_order
 from ..search import Search
+from ..sensors import Kind, in_order
 from .folder import PICKLED, read_folder
 from .table import read_clip_table
+from .wanted import Wanted
 
 log = logging.getLogger(__name__)
 
@@ -27,26 +29,30 @@ _TABLE_NAMES = ("clips.csv", "metadata.csv", "metadata.jsonl")
 
 
 def read_collection(
-    source: str, protocol: str, labelled: bool, wanted: Sequence[str] = ()
+    source: str,
+    protocol: str,
+    labelled: bool,
+    wanted: Sequence[str] = (),
+    kinds: Mapping[str, Kind] | None = None,
 ) -> Collection:
     """Return the clips of `source`.
 
-    A stream whose name tells no modality is RGB, unless only one modality is `wanted` and no
-    name tells that one.
+    A file whose name tells no sensor goes to the `wanted` one that its content fits. `kinds` has
+    those of the user's own sensors, where they are known.
     """
-    only = in_order(wanted)
-    untagged = only[0] if len(only) == 1 else "rgb"
+    sensors = Wanted(in_order(wanted), kinds or {})
 
     path = Path(source).expanduser()
     table = next((str(path / name) for name in _TABLE_NAMES if (path / name).is_file()), source)
-    if is_table(table):
-        return read_clip_table(table, labelled, untagged)
+    is_one_clip = not labelled and path.is_file() and formats.kind_of(path) is not None
+    if not is_one_clip and is_table(table):
+        return read_clip_table(table, labelled, sensors)
     if not path.exists():
         raise UserError(f"{source}: no such file or folder")
 
     # Links stay unresolved, as a link's own name may be what tells the clip.
     search = Search(Path(os.path.abspath(path)))  # noqa: PTH100
-    found = _read_files(search, protocol, labelled, untagged)
+    found = _read_files(search, protocol, labelled, sensors)
     if not found.clips:
         hint = "docs/action_recognition.md shows the layouts that are read"
         if any(PICKLED.fullmatch(file.name) for file in search.streams):
@@ -68,10 +74,10 @@ def read_excluded(source: str) -> set[str]:
     return ids
 
 
-def _read_files(search: Search, protocol: str, labelled: bool, untagged: str) -> Collection:
+def _read_files(search: Search, protocol: str, labelled: bool, wanted: Wanted) -> Collection:
     benchmark = read_benchmark(search.streams, protocol)
     if benchmark is None:
-        return read_folder(search.root, search.streams, labelled, untagged)
+        return read_folder(search.root, search.streams, labelled, wanted)
     if labelled:
         return _with_marked_splits(benchmark, search.root)
 
@@ -81,7 +87,7 @@ def _read_files(search: Search, protocol: str, labelled: bool, untagged: str) ->
         for path in search.streams
         if not is_named_as_benchmark(path) and path.suffix.lower() not in ARRAY_SUFFIXES
     ]
-    further = read_folder(search.root, rest, labelled, untagged)
+    further = read_folder(search.root, rest, labelled, wanted)
     return dataclasses.replace(benchmark, clips=benchmark.clips + further.clips)
 
 
@@ -94,7 +100,7 @@ def _warn_of_unused(search: Search, found: Collection) -> None:
     used = {stream.path for clip in found.clips for stream in clip.streams.values()}
     unused = [path for path in search.streams if path not in used]
     warn(unused, "file(s) or folder(s) that belong to no clip")
-    warn(search.others, "file(s) that are neither a video, an array, a skeleton nor a clip's frame")
+    warn(search.others, "file(s) that are in no format of a sensor")
     warn(search.repeats, "link(s) to a folder that is read under another name")
 
 

@@ -8,7 +8,7 @@ import torchvision
 from common.errors import UserError
 from recipes.actionmae import metrics
 from recipes.actionmae.checkpoint import start_encoders
-from recipes.actionmae.config import MODALITIES, ActionMaeConfig
+from recipes.actionmae.config import ActionMaeConfig
 from recipes.actionmae.loss import action_loss
 from recipes.actionmae.model import ActionMae, position_codes
 
@@ -54,7 +54,7 @@ def gradients(model, inputs, **arguments):
 )
 def test_the_authors_parameter_counts_less_their_unused_classifiers(settings, count):
     with torch.device("meta"):
-        model = ActionMae(ActionMaeConfig(tuple(map(str, range(60))), MODALITIES[:3], **settings))
+        model = ActionMae(ActionMaeConfig(tuple(map(str, range(60))), ("rgb", "depth", "ir"), **settings))
     assert sum(parameter.numel() for parameter in model.parameters()) == count - 3 * 513_000
 
 
