@@ -14,7 +14,7 @@ drop_path: 0
 flip: 0
 jitter: 0
 batch_size: 16
-max_steps: 2000
+max_steps: 1500
 lr: 2e-3
 lr_batch_size: 0
 weight_decay: 0.05
