@@ -1,1 +1,4 @@
-"""What every recipe needs, and nothing about any task. docs/common.md is the tour."""
+import sys
+
+if sys.platform == "win32":
+    sys.exit("error: these recipes need Linux or macOS. On Windows, install and run them in WSL")

@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TypeVar
 import yaml
 from transformers import HfArgumentParser
 
+from .engine.original_flags import refuse_original_config, translated
 from .engine.record import default_of, has_saved, read_record, stored_config, stored_options
 from .engine.sources import is_in_package, is_shipped
 from .errors import UserError, first_line
@@ -26,6 +27,11 @@ Options = TypeVar("Options", bound=RunOptions)
 Presets = Path | Mapping[str, Mapping[str, Any]]  # a folder of YAML files, or each preset's options
 
 _MOST_BYTES = 10_000_000
+_OUTRANKED_BY = {
+    "epochs": "max_steps",
+    "eval_every": "eval_every_epochs",
+    "save_every": "save_every_epochs",
+}
 
 
 def parse_options(
@@ -33,7 +39,8 @@ def parse_options(
 ) -> Options:
     """Return the options of this launch. `--config NAME` picks from `presets`."""
     parser = _Parser(kind, presets)
-    flags = parser.read(sys.argv[1:] if argv is None else argv)
+    words = translated(sys.argv[1:] if argv is None else argv, presets, parser.flag_names)
+    flags = parser.read(words)
     if flags.get("mode", "train") == "train" and not flags.keys() & {"config", "data"}:
         flags["config"] = "demo"
 
@@ -41,10 +48,12 @@ def parse_options(
     values: dict[str, Any] = {}
     origins: dict[str, Path] = {}  # the file that gives each value
     if "config" in flags:
-        values = _read_config(_locate(flags["config"], presets, Path()), parser, (), origins)
-    if "epochs" in flags:
-        values.pop("max_steps", None)  # or the file's length would silently outrank the flag
-    values |= flags
+        try:
+            values = _read_config(_locate(flags["config"], presets, Path()), parser, (), origins)
+        except UserError:
+            refuse_original_config(flags["config"], presets)
+            raise
+    values = _overridden(values, flags)
     origins = {name: path for name, path in origins.items() if name not in flags}
 
     # A run that is already in the output folder keeps its own values.
@@ -62,7 +71,15 @@ def parse_options(
             options.kept[name] = value
 
     _complete_sources(options)
+    if options.mode != "train":
+        options.refuse_flags(["test", "with_optimizer"], "it is for training")
     return options
+
+
+def _overridden(values: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `values | by`. A value in another unit must not outrank the one that replaces it."""
+    outranking = {_OUTRANKED_BY[name] for name in by.keys() & _OUTRANKED_BY.keys()}
+    return {name: value for name, value in values.items() if name not in outranking} | dict(by)
 
 
 def _default_output_dir(values: Mapping[str, Any]) -> str:
@@ -74,11 +91,11 @@ def _default_output_dir(values: Mapping[str, Any]) -> str:
 
 def _complete_sources(options: RunOptions) -> None:
     """Require what the mode reads. The weights default to the output folder's best model."""
-    if options.mode != "predict" and options.data is None:
+    if options.mode not in ("predict", "export") and options.data is None:
         raise UserError(f"--mode {options.mode} needs --data")
     if options.mode == "predict" and options.input is None:
         raise UserError("--mode predict needs --input")
-    if options.mode in ("eval", "predict") and options.weights is None:
+    if options.mode in ("eval", "predict", "export") and options.weights is None:
         best = Path(str(options.output_dir), "best").expanduser()
         if best.is_dir():
             options.weights = str(best)
@@ -129,6 +146,7 @@ class _Parser(HfArgumentParser):
         self.kind, self.presets = kind, presets
         hints = typing.get_type_hints(kind)
         self.types = {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+        self.flag_names = set(self._option_string_actions)
         for action in self._actions:
             if action.help and action.default not in (None, [], argparse.SUPPRESS):
                 action.help += f" (default: {action.default})"
@@ -214,9 +232,7 @@ def _read_config(
     if "extends" not in values:
         return values
     inherited = _read_config(values.pop("extends"), parser, (*children, path.resolve()), origins)
-    if "epochs" in values:
-        inherited.pop("max_steps", None)
-    return inherited | values
+    return _overridden(inherited, values)
 
 
 def _read_yaml(path: Path) -> yaml.MappingNode:

@@ -6,7 +6,6 @@ import json
 import logging
 import platform
 import sys
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -16,15 +15,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.tracking import filter_trackers
 from tqdm import tqdm
 
 from . import files
 from .engine.backends import Backend
+from .engine.environment import describe_launch
+from .engine.launch import warn_of_emulation
 from .engine.ledger import Ledger
 from .engine.progress import Progress
-from .errors import UserError, printable
+from .errors import printable
 from .reporting.timing import Stopwatch, peak_memory_gb
+from .reporting.trackers import Trackers
 from .reporting.warnings import Warnings
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class Monitor:
         self.rates: dict[str, float] = {}
         self.warnings = Warnings()
         self._ledger = Ledger(folder)
-        self._thread_hook = threading.excepthook
+        self.launch = describe_launch(backend)
         self._bar = tqdm(disable=True)
         self._timed_steps = 0
         self._epoch_start = time.monotonic()
@@ -71,8 +72,9 @@ class Monitor:
             logger.setLevel(logging.INFO)
             logger.propagate = False
             logger.handlers += self._handlers
-        self._trackers = self._find_trackers() if self.options.mode == "train" else []
+        self.trackers = Trackers(folder, self.options, self.accelerator)
         self._log_environment()
+        warn_of_emulation(backend.precision, self.accelerator.device)
 
     def open_log(self) -> None:
         if self.accelerator.is_main_process and self._file.target is None:
@@ -80,6 +82,10 @@ class Monitor:
             self._file.setTarget(file)
             self._file.flush()
             self._handlers.append(file)
+
+            path = self._ledger.claim("environment.jsonl")
+            with files.writing(path), path.open("a", encoding="utf-8") as launches:
+                launches.write(json.dumps(self.launch) + "\n")
 
     def start(self, progress: Progress, total_steps: int, steps_per_epoch: int) -> None:
         """Begin or resume training, dropping the rows of steps that will be done again."""
@@ -89,7 +95,7 @@ class Monitor:
         if self.accelerator.is_main_process:
             kept = [row for row in read_metrics(self.folder) if _is_done(row, progress)]
             files.write_rows(self.folder / "metrics.jsonl", kept)
-        self._start_trackers(progress.step)
+        self.trackers.start(progress.step)
 
         hidden = None if self.accelerator.is_main_process else True  # None: without a terminal
         self._bar = tqdm(
@@ -99,12 +105,25 @@ class Monitor:
             disable=hidden,
             dynamic_ncols=True,
         )
-        self._epoch_start = time.monotonic()
+        self._epoch_start = self._booked = time.monotonic()
+
+    def book_time(self, progress: Progress) -> None:
+        """Add the time since the last call to the run's total."""
+        now = time.monotonic()
+        progress.seconds += now - self._booked
+        self._booked = now
+
+    def log_totals(self, progress: Progress) -> dict[str, float]:
+        """Log and return the run's time and throughput, with its evaluations and saves."""
+        speed = progress.timed_steps * self.options.batch_size / progress.seconds
+        log.info(f"training time: {tqdm.format_interval(progress.seconds)}, {speed:.1f} samples/s")
+        return {"seconds": progress.seconds, "samples_per_second": speed}
 
     def note_step(self, progress: Progress, terms: Mapping[str, float]) -> None:
         """Record the step that `progress` has just reached."""
         self._bar.update()
         self._timed_steps += 1
+        progress.timed_steps += 1
         for sums in (progress.since_log, progress.since_epoch):
             for name, value in terms.items():
                 total, count = sums.get(name, (0.0, 0))
@@ -152,7 +171,6 @@ class Monitor:
 
     def close(self) -> None:
         self._bar.close()
-        threading.excepthook = self._thread_hook
         for logger in self._loggers:
             logger.handlers = [
                 handler for handler in logger.handlers if handler not in self._handlers
@@ -160,26 +178,6 @@ class Monitor:
             logger.propagate = True
         for handler in self._handlers:
             handler.close()
-
-    def _start_trackers(self, step: int) -> None:
-        self.accelerator.project_configuration.set_directories(str(self.folder))
-        self.accelerator.log_with = self._trackers
-        name = "tensorboard" if self.options.log_with == ["tensorboard"] else Path(sys.argv[0]).stem
-        if self.accelerator.is_main_process and self._trackers:
-            self._ledger.claim(name)
-            threading.excepthook = self._thread_failed
-
-        settings = {
-            option: value if isinstance(value, int | float) else str(value)
-            for option, value in self.options.as_dict().items()
-        }
-        self.accelerator.init_trackers(name, settings, {"tensorboard": {"purge_step": step + 1}})
-
-    def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
-        # TensorBoard's writer hands a full disk on to its next caller, which reports it.
-        in_tensorboard = type(failure.thread).__module__.startswith("tensorboard")
-        if not (in_tensorboard and isinstance(failure.exc_value, OSError)):
-            self._thread_hook(failure)
 
     def _log_training(self, progress: Progress) -> None:
         totals = self.stopwatch.collect()
@@ -205,24 +203,10 @@ class Monitor:
             f"data/forward/backward {'/'.join(phases)} ms  {memory:.1f} GB  ETA {left}"
         )
 
-    def _find_trackers(self) -> list[Any]:
-        names = [name for name in self.options.log_with if name != "none"]
-        for name in names:
-            try:
-                found = filter_trackers(name, self.folder)
-            except ValueError:
-                found = []
-            if not found:
-                raise UserError(
-                    f"--log_with {name}: not an Accelerate tracker, or its package is not installed"
-                )
-        trackers: list[Any] = filter_trackers(names, self.folder)
-        return trackers
-
     def _log_environment(self) -> None:
-        backend, options, device = self.backend, self.options, self.accelerator.device
+        backend, options = self.backend, self.options
         processes = self.accelerator.num_processes
-        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        hardware = self.launch["hardware"]["device"]
         precision = "fp32"
         if backend.precision != "no":
             precision = f"{backend.precision} autocast, fp32 weights"

@@ -24,8 +24,8 @@ def option(default: Any, help: str, **argparse_settings: Any) -> Any:
 @dataclass
 class RunOptions:
     # What to run
-    mode: Literal["train", "eval", "predict", "check"] = option(
-        "train", "`check` reads --data and lists its problems"
+    mode: Literal["train", "eval", "predict", "check", "export"] = option(
+        "train", "`check` reads --data and lists its problems; `export` writes ONNX"
     )
     config: str | None = option(None, "a preset's name or a YAML file; flags override it")
     data: str | None = option(None, "a folder, a table, a Hub dataset id, or `demo`")
@@ -65,8 +65,18 @@ class RunOptions:
     push_to_hub: str | None = option(None, "a private Hub repository that gets the best model")
     log_with: list[str] = option(["tensorboard"], "Accelerate trackers, or `none`")
 
-    # Speed and memory
+    # Experiments
     _: dataclasses.KW_ONLY
+    test: bool = option(False, "end training by scoring the best model on each test split")
+    eval_every_epochs: int | None = option(None, "--eval_every, in epochs")
+    save_every_epochs: int | None = option(None, "--save_every, in epochs")
+    keep_every_epochs: int | None = option(None, "keep the checkpoint of every Nth epoch for good")
+    with_optimizer: bool = option(False, "go on from the step and optimizer of --weights")
+    project: str | None = option(None, "the trackers' project (default: the script's name)")
+    run_name: str | None = option(None, "this run's name there (default: its folder's)")
+
+    # Speed and memory
+    deterministic: bool = option(False, "on a GPU, prefer kernels that repeat to the bit; slower")
     compile: bool = option(False, "use torch.compile; the first step then takes minutes")
     activation_checkpointing: bool = option(False, "save memory by recomputing blocks in backward")
     tf32: bool = option(True, "on a GPU, let fp32 products and convolutions round to TF32")
@@ -84,7 +94,9 @@ class RunOptions:
         | {"gradient_accumulation_steps", "eval_batch_size", "num_workers"}
         | {"log_every", "eval_every", "eval_first", "save_every", "keep_checkpoints"}
         | {"log_with", "push_to_hub", "push_public", "save_pictures", "allow_edits"}
-        | {"compile", "activation_checkpointing", "tf32", "profile"}
+        | {"compile", "activation_checkpointing", "tf32", "profile", "deterministic"}
+        | {"eval_every_epochs", "save_every_epochs", "keep_every_epochs"}
+        | {"test", "project", "run_name"}
     )
     # Whether the recipe has a model of its own to evaluate and predict with, given no weights.
     HAS_DEFAULT_MODEL: ClassVar[bool] = False
@@ -101,7 +113,9 @@ class RunOptions:
             if isinstance(value, int | float) and not 0 <= value < math.inf:
                 raise UserError(f"--{name} must be finite and not negative, but is {value}")
         self.require_positive("batch_size", "gradient_accumulation_steps", "eval_batch_size")
-        self.require_positive("epochs", "max_steps", "log_every")
+        self.require_positive("epochs", "max_steps", "log_every", "keep_every_epochs")
+        if self.with_optimizer and self.mode == "train" and self.weights is None:
+            raise UserError("--with_optimizer needs --weights, a checkpoint to go on from")
         if self.ema_decay >= 1:
             raise UserError("--ema_decay must be below 1")
 

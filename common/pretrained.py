@@ -92,11 +92,12 @@ def export(
     provenance: Provenance,
     facts: Mapping[str, Any] | None = None,
     beside: Sequence[Any] = (),
+    records: Mapping[str, Any] | None = None,
 ) -> None:
     """Write `weights` with the model's config and card. The folder opens even after a kill.
 
     A transformers model is written in its own format. `beside` holds more things with a
-    `save_pretrained`.
+    `save_pretrained`, and `records` the content of more JSON files by their names.
     """
     with files.atomic(folder) as draft:
         draft.mkdir()
@@ -108,6 +109,8 @@ def export(
         else:
             save_file(tensors, draft / "model.safetensors")
         describe_model(model, provenance, beside, draft)
+        for name, content in (records or {}).items():
+            (draft / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
         library = "transformers" if _is_native(model) else "accelerate-vision-recipes"
         card = f"---\nlibrary_name: {library}\n---\n\n"

@@ -17,12 +17,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from . import files
+from .engine import handover, memory
 from .engine.backends import choose_backend
+from .engine.branching import Branch
 from .engine.checkpoints import Checkpoints
 from .engine.ema import MovingAverage
 from .engine.feeding import Feeder
 from .engine.folder import OutputFolder
 from .engine.launch import make_accelerator
+from .engine.ledger import TESTS
 from .engine.loading import Collate, Samples
 from .engine.resuming import Resumption
 from .engine.signals import Stopped, StopRequest
@@ -43,7 +46,7 @@ from .reporting.profiling import Profiler
 from .reporting.timing import peak_memory_gb
 from .results import Evaluation, Picture, save_picture
 from .samples import collecting_problems
-from .splits import allowing_overlap
+from .splits import allowing_overlap, noting_names
 from .step import Step
 from .tables import mapping_columns, without_splits
 
@@ -85,6 +88,9 @@ class Run:
         self._step: Step | None = None
         self._step_terms: dict[str, float] = {}
         self._eval_every = self._total = 0
+        self._branch: Branch | None = None
+        self._is_evaluating = False
+        self._has_exported = False
         self._loaders = ExitStack()
         self._reading = ExitStack()
 
@@ -94,6 +100,7 @@ class Run:
             meanwhile(files.guarded(self._folder.may_replace))
             meanwhile(remembering(self.output_dir / ".inspected", self.accelerator))
             meanwhile(mapping_columns(options.columns))
+            self._split_names = meanwhile(noting_names())
             if options.mode == "predict":
                 meanwhile(without_splits())
             if options.allow_overlap:
@@ -120,17 +127,28 @@ class Run:
                 error.args = (f"{error}; {self._exports.keep_last_good(self.progress.step)}",)
             if error is None or stopped:
                 self._loaders.close()
-                for tracker in self.accelerator.trackers:
-                    tracker.finish()
+                self._monitor.trackers.finish("KILLED" if stopped else "FINISHED")
                 self.accelerator.wait_for_everyone()
+            if error is None:
+                handover.leave(self._outcome.handover(self._test_splits()))
             self._profiler.finish()
         finally:
+            self._monitor.trackers.finish("FAILED")
             self._reading.close()
             self._stop.release()
             self._monitor.close()
             self._folder.close()
+
         if stopped:
             raise SystemExit(128 + self._stop.agreed)
+        if memory.ran_out(error):
+            evaluating = self._is_evaluating or self.options.mode != "train"
+            advice = memory.advice(self.options, self.accelerator.num_processes, evaluating)
+            raise UserError(f"the {self.device.type} device ran out of memory. {advice}") from error
+        if error is None and self.options.mode == "export" and not self._has_exported:
+            raise UserError(
+                "this script has no case for --mode export; docs/new-recipe.md adds one"
+            )
 
     # Files
 
@@ -180,6 +198,8 @@ class Run:
             log.info(f"synchronised batch-norm layers: {synchronise_batchnorm(model, self.device)}")
         optimizers = [other for other in others if isinstance(other, Optimizer)]
         schedulers = [other for other in others if isinstance(other, LRScheduler)]
+        if self.options.with_optimizer and not self.options.resume_from:
+            self._branch = Branch(str(self.options.weights), model, optimizers)
         self._updater = Updater(self.backend, model.train(), optimizers, schedulers)
         self._checkpoints.schedulers = self._updater.schedulers
         if self.options.ema_decay:
@@ -216,6 +236,8 @@ class Run:
         per_epoch, total = self.length(train_set)
         self._exports.beside = self.exported_with
         self._exports.push(None)  # a missing sign-in should not wait for the run's end
+        if self._test_splits() and self.is_main:
+            self.folder(TESTS)
 
         # Find where this run stands.
         datasets = [train_set] if validation is None else [train_set, validation]
@@ -224,12 +246,15 @@ class Run:
             self._conclude()
             return
         self.progress = progress
+        if self._branch and not progress.step:
+            self._go_on_from(self._branch, total)
         if hasattr(train_set, "contents"):
             self.provenance.add_samples(train_set.contents)
 
         self._total = total
-        self._eval_every = per_epoch if options.eval_every is None else options.eval_every
-        save_every = per_epoch if options.save_every is None else options.save_every
+        self._eval_every = _interval(options.eval_every, options.eval_every_epochs, per_epoch)
+        save_every = _interval(options.save_every, options.save_every_epochs, per_epoch)
+        milestone = self._checkpoints.milestone = (options.keep_every_epochs or 0) * per_epoch
         self._monitor.start(progress, total, per_epoch)
         self._stop.listen()
         log.info(
@@ -255,7 +280,7 @@ class Run:
             yield self._make_step(progress.step + 1, train_set, loaded)
 
             self._complete_step()
-            if _is_due(progress.step, save_every):
+            if _is_due(progress.step, save_every) or _is_due(progress.step, milestone):
                 self._save()
 
         self._profiler.finish()
@@ -316,6 +341,7 @@ class Run:
     def evaluating(self) -> Iterator[Any]:
         """Yield the model, unsharded and in eval mode, without gradients and under autocast."""
         self._complete_step()
+        self._is_evaluating = True  # it stays so after an error, for the advice on memory
         plain_model = self.backend.plain_model(self._exports.weights)
         with plain_model as model, torch.no_grad(), self.backend.autocast():
             if self._step is None:
@@ -324,6 +350,7 @@ class Run:
             with watching_for_copies(model) as copies:
                 yield model
             self._exports.scored = copies[0] if copies else None
+        self._is_evaluating = False
 
     def predictions(
         self, samples: Samples, collate: Collate | None = None, about: str = ""
@@ -346,6 +373,8 @@ class Run:
         self, number: int, name: str, image: Image.Image, budget: ImageSource | int | None = None
     ) -> str:
         """Write a sample's picture, no larger than the file `budget`, and return its path."""
+        if self._step is not None:
+            self._monitor.trackers.log_picture(name, image.convert("RGB"), self._step.number)
         return save_picture(self.output_dir, number, name, image, budget)
 
     def report(self, result: Evaluation) -> None:
@@ -373,9 +402,11 @@ class Run:
         self._monitor.write_row(progress.step, "eval", scores | self._updater.rates())
 
         for name in won:
-            self._exports.write(name, progress.step, result.summary())
+            self._exports.write(name, progress.step, result)
         if self.is_main:
-            self._outcome.write_results(result, result.pictures, step=progress.step)
+            gives_up = self._resumption.out_of_patience(progress.evaluations_without_gain)
+            ends = gives_up or progress.step == self._total
+            self._outcome.write_training_results(result, progress.step, self._total, ends)
         progress.evaluated = True
 
     def write_predictions(
@@ -394,7 +425,33 @@ class Run:
         if self.is_main:
             self._outcome.write_check(problems, pictures)
 
+    def export_folder(self) -> Path:
+        """Return where `--mode export` writes, after moving an earlier result aside."""
+        self._has_exported = True
+        self._folder.make_room(None)
+        self._monitor.open_log()
+        return self.output_dir / "onnx"
+
     # Internals
+
+    def _test_splits(self) -> list[str]:
+        if not self.options.test or self.options.mode != "train":
+            return []
+        names = [name for name in self._split_names if name.startswith("test")]
+        if not names:
+            raise UserError(f"--test: {self.options.data} has no test split")
+        return names
+
+    def _go_on_from(self, branch: Branch, total: int) -> None:
+        if branch.step >= total:
+            raise UserError(
+                f"{self.options.weights} is at step {branch.step}, and this run ends at {total}: "
+                "give more --epochs"
+            )
+        branch.fill(self.backend)
+        self._updater.skip(branch.step)
+        self.progress.step = branch.step
+        self.progress.evaluated = True
 
     def _evaluation_due(self, number: int) -> bool:
         return number in (0, self._total) or _is_due(number, self._eval_every)
@@ -439,6 +496,7 @@ class Run:
 
     def _save(self) -> None:
         self.folder("checkpoints")
+        self._monitor.book_time(self.progress)
         weights = require_finite(self.backend.weights(), self.progress.step)
         self._checkpoints.save(self.progress, weights, self._exports.describe)
 
@@ -461,7 +519,8 @@ class Run:
         self._save()
         score = self._outcome.own_score() if self.is_main else None
         self._exports.write("final", progress.step, score)
-        self._folder.record({"step": progress.step, "evaluations_without_gain": without_gain})
+        ending = {"step": progress.step, "evaluations_without_gain": without_gain}
+        self._folder.record(ending | self._monitor.log_totals(progress))
         for name, entry in progress.best.items():
             log.info(f"{self.output_dir / name}: {entry['score']:.4g} at step {entry['step']}")
 
@@ -472,6 +531,12 @@ class Run:
         if self.is_main:
             self._outcome.log_own_score()
         self._exports.push("best")
+
+
+def _interval(steps: int | None, epochs: int | None, per_epoch: int) -> int:
+    if epochs is not None:
+        return epochs * per_epoch
+    return per_epoch if steps is None else steps
 
 
 def _is_due(step: int, every: int) -> bool:

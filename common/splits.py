@@ -20,6 +20,7 @@ Item = TypeVar("Item")
 
 
 _allowed: list[bool] = []
+_noted: list[list[str]] = []
 
 
 @contextmanager
@@ -30,6 +31,21 @@ def allowing_overlap() -> Iterator[None]:
         yield
     finally:
         _allowed.pop()
+
+
+@contextmanager
+def noting_names() -> Iterator[list[str]]:
+    """Yield a list that gets the names of the first splits that are checked meanwhile."""
+    _noted.append([])
+    try:
+        yield _noted[-1]
+    finally:
+        _noted.pop()
+
+
+def note_names(splits: Iterable[str]) -> None:
+    if _noted and not _noted[-1]:
+        _noted[-1] += splits
 
 
 def overlap_is_allowed() -> bool:
@@ -67,6 +83,7 @@ class Splitter(Generic[Item]):
 
     def require_apart(self, splits: Mapping[str, Sequence[Item]], source: object) -> None:
         """Refuse data that has the same content in two splits."""
+        note_names(splits)
         first_seen: dict[str, tuple[str, Item]] = {}
         for split, items in splits.items() if len(splits) > 1 else []:
             contents = self.contents(items)

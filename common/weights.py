@@ -101,19 +101,20 @@ def fetch_file(source: str) -> Path:
 
 def read_tensors(path: Path, *keys: str) -> dict[str, Tensor]:
     """Return a safetensors or PyTorch file's tensors: those under the first of `keys` it has."""
-    return _named(_read(path), path, keys)
+    return _named(read_checkpoint(path), path, keys)
 
 
 def read_tensor(path: Path, name: str, *keys: str) -> Tensor:
     """Return the one tensor that a file holds, or the one called `name` among its tensors."""
-    content = _read(path)
+    content = read_checkpoint(path)
     tensor = content if isinstance(content, Tensor) else _named(content, path, keys).get(name)
     if tensor is None or not tensor.ndim:
         raise UserError(f"{path}: expected one bare tensor, or one named {name}")
     return tensor
 
 
-def _read(path: Path) -> Any:
+def read_checkpoint(path: Path) -> Any:
+    """Return all that a file holds, which may be only tensors and plain values."""
     if not path.is_file():
         raise UserError(f"{path}: no such file")
     try:

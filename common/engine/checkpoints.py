@@ -36,6 +36,7 @@ class Checkpoints:
         self.folder, self.backend, self.accelerator = folder, backend, backend.accelerator
         self.schedulers: list[LRScheduler] = []
         self.average: MovingAverage | None = None
+        self.milestone = 0  # multiples of this step are never pruned
         self._saved_step: int | None = None  # the last one that this launch wrote or loaded
 
     def steps(self) -> list[int]:
@@ -162,7 +163,8 @@ class Checkpoints:
         keep = self.backend.options.keep_checkpoints
         best = {entry["step"] for entry in progress.best.values()}
         for step in self.steps()[:-keep] if keep else []:
-            if step not in best:
+            is_milestone = self.milestone and step % self.milestone == 0
+            if step not in best and not is_milestone:
                 # Hidden first, so that a kill here leaves no half checkpoint under a real name.
                 files.remove(self.path(step).rename(files.partial(self.path(step))))
 

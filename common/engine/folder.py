@@ -29,8 +29,12 @@ log = logging.getLogger(__name__)
 # this long.
 LOCK_PATIENCE_SECONDS = 10
 TRAINING = "training"  # what the result at the documented paths is of, while it is a run's own
-_WRITES = {"train": (*RUN, *SCORE, *LAUNCH), "check": (*CHECK, "report.html", "log.txt")}
-_OTHERWISE = ("predictions.jsonl", "unfinished", *SCORE, *LAUNCH)
+_WRITES = {
+    "train": (*RUN, *SCORE, *LAUNCH),
+    "check": (*CHECK, "report.html", "log.txt", "environment.jsonl"),
+    "export": ("onnx", *LAUNCH),
+}
+_OTHERWISE = ("predictions.jsonl", "predictions.csv", "unfinished", *SCORE, *LAUNCH)
 
 
 class OutputFolder:

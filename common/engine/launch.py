@@ -5,7 +5,12 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
+import logging
 import os
+import shlex
+import shutil
+import subprocess
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -19,6 +24,8 @@ from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwar
 from ..errors import UserError
 from ..options import RunOptions
 from .accelerator import RecipeAccelerator
+
+log = logging.getLogger(__name__)
 
 # One process may unpack videos or fill a cache for hours while the others wait. One that fails ends
 # the launch anyway.
@@ -40,7 +47,12 @@ def make_accelerator(options: RunOptions) -> Accelerator:
     launcher = launcher_arguments()
     deepspeed, fsdp = _is_set("ACCELERATE_USE_DEEPSPEED"), _is_set("ACCELERATE_USE_FSDP")
     _refuse_unsupported(deepspeed, fsdp)
-    if "LOCAL_RANK" in os.environ and not torch.accelerator.is_available():
+    _refuse_unconnected_copies()
+    _refuse_unusable_gpu()
+    # A Mac's GPU has no collectives, so several processes there use the CPU.
+    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1 and not (deepspeed or fsdp)
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if "LOCAL_RANK" in os.environ and (device is None or (device.type == "mps" and not alone)):
         _connect_cpu_processes(deepspeed, fsdp)
 
     # Accelerate lets this variable outrank its argument; here the script's flag comes first.
@@ -69,13 +81,25 @@ def make_accelerator(options: RunOptions) -> Accelerator:
     if accelerator.device.type == "cpu" and launcher and _launcher_chose_one_thread(launcher):
         torch.set_num_threads(max(1, cores_per_process()))
     if accelerator.device.type == "cuda":
-        tune_gpu(options.tf32)
+        tune_gpu(options.tf32, options.deterministic)
     return accelerator
 
 
-def tune_gpu(tf32: bool) -> None:
-    torch.backends.cudnn.benchmark = True
+def tune_gpu(tf32: bool, deterministic: bool = False) -> None:
+    torch.backends.cudnn.benchmark = not deterministic
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # Some operations, such as the backward pass of `grid_sample`, have no such kernel.
+    torch.use_deterministic_algorithms(deterministic, warn_only=True)
+
+
+def warn_of_emulation(precision: str, device: torch.device) -> None:
+    if precision == "bf16" and device.type == "cuda" and not _has_bf16_gpu():
+        log.warning(
+            "this GPU only emulates bf16, which is slow: "
+            "give `accelerate launch` the flag --mixed_precision fp16"
+        )
 
 
 def cores_per_process() -> int:
@@ -124,6 +148,55 @@ def _refuse_unsupported(deepspeed: bool, fsdp: bool) -> None:
     if _is_set("ACCELERATE_USE_MEGATRON_LM") or _is_set("ACCELERATE_USE_PARALLELISM_CONFIG"):
         raise UserError(
             "Megatron-LM and `parallelism_config` are not supported: use DDP, DeepSpeed or FSDP"
+        )
+
+
+def _refuse_unconnected_copies() -> None:
+    """`srun python` and `mpiexec python` start copies that know nothing of each other."""
+    environment = os.environ
+    counts = ["OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
+    # A batch script runs once, however many tasks its job may have.
+    if "SLURM_PROCID" in environment and environment.get("ENVIRONMENT") != "BATCH":
+        counts.append("SLURM_NTASKS")
+    variable = next((name for name in counts if environment.get(name, "").isdigit()), None)
+    if variable is None:
+        return
+
+    # Each copy must be a machine's launcher, or a process that was told of its group.
+    copies = int(environment[variable])
+    connected = environment.get("GROUP_WORLD_SIZE") or environment.get("WORLD_SIZE") or 1
+    by_accelerate = "MASTER_ADDR" in environment and _is_set("ACCELERATE_USE_CPU")  # its mpirun
+    if copies <= int(connected) or by_accelerate:
+        return
+
+    command = shlex.join(sys.argv)
+    raise UserError(
+        f"{copies} copies of this script were started ({variable}), and each would train alone. "
+        "On one machine, run once: accelerate launch --config_file accelerate_configs/ddp.yaml "
+        f"--num_processes {copies} {command}. Under SLURM: sbatch --nodes N --gpus-per-node G "
+        f"accelerate_configs/slurm.sh {command}"
+    )
+
+
+def _refuse_unusable_gpu() -> None:
+    """With a driver that is too old for this PyTorch, a GPU's run would crawl on the CPU."""
+    wants_cpu = _is_set("ACCELERATE_USE_CPU") or os.environ.get("CUDA_VISIBLE_DEVICES") in (
+        "",
+        "-1",
+    )
+    if wants_cpu or torch.version.cuda is None or torch.cuda.is_available():
+        return
+    if not shutil.which("nvidia-smi"):
+        return
+
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    if answer.returncode == 0 and answer.stdout.strip():
+        name, _, driver = answer.stdout.splitlines()[0].rpartition(", ")
+        raise UserError(
+            f"PyTorch for CUDA {torch.version.cuda} cannot use this machine's {name} with driver "
+            f"{driver}. Update the driver, or install an older build as docs/hardware.md shows. "
+            'To run on the CPU, set CUDA_VISIBLE_DEVICES=""'
         )
 
 

@@ -23,9 +23,13 @@ RUN = (
     "last_good",
     "metrics.jsonl",
     "tensorboard",
+    "trackers.json",
 )
 RESULT = (
     "predictions.jsonl",
+    "predictions.csv",
+    "objects.csv",
+    "onnx",
     "moments.jsonl",
     "unfinished",
     "pictures",
@@ -37,7 +41,10 @@ RESULT = (
 )
 CHECK = ("problems.txt", "contact_sheet.png")
 SCORE = ("results.json", "report.html")
-LAUNCH = ("config.yaml", "log.txt")
+LAUNCH = ("config.yaml", "log.txt", "environment.jsonl")
+TESTS = "test_scores"  # with an output folder for each split that `--test` scores
+# Beside a result of format 1, these are files that its user made.
+_NOT_IN_FORMAT_1 = {"predictions.csv", "objects.csv", "onnx"}
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -61,6 +68,7 @@ def written_in(folder: Path, names: Iterable[str]) -> set[str]:
         patterns += [*RUN, *SCORE, *LAUNCH, "pictures", "profile", "earlier"]
     if logged and "predictions.jsonl" in names:
         patterns += [*RESULT, *SCORE, *LAUNCH, "earlier"]
+    names -= _NOT_IN_FORMAT_1
     return {
         name for name in names if matches(name, patterns) and not _holds_users_files(folder / name)
     }

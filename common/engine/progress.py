@@ -15,6 +15,8 @@ class Progress:
     loss_scale: float = 2.0**16  # fp16 only, like the next two
     steps_at_scale: int = 0
     skipped_steps: int = 0
+    seconds: float = 0.0  # of all launches, with evaluating and saving
+    timed_steps: int = 0  # the steps that those cover
     warnings: list[str] = field(default_factory=list)  # of all launches so far
     counts: dict[str, int] = field(default_factory=dict)  # what `Run.count` has added up
     # Term -> [sum, count], so that a stop does not change a mean in the log.

@@ -89,6 +89,18 @@ def _as_cloned() -> set[Path]:
     return tracked - changed
 
 
+def checkout_commit() -> str | None:
+    """Return the commit that this clone is at, marked `-dirty` if its files have been edited."""
+    if not (_PACKAGE / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        answer = subprocess.run(command, cwd=_PACKAGE, capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return answer.stdout.strip()
+
+
 def _git(*words: str) -> set[Path] | None:
     command = ["git", "--no-optional-locks", *words, "--", "recipes"]
     try:

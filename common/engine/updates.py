@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -98,6 +99,14 @@ class Updater:
         if isinstance(schedule, LRScheduler) and not isinstance(schedule, ReduceLROnPlateau):
             schedule.step()
         return terms
+
+    def skip(self, updates: int) -> None:
+        """Bring the schedulers to where so many updates would leave them."""
+        for scheduler in self.schedulers:
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                with warnings.catch_warnings(action="ignore"):  # that no update came first
+                    for _ in range(updates):
+                        scheduler.step()
 
     def note_score(self, score: float, higher_is_better: bool) -> None:
         """Step the schedulers that follow the validation score, and not the updates."""

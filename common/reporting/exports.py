@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from ..engine.backends import Backend
 from ..engine.ema import MovingAverage
+from ..engine.environment import describe_launch, without_paths
 from ..errors import UserError
 from ..pretrained import describe_model, export, push_folder
 from ..provenance import Provenance
+from ..results import Evaluation
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +35,20 @@ class Exports:
         """Return the weights that are evaluated. Every process must call this."""
         return self.average.weights() if self.average else self.backend.weights()
 
-    def write(self, name: str, step: int, score: str | None) -> None:
-        """Export the weights that were evaluated. Every process must call this."""
+    def write(self, name: str, step: int, result: Evaluation | None) -> None:
+        """Export the weights that were evaluated, with their scores. Every process calls this."""
         weights = require_finite(self.scored.state_dict() if self.scored else self.weights(), step)
         if self.backend.accelerator.is_main_process:
-            facts = {"step": str(step), "score": score}
-            export(
-                self.backend.unsharded,
-                weights,
-                self.folder / name,
-                self.provenance,
-                facts,
-                self.beside,
-            )
+            facts = {"step": str(step), "score": result.summary() if result else None}
+            options = self.backend.options.as_dict()
+            environment = without_paths(describe_launch(self.backend) | {"options": options})
+            environment["parent"] = self.provenance.facts.get("started from")
+            records = {
+                "scores.json": {"step": step} | (result.as_json() if result else {}),
+                "environment.json": environment,
+            }
+            model, folder = self.backend.unsharded, self.folder / name
+            export(model, weights, folder, self.provenance, facts, self.beside, records)
 
     def describe(self, checkpoint: Path) -> None:
         """Add what makes a checkpoint open as a model."""

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import files
 from ..cache import stamp
 from ..engine.folder import OutputFolder
+from ..engine.handover import Handover
+from ..engine.ledger import TESTS
 from ..engine.loading import Samples
 from ..engine.sources import describe_code
 from ..monitor import Monitor
 from ..options import RunOptions
-from ..provenance import Provenance
+from ..provenance import Provenance, data_name, weights_name
 from ..results import Evaluation, Picture
 from ..samples import digest
+from ..spreadsheets import write_csv
 from .predictions import UNFINISHED
-from .report import contact_sheet, write_report
+from .report import Page, contact_sheet, write_report
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +43,8 @@ _WITHOUT_EFFECT |= {
     "compile",
     "profile",
     "log_with",
+    "project",
+    "run_name",
     "cache_dir",
     "cache_frames",
 }
@@ -55,18 +62,48 @@ class Outcome:
         self.provenance = provenance
         self.path = folder.path
         self.title = Path(sys.argv[0]).stem.replace("_", " ").capitalize()
+        self._pictured: int | None = None
 
     def write_results(
-        self, result: Evaluation | None, pictures: Sequence[Picture], **more: Any
+        self,
+        result: Evaluation | None,
+        pictures: Sequence[Picture],
+        samples: Iterable[dict[str, Any]] = (),
+        unfinished: str = "",
+        **more: Any,
     ) -> None:
         """Write results.json and the report, with the model's facts and the warnings."""
+        options = self.options
         facts = {name: value for name, value in self.provenance.facts.items() if value}
-        notes: dict[str, Any] = {"model": facts, "warnings": self.monitor.warnings.all()}
-        if self.options.mode != "check":
+        warnings = self.monitor.warnings.all()
+        if options.mode != "check":
+            content = (result.as_json() if result else {}) | more
             files.write_json(
-                self.path / "results.json", (result.as_json() if result else {}) | more | notes
+                self.path / "results.json", content | {"model": facts, "warnings": warnings}
             )
-        write_report(self.path, self.title, self.options.as_dict(), result, pictures, **notes)
+
+        weights = more.get("weights")
+        heading = {
+            "run": options.run_name or self.path.resolve().name,
+            "data": data_name(options.input if options.mode == "predict" else options.data),
+            "weights": weights and (weights if "step" in more else weights_name(weights)),
+            "date": time.strftime("%Y-%m-%d %H:%M %Z"),
+        }
+        page = Page(self.title, heading | facts, options.as_dict(), warnings, unfinished)
+        write_report(self.path, page, result, pictures, samples)
+
+    def write_training_results(self, result: Evaluation, step: int, total: int, ends: bool) -> None:
+        unfinished = "" if ends else f"This run is unfinished: it is at step {step} of {total}."
+        weights = f"the model at step {step}"
+        self.write_results(
+            result, result.pictures, result.predictions, unfinished, step=step, weights=weights
+        )
+
+        # A sheet in each tenth of the run is enough to follow it by.
+        tenth = 10 * step // total
+        if result.pictures and self.monitor.trackers.names and tenth != self._pictured:
+            self._pictured = tenth
+            self.monitor.trackers.log_picture("validation", contact_sheet(result.pictures), step)
 
     def write_predictions(
         self, rows: Iterable[dict[str, Any]], pictures: Sequence[Picture], result: Evaluation | None
@@ -77,13 +114,18 @@ class Outcome:
         if not beside_training:
             self.folder.write_config()
         count = files.write_rows(self.path / "predictions.jsonl", rows)
-        log.info(f"predictions: {self.path / 'predictions.jsonl'}")
+        write_csv(self.path / "predictions.csv", self._predictions)
+        log.info(f"predictions: {self.path / 'predictions.jsonl'} and predictions.csv")
 
+        weights = {"weights": self.options.weights, "weights_step": self._weights_step()}
         if result is not None:
-            self.write_results(result, pictures, weights=self.options.weights)
+            self.write_results(result, pictures, self._predictions(), **weights)
             log.info(result.summary())
+            scores = {f"{result.split}/{name}": value for name, value in result.metrics.items()}
+            self.monitor.trackers.start(step=None)
+            self.monitor.trackers.log_scores(scores)
         elif not beside_training:  # there, results.json and the report stay the run's
-            self.write_results(None, pictures, rows=count, weights=self.options.weights)
+            self.write_results(None, pictures, self._predictions(), rows=count, **weights)
         if result is not None or not beside_training:
             log.info(f"report: {self.path / 'report.html'}")
         files.remove(self.path / UNFINISHED)
@@ -104,18 +146,48 @@ class Outcome:
             self.monitor.open_log()
             self.write_results(None, pictures)
 
-    def own_score(self) -> str | None:
-        """Return the summary of the training run's last evaluation."""
-        if (folder := self.folder.own_score()) is None:
-            return None
-        stored = files.read_json(folder / "results.json")
-        names = [field.name for field in dataclasses.fields(Evaluation)]
-        return Evaluation(**{name: stored[name] for name in names if name in stored}).summary()
+    def own_score(self) -> Evaluation | None:
+        """Return the training run's last evaluation."""
+        folder = self.folder.own_score()
+        return _evaluation_in(folder / "results.json") if folder else None
 
     def log_own_score(self) -> None:
-        if folder := self.folder.own_score():
-            log.info(self.own_score())
+        folder, last = self.folder.own_score(), self.own_score()
+        if folder and last:
+            log.info(f"final model: {last.summary()}")
+            if best := _evaluation_in(self.path / "best" / "scores.json"):
+                log.info(f"best model: {best.summary()}")
             log.info(f"report: {folder / 'report.html'}")
+
+    def handover(self, test_splits: Sequence[str]) -> Handover:
+        """Return what `main` gives its caller, and the tests to run. Every process calls this."""
+        options = self.options
+        results: dict[str, Any] = {"output_dir": self.path}
+        folder = self.folder.own_score() if options.mode == "train" else self.path
+        beside_training = options.mode != "eval" and self.folder.holds_training()
+        if folder and (options.mode == "train" or not beside_training):
+            results |= _json_in(folder / "results.json")
+        if options.mode == "train":
+            results["best"] = _json_in(self.path / "best" / "scores.json")
+
+        shared = ["--config", str(self.path / "config.yaml"), "--mode", "eval"]
+        shared += ["--weights", str(self.path / "best"), "--data", str(options.data)]
+        shared += [f"--log_with={name}" for name in options.log_with]
+        tests = {
+            split: [*shared, "--split", split, "--output_dir", str(self.path / TESTS / split)]
+            for split in test_splits
+        }
+        return Handover(results, tests)
+
+    def _predictions(self) -> Iterator[dict[str, Any]]:
+        with (self.path / "predictions.jsonl").open("rb") as file:
+            yield from map(json.loads, file)
+
+    def _weights_step(self) -> int | None:
+        """`best/` changes as its run goes on, so its path alone does not say which weights."""
+        if self.options.weights is None:
+            return None
+        return _json_in(Path(self.options.weights).expanduser() / "scores.json").get("step")
 
     def subject(self, samples: Samples, about: str) -> str:
         """Return a digest of all that a result depends on: options, files, code and samples."""
@@ -132,6 +204,18 @@ class Outcome:
             sorted((name, entry["digest"]) for name, entry in describe_code(self.options).items())
         )
         return digest([repr(values), stamp(named), code, about, *_names(samples)])
+
+
+def _json_in(path: Path) -> dict[str, Any]:
+    return dict(files.read_json(path)) if path.is_file() else {}
+
+
+def _evaluation_in(path: Path) -> Evaluation | None:
+    stored = _json_in(path)
+    if "metrics" not in stored:
+        return None
+    names = [field.name for field in dataclasses.fields(Evaluation)]
+    return Evaluation(**{name: stored[name] for name in names if name in stored})
 
 
 def fingerprint_of(*datasets: Samples) -> str | None:

@@ -8,58 +8,85 @@ import math
 import os
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from .. import files
 from ..errors import printable
 from ..monitor import read_metrics
 from ..results import Evaluation, Picture
+from ..spreadsheets import flat
+from .charts import curve_of, curves, render, scatter
 
-_WIDTH, _HEIGHT, _MOST_POINTS = 400, 180, 600
-_SCATTER_SIDE = 300
+_MOST_ROWS = 200_000  # in the page's table; predictions.csv has them all
+_MOST_METRICS = 9  # with a curve; the table has them all
+
+
+@dataclass
+class Page:
+    title: str
+    facts: Mapping[str, Any]  # the run, its data, weights and date, and what the model remembers
+    options: Mapping[str, Any]
+    warnings: Sequence[str] = ()
+    unfinished: str = ""
 
 
 def write_report(
     folder: Path,
-    title: str,
-    options: Mapping[str, Any],
+    page: Page,
     result: Evaluation | None,
     pictures: Sequence[Picture],
-    model: Mapping[str, str] | None = None,
-    warnings: Sequence[str] = (),
-) -> Path:
+    samples: Iterable[Mapping[str, Any]] = (),
+) -> None:
     rows = read_metrics(folder)
-    charts = [_chart(rows, "train", "loss"), _chart(rows, "train", "lr")]
+    plotted = [("train", "loss"), ("train", "lr")]
     if result:
-        shown = ["loss", *dict.fromkeys([result.main, *result.metrics])][
-            :10
-        ]  # the table has them all
-        charts += [_chart(rows, "eval", name, result.baseline.get(name)) for name in shown]
+        metrics = list(dict.fromkeys([result.main, *result.metrics]))[:_MOST_METRICS]
+        plotted += [("eval", name) for name in ("loss", *metrics)]
+    baselines = result.baseline if result else {}
+    charts = [
+        curves(f"{split} {name}", {"": curve_of(rows, split, name)}, baselines.get(name))
+        for split, name in plotted
+    ]
+
     sections: dict[str, list[dict[str, str]]] = {}
     for picture in pictures:
         entry = {"name": picture.name, "caption": picture.caption, "source": _embed(picture.image)}
         sections.setdefault(picture.section, []).append(entry)
-    environment = jinja2.Environment(autoescape=True)
-    environment.filters["unplaced"] = _unplacing(options)
-    page = environment.from_string(
-        Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
-    ).render(
-        title=title,
+
+    unplaced = _unplacing(page.options)
+    text = render(
+        "report.html",
+        unplaced=unplaced,
+        page=page,
         result=result,
         charts=[chart for chart in charts if chart],
-        scatter=_scatter(result.scatter) if result else None,
+        scatter=scatter(
+            [(unplaced(name), *pair) for name, *pair in result.scatter] if result else []
+        ),
         sections=sections,
-        options=options,
-        model=model or {},
-        warnings=warnings,
+        table=_table(samples, unplaced),
     )
-    files.write_text(folder / "report.html", page)
-    return folder / "report.html"
+    files.write_text(folder / "report.html", text)
+
+
+def _table(samples: Iterable[Mapping[str, Any]], unplaced: Callable[[Any], str]) -> dict[str, Any]:
+    """Return the samples as columns and lists of cells, which the page's script sorts."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, float):
+            return float(f"{value:.6g}") if math.isfinite(value) else None
+        return unplaced(value) if isinstance(value, str) and "/" in value else value
+
+    rows = list(map(flat, islice(samples, _MOST_ROWS + 1)))
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [[cell(row.get(name)) for name in columns] for row in rows[:_MOST_ROWS]]
+    return {"columns": columns, "rows": cells, "cut": len(rows) > _MOST_ROWS}
 
 
 def contact_sheet(pictures: Sequence[Picture]) -> Image.Image:
@@ -112,64 +139,6 @@ def _unplacing(options: Mapping[str, Any]) -> Callable[[Any], str]:
         return pattern.sub("", printable(str(value)))
 
     return unplaced
-
-
-def _chart(
-    rows: list[dict[str, Any]], split: str, name: str, baseline: float | None = None
-) -> dict[str, Any] | None:
-    points = [
-        (row["step"], row[name])
-        for row in rows
-        if row["split"] == split and math.isfinite(row.get(name, math.nan))
-    ]
-    if not points:
-        return None
-    points = points[:: -math.ceil(len(points) / _MOST_POINTS)][::-1]
-    values = [value for _, value in points] + ([] if baseline is None else [baseline])
-    low, high, last_step = min(values), max(values), points[-1][0]
-
-    def height(value: float) -> float:
-        return round(_HEIGHT * ((high - value) / (high - low) if high > low else 0.5), 1)
-
-    return {
-        "title": f"{split} {name}",
-        "points": [
-            (round(_WIDTH * step / max(last_step, 1), 1), height(value)) for step, value in points
-        ],
-        "baseline": None if baseline is None else height(baseline),
-        "low": low,
-        "high": high,
-        "last_step": last_step,
-    }
-
-
-def _scatter(samples: Sequence[tuple[str, float, float]]) -> dict[str, Any] | None:
-    """Return the plot of predicted against true values. Both axes have one range."""
-    finite = [sample for sample in samples if math.isfinite(sample[1] + sample[2])]
-    if not finite:
-        return None
-    values = [value for _, true, predicted in finite for value in (true, predicted)]
-    low = min(0, *values)
-    high = max(low + 1, *values)
-
-    # Of very many samples, show the worst and some from all over.
-    finite.sort(key=lambda sample: -abs(sample[2] - sample[1]))
-    stride = math.ceil(len(finite) / _MOST_POINTS)
-    shown = finite[:100] + finite[100::stride]
-
-    def place(value: float) -> float:
-        return round(_SCATTER_SIDE * (value - low) / (high - low), 1)
-
-    dots = [
-        {
-            "x": place(true),
-            "y": _SCATTER_SIDE - place(predicted),
-            "name": name,
-            "values": f"true {true:.6g}, predicted {predicted:.6g}",
-        }
-        for name, true, predicted in shown
-    ]
-    return {"dots": dots, "low": low, "high": high, "samples": len(finite)}
 
 
 def _embed(image: Image.Image) -> str:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from common.errors import UserError
 from common.provenance import Provenance
 from common.samples import hold_out, refuse
-from common.splits import Chosen, Splitter, overlap_is_allowed
+from common.splits import Chosen, Splitter, note_names, overlap_is_allowed
 
 from .frame import Frame
 
@@ -29,6 +29,7 @@ class FrameSplitter(Splitter[Frame]):
         super().__init__(lambda frame: frame.name, _views, benchmark=official)
 
     def require_apart(self, splits: Mapping[str, Sequence[Frame]], source: object) -> None:
+        note_names(splits)
         if self.benchmark or overlap_is_allowed() or len(splits) < 2:
             return super().require_apart(splits, source)
 

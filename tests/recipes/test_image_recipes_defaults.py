@@ -16,6 +16,7 @@ from common.hub_models import uncropped
 from recipes import object_counting, visual_grounding
 from recipes.loca import data as counting_data
 from recipes.vltvg import readers as grounding_readers
+from recipes.vltvg.methods import vltvg
 from tests.support import jobs
 from tests.support.outputs import read
 from tests.support.own_data import boxed, classes, noise, phrases
@@ -207,7 +208,7 @@ def test_only_benchmarks_are_mirrored_or_cropped(tmp_path):
         (grounding_layouts.index(tmp_path / "d", splits=("train",)), True),
     ]:
         queries = grounding_readers.read_dataset(str(source), grounding_readers.Layout())["train"]
-        dataset = visual_grounding.as_trained(grounding, "train", queries)
+        dataset = visual_grounding.as_trained(grounding, vltvg, "train", queries)
         assert (
             any(dataset[0]["mirrored"] for _ in range(30))
             == bool(dataset.augmentation.crop)

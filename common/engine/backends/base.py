@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import logging
 import math
+import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -162,6 +164,15 @@ class Backend:
     def load(self, folder: Path) -> None:
         Accelerator.load_state(self.accelerator, str(folder), map_location="cpu")
 
+    def fill(self, optimizer: Any, state: dict[int, dict[str, Any]]) -> None:
+        """Give an optimizer the unsharded state of its parameters, by their numbers."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        for number, entry in state.items():
+            for key, value in entry.items():
+                if isinstance(value, Tensor) and key != "step":
+                    entry[key] = self._like(parameters[number], value)
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
     def _compile(self) -> None:
         if self.options.compile:
             parts = compile_parts(self.module, self.accelerator.device)
@@ -170,7 +181,13 @@ class Backend:
             )
 
     def _wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Any]:
-        return list(Accelerator.prepare(self.accelerator, model, *optimizers))
+        # Accelerate has only this name for the setting, and a layout that differs costs one copy.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+        prepared = list(Accelerator.prepare(self.accelerator, model, *optimizers))
+        if isinstance(prepared[0], nn.parallel.DistributedDataParallel):
+            _use_up_unused_warning(prepared[0])
+        return prepared
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -184,3 +201,16 @@ class Backend:
                 {name: t.contiguous().clone() for name, t in weights.items()},
                 folder / "model.safetensors",
             )
+
+
+def _use_up_unused_warning(model: nn.parallel.DistributedDataParallel) -> None:
+    """DDP warns once of a step that uses all parameters, from C++, where no filter reaches."""
+    everything = [p.view_as(p) for p in model.parameters() if p.requires_grad]
+    stderr = os.dup(2)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            model.reducer.prepare_for_backward(everything)
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)

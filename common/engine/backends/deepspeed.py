@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -19,6 +20,15 @@ from ...options import RunOptions
 from .base import Backend
 
 log = logging.getLogger(__name__)
+
+# The loss scale that updates.py has on every backend, in DeepSpeed's words.
+_LOSS_SCALE = {
+    "loss_scale": 0,
+    "initial_scale_power": 16,
+    "loss_scale_window": 2000,
+    "hysteresis": 1,
+    "min_loss_scale": 1,
+}
 
 
 class DeepSpeed(Backend):
@@ -48,6 +58,9 @@ class DeepSpeed(Backend):
 
         # A DeepSpeed JSON file may set these.
         accumulation = self.config.get("gradient_accumulation_steps")
+        micro_batch = self.config.get("train_micro_batch_size_per_gpu")
+        if not isinstance(accumulation, int) and isinstance(micro_batch, int):
+            accumulation = max(1, options.batch_size // (micro_batch * accelerator.num_processes))
         if options.gradient_accumulation_steps is None and isinstance(accumulation, int):
             self.accumulation = accumulation
         for precision in ("bf16", "fp16"):
@@ -56,6 +69,7 @@ class DeepSpeed(Backend):
 
     def prepare(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._refuse_unsupported(optimizers)
+        self._refuse_contradictions()
         self._configure(model)
         super().prepare(model, optimizers)
 
@@ -79,6 +93,36 @@ class DeepSpeed(Backend):
             raise UserError(
                 "fp16 needs ZeRO stage 1, 2 or 3; stage 0 is what accelerate_configs/ddp.yaml does"
             )
+
+    def _refuse_contradictions(self) -> None:
+        """A JSON file's value is in force, or the launch stops."""
+        batch = self.options.batch_size
+        in_force = {
+            "train_batch_size": batch,
+            "train_micro_batch_size_per_gpu": batch
+            // (self.accumulation * self.accelerator.num_processes),
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        stated = dict(self.config)
+        if os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") != "none":
+            in_force["gradient_accumulation_steps"] = self.accumulation
+        if self.precision == "fp16":
+            in_force |= _LOSS_SCALE
+            stated |= self.config.get("fp16", {})
+
+        clashes = [
+            f"{key} {stated[key]}, where this run has {value}"
+            for key, value in in_force.items()
+            if stated.get(key, "auto") not in ("auto", value)
+        ]
+        if not clashes:
+            return
+        remedy = "Remove them from that file"
+        if stated.get("train_batch_size", "auto") not in ("auto", batch):
+            remedy += (
+                f", or for its batch give the script --batch_size {stated['train_batch_size']}"
+            )
+        raise UserError(f"the DeepSpeed config has {'; '.join(clashes)}. {remedy}")
 
     def _configure(self, model: nn.Module) -> None:
         clipping = self.config.get("gradient_clipping")
@@ -173,6 +217,12 @@ class DeepSpeed(Backend):
         stored_classes = [LossScaler, ZeroStageEnum, fragment_address, set]
         with torch.serialization.safe_globals(stored_classes):
             Accelerator.load_state(self.accelerator, str(folder))
+
+    def fill(self, optimizer: Any, state: dict[int, dict[str, Any]]) -> None:
+        raise UserError(
+            "--with_optimizer cannot fill DeepSpeed's flat shards: "
+            "use accelerate_configs/ddp.yaml or fsdp.yaml"
+        )
 
     def _partitioned(self) -> dict[str, Any]:
         """ZeRO-3 empties each parameter, and keeps a flat, padded part of it on each process."""

@@ -96,14 +96,8 @@ class Fsdp(Backend):
             saved = torch.load(
                 self._optimizer_file(folder, number), map_location="cpu", weights_only=True
             )
-            parameters = [
-                parameter for group in optimizer.param_groups for parameter in group["params"]
-            ]
-            for index, entry in saved["state"].items():
-                for key, value in entry.items():
-                    if isinstance(value, Tensor) and key != "step":
-                        entry[key] = self._like(parameters[index], value)
-            optimizer.load_state_dict(saved)
+            optimizer.load_state_dict(saved | {"state": {}})
+            self.fill(optimizer, saved["state"])
 
     @staticmethod
     def _optimizer_file(folder: Path, number: int) -> Path:
