@@ -20,6 +20,7 @@ test: install
 	$(PYTEST) -m "not slow and not gpu"
 
 test-all: install
+	$(BIN)/pip install --quiet -e '.[test-all]'
 	$(PYTEST)
 
 # The GPU targets install nothing: they use $(PYTHON), and packages on PYTHONPATH.

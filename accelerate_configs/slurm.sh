@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Train under SLURM until done: near the time limit, or when pre-empted, the run saves, requeues and resumes.
 #   sbatch --nodes 2 --gpus-per-node 4 accelerate_configs/slurm.sh recipes/object_counting.py --config fsc147 --data DIR
+#   sbatch --nodes 2 --gpus-per-node 4 accelerate_configs/slurm.sh verify
 # Submit from the checkout with its environment active. ACCELERATE_CONFIG picks another file of this folder.
 #SBATCH --job-name=recipe
 #SBATCH --ntasks-per-node=1
@@ -17,8 +18,25 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 port=$((20000 + SLURM_JOB_ID % 10000))
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=150 # seconds that the launcher leaves its processes to save in
 
-# SLURM_NODEID differs from node to node, so the inner shell expands it.
-srun --kill-on-bad-exit=0 bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launcher \
+starter="accelerate launch"
+if [[ ${1-} == verify ]]; then
+  starter="python -m recipes verify"
+  shift
+fi
+
+# What each node runs. SLURM_NODEID differs from node to node, so the inner shell expands it.
+# A node that fails ends the step, as NCCL would leave the others waiting. One that was asked to stop
+# must leave them time to save.
+node='
+asked=false
+trap asked=true TERM
+'$starter' --machine_rank "$SLURM_NODEID" "$@"
+status=$?
+if ((status != 0)) && ! $asked; then scancel --signal=TERM "$SLURM_JOB_ID.$SLURM_STEP_ID"; fi
+exit $status'
+
+# From Slurm 22.05 to 23.11, srun does not inherit the job's CPUs.
+srun --kill-on-bad-exit=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c "$node" launcher \
   --config_file "$config" --num_machines "$SLURM_NNODES" --num_processes "$processes" \
   --main_process_ip "$first_node" --main_process_port "$port" "$@" &
 launch=$!

@@ -1,9 +1,10 @@
-"""List the recipes, or copy one into a folder of your own to edit it."""
+"""List the recipes, copy one to edit it, verify a hardware config, or compare runs."""
 
 from __future__ import annotations
 
 import argparse
 import ast
+import itertools
 import re
 import shutil
 import sys
@@ -75,20 +76,71 @@ def copy(name: str, target: Path) -> None:
     print(f"Copied to {target}. There, run: accelerate launch {script.name}")
 
 
+def run_verify(words: list[str]) -> None:
+    from .commands.verify import verify
+
+    parser = argparse.ArgumentParser(
+        "python -m recipes verify",
+        usage="%(prog)s --config_file FILE [--num_processes N] [RECIPE]",
+        description="Other flags go to `accelerate launch`. RECIPE defaults to object_counting.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config_file", required=True, help="the hardware config")
+    parser.add_argument("--output_dir", type=Path, default="runs/verify", help="shared by machines")
+    arguments, rest = parser.parse_known_args(words)
+
+    named = [word for word in rest if word in SCRIPTS]
+    flags = [word for word in rest if word not in SCRIPTS]
+    for before, word in itertools.pairwise(["", *flags]):
+        if not word.startswith("-") and (not before.startswith("-") or "=" in before):
+            parser.error(f"{word} is no recipe; choose from {', '.join(SCRIPTS)}")
+    if not Path(arguments.config_file).is_file():
+        sys.exit(f"error: {arguments.config_file}: no such file")
+
+    recipe = named[0] if named else "object_counting"
+    sys.exit(0 if verify(arguments.config_file, recipe, flags, arguments.output_dir) else 1)
+
+
+def run_compare(arguments: argparse.Namespace) -> None:
+    from common.errors import UserError, printable
+
+    from .commands.compare_outputs import compare
+
+    try:
+        compare(arguments.runs, arguments.metrics, arguments.out)
+    except UserError as error:
+        sys.exit(f"error: {printable(str(error))}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m recipes", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="show the recipes, their presets and the hardware configs")
+
     copying = commands.add_parser(
         "copy", help="write a recipe's script, its folder and the hardware configs"
     )
     copying.add_argument("recipe", choices=SCRIPTS)
     copying.add_argument("folder", type=Path)
-    arguments = parser.parse_args()
+
+    commands.add_parser("verify", help="prove a hardware config against one process")
+
+    comparing = commands.add_parser("compare", help="tabulate runs, joining their seeds")
+    comparing.add_argument("runs", nargs="+", type=Path, help="folders of runs or evaluations")
+    comparing.add_argument("--metrics", nargs="+", default=[], help="or `all` (default: the main)")
+    comparing.add_argument("--out", nargs="+", default=[], type=Path, help=".csv .md .tex or .html")
+
     try:
-        list_everything() if arguments.command == "list" else copy(
-            arguments.recipe, arguments.folder.expanduser()
-        )
+        if sys.argv[1:2] == ["verify"]:  # it passes on the flags that it does not know
+            run_verify(sys.argv[2:])
+        arguments = parser.parse_args()
+        match arguments.command:
+            case "list":
+                list_everything()
+            case "copy":
+                copy(arguments.recipe, arguments.folder.expanduser())
+            case "compare":
+                run_compare(arguments)
     except OSError as error:
         sys.exit(f"error: {error.filename}: {error.strerror}")
 

@@ -209,6 +209,7 @@ def _connect_cpu_processes(deepspeed: bool, fsdp: bool) -> None:
         # The only type that Accelerate promotes to FSDP.
         state.distributed_type = DistributedType.MULTI_GPU
     if deepspeed:
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # it warns when it has to find that out
         from deepspeed import ops
 
         # This operator is optional, and takes minutes to compile.

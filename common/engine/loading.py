@@ -92,6 +92,7 @@ def load(
     seed: int,
     workers: int,
     device: torch.device,
+    prefetch: int = 2,
 ) -> closing[Any]:
     """Return a context that holds an iterator of (sample indices, batch on the device)."""
     loader = DataLoader(
@@ -100,6 +101,7 @@ def load(
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
+        prefetch_factor=prefetch if workers else None,
         multiprocessing_context=worker_context() if workers else None,
         pin_memory=device.type == "cuda",
         worker_init_fn=_start_worker,

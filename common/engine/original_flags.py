@@ -4,7 +4,8 @@ A recipe's `original_flags.yaml` lies beside its presets, and has:
   shared:    flags that the recipe has too, with its own meaning
   accepted:  flag -> our words for the same thing, which its values follow
   replaced:  flag -> what to do in its place; `{}` stands for its values
-  configs:   regular expression on a config file's name and text -> the matching preset
+  is_config: a regular expression that tells the original's config files, by name and text
+  configs:   such an expression -> the matching preset
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _FROM_LAUNCHERS = ("--local_rank", "--local-rank")  # they also set LOCAL_RANK, 
 
 
 def read_table(presets: object) -> dict[str, Any]:
-    table: dict[str, Any] = {"shared": [], "accepted": {}, "replaced": {}, "configs": {}}
+    table: dict[str, Any] = {"accepted": {}, "replaced": {}, "is_config": None, "configs": {}}
     if isinstance(presets, Path) and (path := presets.with_name("original_flags.yaml")).is_file():
         table |= yaml.safe_load(read_text(path))
     return table
@@ -64,7 +65,10 @@ def refuse_original_config(name: str, presets: object) -> None:
     """Name the preset that stands for one of the original's config files, which is never run."""
     path = Path(name).expanduser()
     text = read_text(path, 10_000_000) if path.is_file() else ""
-    for pattern, preset in read_table(presets)["configs"].items():
+    table = read_table(presets)
+    if not table["is_config"] or not re.search(table["is_config"], f"{name}\n{text}"):
+        return
+    for pattern, preset in table["configs"].items():
         if re.search(pattern, f"{name}\n{text}"):
             raise UserError(
                 f"{name} is a config of the original script: use --config {preset}, "

@@ -4,7 +4,9 @@ import json
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -221,6 +223,55 @@ def test_other_requests_that_cannot_be_met_are_refused(environment, message, mon
 
 
 @pytest.mark.parametrize(
+    ("environment", "refused"),
+    [
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "2", "ENVIRONMENT": "BATCH"}, True),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, True),
+        ({"PMI_SIZE": "2"}, True),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "ENVIRONMENT": "BATCH"}, False),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "1"}, False),
+    ],
+)
+def test_srun_and_mpiexec_never_train_unconnected_copies(environment, refused, tmp_path):
+    expectation = pytest.raises(jobs.UserError, match=r"2 copies.*--num_processes 2 toy\.py")
+    with mock.patch.dict(os.environ, environment), expectation if refused else nullcontext():
+        jobs.run("tests.support.toy", "--data", "toy", output=tmp_path)
+    assert (tmp_path / "final").is_dir() != refused
+
+
+def test_a_driver_that_is_too_old_is_no_reason_to_use_the_cpu(monkeypatch, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla V100, 535.104'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(jobs.UserError, match=r"CUDA 13\.0 cannot use .* V100 with driver 535"):
+        jobs.run("tests.support.toy", "--data", "toy", output=tmp_path / "run", gpu=True)
+
+
+@slow
+def test_a_deepspeed_json_is_obeyed_or_refused(tmp_path):
+    def attempt(name, **values):
+        zero = {"zero_optimization": {"stage": 2}}
+        (tmp_path / "zero.json").write_text(json.dumps(zero | values))
+        config = {"deepspeed_config_file": str(tmp_path / "zero.json")}
+        answers = {"distributed_type": "DEEPSPEED", "deepspeed_config": config}
+        (tmp_path / "h.yaml").write_text(yaml.safe_dump({"num_processes": 2} | answers))
+        start = launcher(tmp_path / "h.yaml", "--main_process_port", 0)
+        with Launch(*start, *TOY, "--output_dir", tmp_path / name) as launch:
+            launch.finish()
+            return launch.output
+
+    assert "x 2 accumulation step(s) x 2" in attempt("used", train_micro_batch_size_per_gpu=2)
+    assert (tmp_path / "used" / "final").is_dir()
+    output = attempt("no", train_batch_size=16, fp16={"enabled": True, "initial_scale_power": 8})
+    assert "train_batch_size 16, where this run has 8; initial_scale_power 8" in output
+    assert "--batch_size 16" in output and not (tmp_path / "no" / "final").exists()
+
+
+@pytest.mark.parametrize(
     "config", ["ddp", *(pytest.param(c, marks=slow) for c in ("deepspeed_zero3", "fsdp"))]
 )
 def test_an_exception_on_one_process_ends_all(config, tmp_path):
@@ -241,26 +292,52 @@ def test_two_launches_into_one_folder_do_not_mix(tmp_path):
         assert rows(tmp_path) == before
 
 
-@slow
-def test_the_slurm_script_saves_requeues_and_resumes(tmp_path):
-    """SLURM's three commands are stand-ins; the script and the launches are real."""
+def slurm_job(tmp_path):
+    """Return a job's environment. SLURM's three commands are stand-ins; all else is real."""
+    step = f"$(cat {tmp_path}/step)"
     commands = {
-        "srun": f'shift; echo $$ > {tmp_path}/step; SLURM_NODEID=0 exec "$@"',
-        "scancel": f"kill -TERM $(cat {tmp_path}/step)",
+        "srun": f'echo "$1 $2" > {tmp_path}/flags; shift 2; echo $$ > {tmp_path}/step; '
+        'SLURM_NODEID=0 SLURM_STEP_ID=0 exec setsid "$@"',
+        "scancel": f'echo "$@" >> {tmp_path}/cancelled; kill -TERM -{step}',
         "scontrol": f'[ "$1" = show ] && echo 127.0.0.1 || echo "$@" >> {tmp_path}/requeued',
     }
     for name, body in commands.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-    job = {
+    return {
         "PATH": path,
+        "SLURM_CPUS_PER_TASK": "6",
         "SLURM_NNODES": "1",
         "PROCESSES_PER_NODE": "2",
         "SLURM_JOB_NODELIST": "n",
         "SLURM_JOB_ID": "7",
     }
-    command = (ROOT / "accelerate_configs" / "slurm.sh", *TOY, "--output_dir", tmp_path / "run")
+
+
+SLURM = ROOT / "accelerate_configs" / "slurm.sh"
+
+
+@slow
+def test_a_node_that_fails_ends_its_step_and_is_not_requeued(tmp_path):
+    fault = ("--fault", "crash", "--fault_step", 2, "--output_dir", tmp_path / "run")
+    with Launch(SLURM, *TOY, *fault, env=slurm_job(tmp_path)) as launch:
+        assert launch.finish(200) != 0
+    assert (tmp_path / "cancelled").read_text() == "--signal=TERM 7.0\n"
+    assert "--cpus-per-task=6" in (tmp_path / "flags").read_text()
+    assert not (tmp_path / "requeued").exists()
+
+
+@slow
+def test_the_slurm_script_verifies(tmp_path):
+    output = complete(SLURM, "verify", "--output_dir", tmp_path / "runs", env=slurm_job(tmp_path))
+    assert output.count("PASS") == 5 and "rank 1: " in output
+
+
+@slow
+def test_the_slurm_script_saves_requeues_and_resumes(tmp_path):
+    job = slurm_job(tmp_path)
+    command = (SLURM, *TOY, "--output_dir", tmp_path / "run")
     with Launch(*command, "--max_steps", 100_000, env=job) as launch:
         launch.wait_for_step(tmp_path / "run", 2)
         launch.process.send_signal(signal.SIGUSR1)

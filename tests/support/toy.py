@@ -37,7 +37,7 @@ class Options(RunOptions):
     registered: bool = option(False, "scale the loss by state that is registered for checkpointing")
     own_average: bool = option(False, "score an AveragedModel")
     scores: list[float] = option([], "report these, one for each step")
-    fault: str = option("", "nan, nan_gradient, crash, or a signal's name")
+    fault: str = option("", "nan, nan_gradient, memory, crash, or a signal's name")
     fault_step: int = option(0, "")
     fault_process: int = option(0, "")
     fault_in_evaluation: bool = option(False, "")
@@ -130,6 +130,8 @@ def go_wrong(run, options, step, in_evaluation, loss=None):
             return loss * torch.nan
         if options.fault == "nan_gradient":
             return loss + (loss - loss.detach()).abs().sqrt()
+        if options.fault == "memory":
+            raise torch.OutOfMemoryError("CUDA out of memory")
         if options.fault == "crash":
             raise ZeroDivisionError("the planted fault")
         os.kill(os.getpid(), getattr(signal, options.fault))
@@ -156,6 +158,8 @@ def main():
     options = parse_options(Options, Path(__file__).parent)
     with Run(options) as run:
         model = Toy(ToyConfig(options.live_norm, options.dropout))
+        if options.weights:
+            model = Toy.from_pretrained(options.weights)
 
         def optimizer_of(*names):
             groups = [

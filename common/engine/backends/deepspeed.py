@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -71,6 +72,7 @@ class DeepSpeed(Backend):
         self._refuse_unsupported(optimizers)
         self._refuse_contradictions()
         self._configure(model)
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # its calls
         super().prepare(model, optimizers)
 
     def _refuse_unsupported(self, optimizers: Sequence[Optimizer]) -> None:

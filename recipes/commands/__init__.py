@@ -1,0 +1,1 @@
+"""The subcommands of `python -m recipes` that run or read recipes."""
