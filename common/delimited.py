@@ -12,6 +12,7 @@ from typing import Any
 from . import files
 from .errors import UserError
 
+_DELIMITERS = ",;\t|"
 _DECIMAL_COMMA = re.compile(r"-?\d+,(\d{1,2}|\d{4,})|-?(0|\d{4,}),\d+")
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -20,24 +21,45 @@ Columns = dict[str, list[Any]]
 
 def read_delimited(path: Path, column: str) -> Iterator[tuple[str, dict[str, str | None]]]:
     """Yield each row's place and its cells by tidy names, from a file whose header has `column`."""
-    columns, lines = read_columns(path, [column])
+    return as_rows(path, *read_columns(path, [column]))
+
+
+def as_rows(path: Path, columns: Columns, lines: list[int]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the place and the cells of each row that `read_columns` has given."""
     for line, *cells in zip(lines, *columns.values(), strict=True):
         yield f"{path}, line {line}", dict(zip(columns, cells, strict=True))
 
 
-def read_columns(path: Path, known: Sequence[str], advice: str = "") -> tuple[Columns, list[int]]:
+def read_columns(
+    path: Path,
+    known: Sequence[str],
+    advice: str = "",
+    may_be_empty: bool = False,
+    more_encodings: Sequence[str] = (),
+) -> tuple[Columns, list[int]]:
     """Return the text under each tidy column name, with None for empty cells, and each row's line.
 
     The header is the first row with one of the `known` names, which also tells the delimiter.
     `advice` ends the message if there is none.
     """
-    text = files.read_text(path)
+    text = files.read_text(path, more_encodings=more_encodings)
     csv.field_size_limit(1 << 28)  # one cell may list every point of an image
-    for delimiter in sorted(",;\t|", key=lambda mark: -_header_width(text, mark, known)):
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    for delimiter in sorted(_DELIMITERS, key=lambda mark: -len(_header(text, mark, known))):
+        is_plain = delimiter == "\t" and _has_stray_quotes(text)
+        reader = csv.reader(
+            io.StringIO(text),
+            delimiter=delimiter,
+            skipinitialspace=True,
+            quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
+        )
         header = next((row for row in reader if _is_header(row, known)), None)
-        if header is not None:
-            return _read_below(header, reader, text.split("\n"), path)
+        if header is None:
+            continue
+
+        columns, lines = _read_below(header, reader, text.split("\n"), path)
+        if not lines and not may_be_empty:
+            raise UserError(f"{path}: no rows below the header")
+        return columns, lines
 
     wanted = f"{'an' if known[0][0] in 'aeiou' else 'a'} `{known[0]}` column"
     if known[1:]:
@@ -68,10 +90,18 @@ def _read_below(
                 column.append(cells[index])
             lines.append(done)
 
-    if not lines:
-        raise UserError(f"{path}: no rows below the header")
     _settle_commas(columns, lines, path)
     return columns, lines
+
+
+def _has_stray_quotes(text: str) -> bool:
+    """Most programs write TSV without quoting, so that a quotation mark is part of its cell."""
+    unpadded = re.sub(r'" +(?=\t|$)', '"', text, flags=re.MULTILINE)
+    rows = csv.reader(io.StringIO(unpadded), delimiter="\t", skipinitialspace=True, strict=True)
+    try:
+        return any("\n" in cell and "\t" in cell for row in rows for cell in row)
+    except csv.Error:
+        return True
 
 
 def _require_closed_quotes(row_lines: list[str], dialect: Any, where: str) -> None:
@@ -96,7 +126,7 @@ def to_number(value: Any, where: str) -> float:
 
 
 def tidy_name(name: str) -> str:
-    return re.sub(r"\W+", "_", name.strip().lower()).strip("_")
+    return re.sub(r"\W+", "_", files.composed(name).strip().lower()).strip("_")
 
 
 def tidy_names(names: Sequence[str], source: str) -> list[str]:
@@ -129,9 +159,15 @@ def _is_numeric(cell: str | None) -> bool:
     return cell is None or not cell.strip("-0123456789.,")
 
 
-def _header_width(text: str, delimiter: str, known: Sequence[str]) -> int:
+def read_header(path: Path, known: Sequence[str]) -> list[str]:
+    """Return the tidy names of a file's header, or none if no row has one of the `known` names."""
+    text = files.read_text(path)
+    return list(map(tidy_name, max((_header(text, mark, known) for mark in _DELIMITERS), key=len)))
+
+
+def _header(text: str, delimiter: str, known: Sequence[str]) -> list[str]:
     rows = csv.reader(text[:100_000].split("\n")[:50], delimiter=delimiter, skipinitialspace=True)
-    return next((len(row) for row in rows if _is_header(row, known)), 0)
+    return next((row for row in rows if _is_header(row, known)), [])
 
 
 def _is_header(row: list[str], known: Sequence[str]) -> bool:

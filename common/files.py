@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import shutil
 import stat
 import threading
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import chardet
+import ftfy
 import numpy as np
 from safetensors import SafetensorError
 
 from .engine.ledger import written_in
 from .errors import UserError, first_line
+
+log = logging.getLogger(__name__)
 
 PARTIAL = ".partial"
 MOST_BYTES = 2_000_000_000  # of a file that is read whole; COCO's largest has a quarter of that
@@ -27,6 +31,9 @@ MOST_BYTES = 2_000_000_000  # of a file that is read whole; COCO's largest has a
 # A longer list makes short Western files come out wrong.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
+_FRACTION = re.compile(r"(?<=\d\.)\d+(?=\D*$)")  # of the last number in a name
+
+_warned: set[str] = set()
 _parsing = threading.Lock()
 _guards: list[Callable[[Path, bool], bool]] = []
 
@@ -45,18 +52,46 @@ def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
         return path.read_bytes()
     except FileNotFoundError:
         raise UserError(f"{path}: no such file") from None
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise UserError(f"{path}: {first_line(error)}") from None
 
 
-def read_text(path: Path, most: int = MOST_BYTES) -> str:
+def read_text(path: Path, most: int = MOST_BYTES, more_encodings: Sequence[str] = ()) -> str:
     """Return a file's text with plain newlines, from UTF-8, UTF-16 or Windows-1252."""
-    raw = read_bytes(path, most)
-    encoding = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=most)["encoding"]
-    if encoding is not None:
-        with suppress(UnicodeDecodeError):
-            return re.sub(r"\r\n?", "\n", raw.decode(encoding)).rstrip("\x1a")
-    raise UserError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252")
+    raw = read_bytes(path, most).removesuffix(b"\x1a")
+    encodings = [*_ENCODINGS, *more_encodings]
+    encoding = chardet.detect(raw, include_encodings=encodings, max_bytes=most)["encoding"]
+    if not raw.isascii() and not str(encoding).lower().startswith("utf"):
+        return _decoded_by_guess(raw, encoding, path)
+    return _decoded(raw, encoding, path)
+
+
+def _decoded(raw: bytes, encoding: str | None, path: Path) -> str:
+    try:
+        return re.sub(r"\r\n?", "\n", raw.decode(encoding or "")).rstrip("\x1a")
+    except (UnicodeDecodeError, LookupError):
+        raise UserError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252") from None
+
+
+def _decoded_by_guess(raw: bytes, encoding: str | None, path: Path) -> str:
+    # Speech recognisers leave half a character, for which chardet rules UTF-8 out.
+    marked = raw.decode("utf-8-sig", errors="replace")
+    broken = marked.count("\ufffd")
+    if 0 < 3 * broken < len(marked) - len(marked.encode("ascii", errors="ignore")):
+        line = marked.count("\n", 0, marked.index("\ufffd")) + 1
+        warn_once(log, f"{path}, line {line}: a broken character is left out ({broken} in all)")
+        return _decoded(marked.replace("\ufffd", "").encode(), "utf-8", path)
+
+    lines = _decoded(raw, encoding, path).split("\n")
+    warn_once(log, f"{path}: its encoding was guessed to be {encoding}; UTF-8 needs no guess")
+    return "\n".join(map(ftfy.fix_encoding, lines))  # some lines may be UTF-8 all the same
+
+
+def warn_once(logger: logging.Logger, message: str) -> None:
+    """Warn of a file, which training may read again for every sample."""
+    if message not in _warned:
+        _warned.add(message)
+        logger.warning(message, stacklevel=2)
 
 
 def read_json(path: Path) -> Any:
@@ -81,16 +116,49 @@ def map_array(path: Path, mode: Literal["r", "c"] = "r") -> np.ndarray:
 
 def spelled(path: Path) -> Path:
     """Return `path` with its accents as the disk has them: macOS stores é as two characters."""
-    if str(path).isascii() or path.exists():
+    if str(path).isascii() or _exists(path):
         return path
-    forms = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
-    return next((other for other in forms if other.exists()), path)
+    folder = spelled(path.parent) if path.parent != path else path
+    for form in ("NFC", "NFD"):
+        other = folder / unicodedata.normalize(form, path.name)
+        if _exists(other):
+            return other
+    return path
+
+
+def is_file(path: Path) -> bool:
+    """Return whether a name from a user's table is an ordinary file's, in either Unicode form."""
+    return _exists(spelled(path)) and spelled(path).is_file()
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (a table's cell may be too long for a name)
+
+
+def composed(name: str) -> str:
+    """Return a name in the one Unicode form in which names are compared."""
+    return unicodedata.normalize("NFC", name)
 
 
 def natural(name: str) -> list[tuple[int, str]]:
     """Return a sort key that ignores case and puts frame 9 before frame 10."""
     parts = re.findall(r"(\d{1,18})|(\D+)", name)
     return [(int(number or -1), text.lower()) for number, text in parts]
+
+
+def in_order(paths: Iterable[Path]) -> list[Path]:
+    """Return frames in the order of the numbers or times in their names: 1.25 is before 1.5."""
+    stems = {path: path.with_suffix("").as_posix() for path in paths}
+    fractions = [found[0] for stem in stems.values() if (found := _FRACTION.search(stem))]
+
+    # Times either have one length or lack trailing zeros. 1.9 and 1.10 are counted.
+    if any(len(digits) > 1 and digits.endswith("0") for digits in fractions) or not fractions:
+        return sorted(stems, key=lambda path: natural(path.as_posix()))
+
+    def key(path: Path) -> list[tuple[int, str]]:
+        return natural(_FRACTION.sub(lambda found: found[0].ljust(18, "0"), stems[path]))
+
+    return sorted(stems, key=key)
 
 
 def visible(folder: Path) -> list[Path]:

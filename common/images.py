@@ -3,29 +3,49 @@
 from __future__ import annotations
 
 import io
+import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Protocol
 
+import imagecodecs
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from . import files
+from . import channels, files
 from .errors import UserError, first_line
+from .tiff import Planes, read_tiff
 
+log = logging.getLogger(__name__)
+
+# Pillow also lists documents, icons, videos, and data that it cannot decode. PFM holds depth.
+_NO_IMAGES = {"BUFR", "CUR", "EPS", "GRIB", "HDF5", "ICNS", "ICO", "MPEG", "PALM", "PDF", "WMF"}
 IMAGE_SUFFIXES = frozenset(
-    {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+    suffix
+    for suffix, kind in Image.registered_extensions().items()
+    if kind not in _NO_IMAGES and suffix != ".pfm"
 )
-MOST_PIXELS = 175_000_000  # just below where Pillow itself refuses
+_UNREAD_SUFFIXES = frozenset(
+    {".heic", ".heif", ".jxl", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+    | {".czi", ".nd2", ".lif", ".lsm", ".svs", ".ndpi", ".dcm"}
+)
+MOST_PIXELS = 175_000_000
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Checks decode in several threads, which take turns at images of more pixels than this.
 _LARGE = 20_000_000
 _turn = threading.Lock()
 # The allocator keeps blocks of Pillow's usual 16 MB for each thread, but frees larger ones.
 Image.core.set_block_size(64 << 20)
+# Pillow would warn from half of our limit on, and past it we have our own message.
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+# What Pillow's plugins and imagecodecs raise for a damaged file
+_DAMAGE = (OSError, SyntaxError, ValueError, RuntimeError, EOFError, LookupError, TypeError)
 
 
 class ImageSource(Protocol):
@@ -36,6 +56,18 @@ class ImageSource(Protocol):
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def images_among(paths: Iterable[Path]) -> list[Path]:
+    """Return the images, and warn of those in a format that is not read."""
+    paths = list(paths)
+    unread = [path for path in paths if path.suffix.lower() in _UNREAD_SUFFIXES]
+    if unread:
+        log.warning(
+            f"{len(unread)} image(s) are left out, such as {unread[0]}; "
+            "save them as TIFF, PNG or JPEG"
+        )
+    return list(filter(is_image, paths))
 
 
 def read_source(source: ImageSource) -> bytes:
@@ -49,53 +81,131 @@ def size_on_disk(source: ImageSource) -> int:
 def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image:
     """Return the image upright and in 8-bit RGB. Pass `content` if it has been read already."""
     with _decoding(source, content) as image:
-        return _decoded(image)
+        if isinstance(image, Planes):
+            return _from_planes(image, source)
+        return _in_rgb(image, source)
 
 
 def open_map(source: ImageSource) -> Image.Image:
     """Return an image upright and with its values as they are stored, as a mask needs them."""
     with _decoding(source, None) as image:
-        return image
+        if not isinstance(image, Planes):
+            return image
+
+        values = image.values
+        if len(values) == 1:
+            is_known = values.dtype in (np.uint8, np.uint16)
+            wide = np.float32 if values.dtype.kind == "f" else np.int32
+            stored = Image.fromarray(values[0] if is_known else values[0].astype(wide))
+        else:
+            stored = Image.fromarray(channels.to_rgb(values, image.is_colour))
+        return _turned(stored, image.orientation)
+
+
+def stored_shape(source: ImageSource) -> tuple[int, int, int]:
+    """Return the width, height and EXIF orientation, if possible from the header alone."""
+    file = source if isinstance(source, Path) and files.is_file(source) else None
+    unreadable = *_DAMAGE, Image.DecompressionBombError
+    with suppress(*unreadable), Image.open(file or io.BytesIO(read_source(source))) as image:
+        if image.format != "TIFF":
+            return *image.size, _orientation(image)
+
+    with _decoding(source, None) as decoded:  # which also says what is wrong
+        if isinstance(decoded, Planes):
+            return decoded.values.shape[2], decoded.values.shape[1], decoded.orientation
+        return *decoded.size, 1
 
 
 @contextmanager
-def _decoding(source: ImageSource, content: bytes | None) -> Iterator[Image.Image]:
+def _decoding(source: ImageSource, content: bytes | None) -> Iterator[Image.Image | Planes]:
+    """Yield an upright image, or else the planes of one that Pillow would not read whole."""
     if content is None:
         content = read_source(source)
     try:
+        planes = read_tiff(content, source, MOST_PIXELS)
+        if planes is not None:
+            yield planes
+            return
+
         image = Image.open(io.BytesIO(content))
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
         with _turn if image.width * image.height > _LARGE else nullcontext():
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            yield image
+            if image.format == "PNG" and content[24] == 16 and len(image.getbands()) > 1:
+                values = np.moveaxis(imagecodecs.png_decode(content), 2, 0)
+                yield Planes(values, len(values) > 2, len(values) != 3, _orientation(image))
+            else:
+                image.load()
+                ImageOps.exif_transpose(image, in_place=True)
+                yield image
     except UnidentifiedImageError:
         raise UserError(f"{source}: not an image") from None
     except Image.DecompressionBombError:
         raise UserError(
             f"{source}: the image is past the limit of {MOST_PIXELS / 1e6:g} megapixels"
         ) from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except _DAMAGE as error:
         raise UserError(
             f"{source}: the image is damaged or cut short ({first_line(error)})"
         ) from None
 
 
-def _decoded(image: Image.Image) -> Image.Image:
+def _orientation(image: Image.Image) -> int:
+    if image.format == "PNG" and "exif" not in image.info:  # asking would decode it
+        return 1
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return orientation if orientation in range(1, 9) else 1
+
+
+def _turned(image: Image.Image, orientation: int) -> Image.Image:
+    if orientation != 1:
+        image.getexif()[ExifTags.Base.Orientation] = orientation
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _in_rgb(image: Image.Image, source: object) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(np.array(image, dtype=np.float32))
-    elif image.has_transparency_data:
+        return _from_planes(Planes(np.asarray(image)[None], False, False, 1), source)
+    if channels.chosen_channels():
+        bands = np.atleast_3d(image.convert("RGB") if image.mode in ("P", "1") else image)
+        return _from_planes(Planes(np.moveaxis(bands, 2, 0), False, False, 1), source)
+
+    if image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
-        white = Image.new("RGB", image.size, "white")
-        white.paste(image, mask=image)
-        return white
+        return _on_white(image, image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _from_planes(planes: Planes, source: object) -> Image.Image:
+    values, is_colour, has_alpha, orientation = planes
+    if channels.chosen_channels():
+        values = channels.picked(values, source)
+        is_colour = is_colour and len(values) == 3
+        has_alpha = False
+
+    # Programs also call a microscope's fourth channel alpha. A real one is opaque somewhere.
+    opaque = np.iinfo(values.dtype).max if values.dtype.kind in "iu" else 1
+    if has_alpha and values[-1].max() == opaque:
+        image = Image.fromarray(channels.to_rgb(values[:-1], is_colour))
+        alpha = np.rint(values[-1].clip(0) * np.float32(255 / opaque)).astype(np.uint8)
+        image = _on_white(image, Image.fromarray(alpha))
+    else:
+        image = Image.fromarray(channels.to_rgb(values, is_colour and len(values) == 3))
+    return _turned(image, orientation)
+
+
+def _on_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=alpha)
+    return white
 
 
 def as_image(picture: str | Path | Image.Image) -> Image.Image:
     """Return an RGB image from a path, or from one that is open already."""
     if isinstance(picture, Image.Image):
+        if picture.mode.startswith(("I", "F")):  # Pillow would clip at 255
+            return _in_rgb(picture, "the image")
         return picture.convert("RGB")
     return open_image(Path(picture).expanduser())
 
@@ -120,15 +230,3 @@ def unnormalised(image: ArrayLike) -> Image.Image:
     """Return the image of [3, H, W] values that were normalised by ImageNet's statistics."""
     values = np.asarray(image).transpose(1, 2, 0) * IMAGENET_STD + IMAGENET_MEAN
     return Image.fromarray(np.rint(values.clip(0, 1) * 255).astype(np.uint8))
-
-
-def _to_8_bits(values: np.ndarray) -> Image.Image:
-    # Pillow would clip at 255. Cameras store 10, 12 or 14 bits in 16, so take the least range
-    # that holds the image.
-    if not np.isfinite(values.sum()):
-        np.nan_to_num(values, copy=False)
-    peak = float(values.max())
-    white = next((level for level in (1, 255, 1023, 4095, 16383, 65535) if peak <= level), peak)
-    np.maximum(values, 0, out=values)
-    values *= 255 / white
-    return Image.fromarray(np.rint(values, out=values).astype(np.uint8))

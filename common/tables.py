@@ -5,17 +5,16 @@ from __future__ import annotations
 import json
 import logging
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import files
-from .delimited import Columns, read_columns, tidy_name, tidy_names, to_number
+from .delimited import Columns, read_columns, read_header, tidy_name, tidy_names, to_number
 from .errors import UserError, first_line
-from .images import ImageSource, is_image
+from .images import ImageSource, images_among
 from .samples import refuse
 from .split_names import split_column, split_named, splits_of_cells, splits_of_paths
 from .weights import looks_like_hub_id
@@ -84,6 +83,34 @@ def tables_in(folder: Path) -> list[Path]:
     return []
 
 
+def header_in(path: Path, known: Sequence[str]) -> list[str]:
+    """Return a CSV or TSV file's columns as `--columns` names them, if it has a `known` one."""
+    ours = {theirs: name for name, theirs in _their_names.items()}
+    names = [ours.get(name, name) for name in read_header(path, [*known, *ours])]
+    return names if set(known) & set(names) else []
+
+
+def lookalikes(columns: Collection[str], ours: Collection[str]) -> dict[str, str]:
+    """Return, for each of `ours` that a table lacks, a column with that word in its name."""
+    others = [name for name in columns if name not in ours and not name.startswith("unused_")]
+    found: dict[str, str] = {}
+    for name in others:
+        words = {word.removesuffix("s") for word in name.split("_")}
+        for wanted in ours:
+            if wanted not in columns and wanted.removesuffix("s") in words:
+                found.setdefault(wanted, name)
+    return found
+
+
+def warn_of_lookalikes(columns: Collection[str], ours: Collection[str], source: object) -> None:
+    """Name the columns that look like optional ones of `ours`, and are not read."""
+    for wanted, name in lookalikes(columns, ours).items():
+        log.warning(
+            f"{source}: the column `{name}` is not used; "
+            f"if it is the `{wanted}`, give --columns {wanted}={name}"
+        )
+
+
 @dataclass(frozen=True)
 class Row:
     where: str  # the file and the line or row
@@ -133,6 +160,7 @@ def read_table(
 
     folder = path if path.is_dir() else path.parent
     known = [image_column, *image_aliases]
+    spellings: dict[str, str] = {}  # a name's first, where its accents are stored in two ways
     for record in _records(source, known, more_splits):
         column = next(name for name in known if name in record.values)
         image, name = _file_in(record, column, folder)
@@ -140,6 +168,7 @@ def read_table(
             refuse(UserError(f"{record.where}: `{column}` must name a file"))
             continue
 
+        name = spellings.setdefault(files.composed(name), name)
         values = {key: _plain(cell) for key, cell in record.values.items() if key != column}
         values |= {key: _file_in(record, key, folder)[0] for key in file_columns}
         yield Row(record.where, record.split, values, image, name)
@@ -281,7 +310,7 @@ def _plain(cell: Any) -> Any:
     """Spell text one way, so that labels that look alike are equal."""
     if not isinstance(cell, str) or cell.isascii():
         return cell
-    return unicodedata.normalize("NFC", cell).replace("\xa0", " ")
+    return files.composed(cell).replace("\xa0", " ")
 
 
 def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]:
@@ -324,7 +353,7 @@ def _open(source: str, known: Sequence[str]) -> dict[str, tuple[Any, list[int]]]
 
 def _folder_rows(root: Path) -> Iterator[Row]:
     """The layout of `datasets`' imagefolder, but files' names mark no splits."""
-    names = [files.name_in(root, path) for path in files.walk(root) if is_image(path)]
+    names = [files.name_in(root, path) for path in images_among(files.walk(root))]
     if not names:
         raise UserError(f"{root}: no images in this folder")
     splits = [None] * len(names) if _unsplit else splits_of_paths(names, root)

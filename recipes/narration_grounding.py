@@ -66,6 +66,7 @@ class Options(RunOptions):
         None, "for --mode eval (default: test if there is one)"
     )
     val_size: float = option(0.1, "without a validation split, videos held out: fraction or count")
+    keep_late_captions: bool = option(False, "give captions past a video's end its last frames")
     tolerate_dead_videos: bool | None = option(
         None, "count unreadable videos and go on (default: on a benchmark)"
     )
@@ -178,7 +179,12 @@ class Options(RunOptions):
     FREE_ON_RESUME = RunOptions.FREE_ON_RESUME.union(
         {"split", "video_root", "caption_root", "max_bad_share"}
     )
-    IN_FORMAT_1: ClassVar = {"tolerate_dead_videos": True, "any_case": False, "eval_crop": "square"}
+    IN_FORMAT_1: ClassVar = {
+        "tolerate_dead_videos": True,
+        "any_case": False,
+        "eval_crop": "square",
+        "keep_late_captions": True,
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from common.annotations import Hints
 from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
@@ -30,6 +31,7 @@ from common.run import Run
 from common.samples import digest, require_split, usable
 from common.splits import fitted
 from common.step import Step
+from common.tables import is_table
 from recipes.loca import data, demo, pictures
 from recipes.loca.baselines import fit_baselines, hits_of, score_baselines
 from recipes.loca.counts import Count
@@ -52,6 +54,12 @@ class Options(RunOptions):
     val_size: float = option(0.2, "fraction or number of images to hold out, without a val split")
     category: str | None = option(None, "class to count, `all` or `each` (default: the model's)")
     object_size: float | None = option(None, "an object's side in pixels (default: from labels)")
+    box_format: Literal["xyxy", "xywh", "cxcywh"] | None = option(
+        None, "what the four numbers of a table's `box` or `boxes` mean"
+    )
+    label_frame: Literal["upright", "stored"] | None = option(
+        None, "labels were drawn after the images' EXIF rotation, or before (default: as they fit)"
+    )
     boxes: list[str] = option([], "exemplars, each x1,y1,x2,y2 in pixels, or a file of them")
     exemplar_image: str | None = option(None, "what --boxes are on (default: the first input)")
     shared_exemplars: int = option(0, "score all images with this many training exemplars")
@@ -117,6 +125,10 @@ class Options(RunOptions):
         for name in ("threshold", "tiling", "jitter", "flip", "blank", "shift"):
             if (getattr(self, name) or 0) > 1:
                 raise UserError(f"--{name} must be between 0 and 1")
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.box_format, self.label_frame)
 
 
 def density_loss(model: nn.Module, batch: Any, step: Step, options: Options) -> dict[str, Tensor]:
@@ -259,7 +271,7 @@ def evaluate(run: Run, options: Options, method: Method, source: str) -> None:
     # Choose the images that the model has not seen.
     run.prepare(method.model)
     trained_on = run.provenance.facts.get("category")
-    splits = read_dataset(source, options.category, trained_on)
+    splits = read_dataset(source, options.category, trained_on, options.hints)
     data.require_groups_apart(splits, source)
     splitter = data.splitter_for(next(iter(splits.values())))
     chosen = splitter.for_evaluation(
@@ -297,7 +309,8 @@ def predict(run: Run, options: Options, method: Method) -> None:
         options.refuse_flags(["object_size"], "this model does not count at a stored scale")
 
     # Images, and their exemplars
-    scenes = usable(check_each(read_inputs(str(options.input))), options.skip_bad_samples)
+    inputs = read_inputs(str(options.input), options.hints)
+    scenes = usable(check_each(inputs), options.skip_bad_samples)
     shared = shared_exemplars(options, method, scenes, [])
     if shared and len(scenes) == 1 and options.exemplar_image is None:
         scenes, shared = shared, []  # they are on the image itself, so one pass will do
@@ -409,13 +422,18 @@ def refuse_idle_flags(options: Options) -> None:
         options.refuse_flags(["demo_train", "demo_held_out"], "it is for --data demo")
     if options.mode == "train" and options.weights:
         options.refuse_flags(["backbone"], "--weights has a backbone already")
+    source = str(options.input if options.mode == "predict" else options.data)
+    if source == "demo" or (options.mode == "predict" and not is_table(source)):
+        options.refuse_flags(["box_format", "label_frame"], "it is for your own label files")
     if options.lr_schedule == "cosine":
         options.refuse_flags(["lr_drop", "lr_drop_factor"], "it is for --lr_schedule step")
 
 
 def read_splits(options: Options, source: str) -> dict[str, list[Scene]]:
     is_new_run = options.resume_from is None
-    return data.read_splits(source, options.category, options.val_size, True, strict=is_new_run)
+    return data.read_splits(
+        source, options.category, options.val_size, True, is_new_run, options.hints
+    )
 
 
 @script

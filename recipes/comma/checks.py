@@ -15,7 +15,8 @@ from common.samples import check_all, usable
 from common.video import opened
 
 from . import clips
-from .library import Segment, Split, Video
+from .captions import WHOLE
+from .library import Segment, Split, Splits, Video
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,49 @@ def checked(split: Split, skip_bad: bool) -> Split:
         split.segments, lambda segment: boxed_inside(segment, by_name[segment.name]), skip_bad
     )
     return dataclasses.replace(split, segments=segments)
+
+
+def within_videos(splits: Splits, skip_bad: bool) -> Splits:
+    """Leave out the captions that start after their video's end. If most do, that is a fault."""
+    videos = [video for split in splits.values() for video in split.videos]
+
+    def length_of(video: Video) -> float:
+        return clips.length(Path(video.path), 1)
+
+    lengths = inspect_all(videos, length_of, "length 1", lambda video: [Path(video.path)])
+    results = [
+        video if isinstance(length, UserError) else _within(video, length)  # decoding reports it
+        for video, length in zip(videos, lengths, strict=True)
+    ]
+    usable(results, skip_bad)
+
+    trimmed = dict(zip(videos, results, strict=True))
+    kept = {}
+    for name, split in splits.items():
+        sound = [video for video in map(trimmed.get, split.videos) if isinstance(video, Video)]
+        if sound:
+            kept[name] = split.only(sound)
+    return kept
+
+
+def _within(video: Video, length: float) -> Video | UserError:
+    captions = video.captions()
+    inside = [caption for caption in captions if caption.start < length]
+    late = len(captions) - len(inside)
+    source = video.caption_file or video.path
+    problem = (
+        f"{source}: {late} of its {len(captions)} captions start after the video's end "
+        f"at {length:.1f} s"
+    )
+
+    if late > len(inside):
+        return UserError(f"{problem}; times must be seconds from its first frame")
+    if all(100 * length < caption.end < WHOLE for caption in inside):
+        return UserError(f"{source}: its captions far outlast {length:.1f} s; are they in ms?")
+    if not late:
+        return video
+    log.warning(f"{problem}, and are left out")
+    return Video.of(video.name, Path(video.path), inside)
 
 
 def boxed_inside(segment: Segment, size: Sequence[int]) -> Segment:

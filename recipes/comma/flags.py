@@ -37,6 +37,7 @@ def refuse_for_mode(options: Any) -> None:
         refuse(["transcribe"], "it is for --data; --mode check writes transcripts and stops")
         refuse(["split", "scores", "pointing_protocol", *_RETRIEVAL], "prediction scores nothing")
         refuse(["video_root", "caption_root"], "it is for --data, and prediction reads --input")
+        refuse(["keep_late_captions"], "prediction reads no captions")
         refuse(["tolerate_dead_videos", "max_bad_share"], "in prediction, use --skip_bad_samples")
         if options.any_case is False:
             refuse(["any_case"], "prediction always looks up unlisted words in lower case")

@@ -36,7 +36,7 @@ class Video(NamedTuple):
     def captions(self) -> list[Caption]:
         if self.listed:
             return [Caption(*row) for row in json.loads(self.listed)]
-        return read_captions(Path(self.caption_file))
+        return read_captions(Path(self.caption_file), Path(self.path))
 
     def counted(self) -> Video:
         if self.clips:

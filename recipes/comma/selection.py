@@ -35,6 +35,7 @@ def read_splits(options: Any, source: str, transcribe: Transcribe | None) -> dic
     if "train" in splits and options.eval_data is not None:
         options.refuse_flags(["val_size"], "--eval_data gives the validation split")
         others = read_dataset(options.eval_data, None, None, options.skip_bad_samples)
+        others = _within_videos(options, others)
         validation = splitting.outside_validation(splits["train"], others, options.eval_data)
         splits["val"] = _checked(options, validation)
     elif "val" in splits:
@@ -119,7 +120,14 @@ def _read(options: Any, source: str, transcribe: Transcribe | None) -> dict[str,
     roots = options.video_root, options.caption_root
     splits = read_dataset(source, *roots, options.skip_bad_samples, transcribe)
     flags.refuse_for_layout(options, next(iter(splits.values())).layout, source)
-    return splits
+    return _within_videos(options, splits)
+
+
+def _within_videos(options: Any, splits: dict[str, Split]) -> dict[str, Split]:
+    """A benchmark's captions stay as they were published."""
+    if options.keep_late_captions or next(iter(splits.values())).layout != "own":
+        return splits
+    return checks.within_videos(splits, options.skip_bad_samples)
 
 
 def _checked(options: Any, split: Split) -> Split:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from common import colour
+from common.annotations import Hints
 from common.errors import UserError
 from common.images import open_image
 from common.samples import digest, refuse, usable
@@ -23,7 +24,7 @@ from common.splits import Splitter, overlap_is_allowed
 
 from . import transforms
 from .model import Exemplars, Loca, LocaConfig
-from .readers import parse_boxes, read_dataset, read_inputs
+from .readers import NO_HINTS, parse_boxes, read_dataset, read_inputs
 from .scale import size_from_dots
 from .scene import Scene, check, check_each, require_few_exemplars, spread
 
@@ -77,7 +78,7 @@ def require_objects(scenes: Sequence[Scene], source: object) -> None:
     if not any(len(scene.points) for scene in scenes):
         raise UserError(
             f"{source}: the labels of all {len(scenes)} image(s) have no objects. "
-            "docs/object_counting.md shows the labels that are read"
+            "docs/data.md shows the labels that are read"
         )
 
 
@@ -94,13 +95,18 @@ def category_of(scenes: Sequence[Scene], asked: str | None) -> str:
 
 
 def read_splits(
-    source: str, category: str | None, val_size: float, training: bool, strict: bool = False
+    source: str,
+    category: str | None,
+    val_size: float,
+    training: bool,
+    strict: bool = False,
+    hints: Hints = NO_HINTS,
 ) -> dict[str, list[Scene]]:
     """Return unchecked scenes by split. If none is for validation, some training images are.
 
     With `strict`, holding out more images than remain for training is a problem.
     """
-    given = read_dataset(source, category)
+    given = read_dataset(source, category, hints=hints)
     require_groups_apart(given, source)
     splits = given
     train_images = {scene.name for scene in given.get("train", [])}

@@ -149,6 +149,7 @@ def require_inside(
     starts, ends = boxes[:, :2], boxes[:, 2:]
     outside = f"lies outside its {size[0]}x{size[1]} image"
     covers_nothing = ((starts >= size) | (ends <= 0)).any(1)
+    refuse("box", boxes, (ends < starts).any(1), "has no area, as its corners are swapped")
     refuse("box", boxes, (ends <= starts).any(1), "has no area")
     refuse("box", boxes, is_far_out(starts) | is_far_out(ends) | covers_nothing, outside)
     refuse("point", points, is_far_out(points), outside)

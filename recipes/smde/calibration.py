@@ -67,7 +67,7 @@ def read_calibration(path: Path, size: tuple[int, int], raw: bool) -> Calibratio
     """
     text = files.read_text(path, MOST_BYTES)
     try:
-        if re.search(r"(?m)^\d+ [A-Z_]+ \d+ \d+ ", text):
+        if re.search(r"(?m)^\d+[ \t]+[A-Z_]+[ \t]+\d+[ \t]+\d+[ \t]", text):
             return _from_colmap(text, path)
         if re.search(r"(?m)^(P_rect_0\d|P0):", text):
             return _from_kitti(text, size, path)

@@ -15,14 +15,17 @@ import yaml
 from torch import Tensor
 
 from common import files
+from common.delimited import to_number
 from common.errors import UserError, first_line
 
+from . import demo
 from .calibration import MOST_BYTES, Calibration, View, read_calibration
 from .lens import Intrinsics, Lens, opencv
 
 CAMERA_FILES = ("camera.yaml", "camera.yml", "camera.json", "camera.txt", "camera.xml")
 _DISTORTION = ("k1", "k2", "p1", "p2", "k3")
-_KEYS = ("fx", "fy", "cx", "cy", "fov", "width", "height", "baseline", *_DISTORTION)
+_KEYS = ("fx", "fy", "cx", "cy", "fov", "width", "height", "baseline", "depth_scale", *_DISTORTION)
+_DEPTH_SCALE = re.compile(r"""(?i)\bdepth_scale["']?\s*[:=>]\s*["']?([^\s"'<}#]*[^\s"'<}#,])""")
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,33 @@ def rig_ratio(value: float | None, reference: float | None) -> float:
     if value is None or reference is None or math.isclose(value, reference, rel_tol=0.03):
         return 1.0
     return value / reference
+
+
+def stated_depth_scale(path: Path | None) -> float | None:
+    """Return a depth PNG's value for one metre, from a line that any camera file may have."""
+    text = _without_comments(path) if path else ""
+    if text == demo.CAMERA:
+        return demo.DEPTH_SCALE
+    found = _DEPTH_SCALE.search(text)
+    if not found:
+        return None
+    scale = to_number(found[1], f"{path}, depth_scale")
+    if not 1 <= scale < math.inf:
+        raise UserError(
+            f"{path}: depth_scale is {found[1]}, but must be a depth PNG's value for one metre, "
+            "such as 1000 for millimetres"
+        )
+    return scale
+
+
+def states_only_depth_scale(path: Path) -> bool:
+    """Scoring a pretrained model needs no lens, and so a file may describe none."""
+    rest, found = _DEPTH_SCALE.subn("", _without_comments(path))
+    return bool(found) and not re.search(r"\w", rest)
+
+
+def _without_comments(path: Path) -> str:
+    return re.sub("#.*", "", files.read_text(path, MOST_BYTES))
 
 
 def read_camera(path: Path, size: tuple[int, int], raw: bool = True) -> Camera:

@@ -12,14 +12,15 @@ HEIGHT, WIDTH = 48, 128
 FOCAL = 76.0
 CENTRE = 63.5, 15.5
 BASELINE = 0.5
+DEPTH_SCALE = 256
+CAMERA = f"fx: {FOCAL}\ncx: {CENTRE[0]}\ncy: {CENTRE[1]}\nbaseline: {BASELINE}\n"
 _EYE_LEVEL = 1.5
 
 
 def generate(folder: Path, train: int, held_out: int, frames: int) -> None:
     """Write `train` scenes of `frames` pairs, and for val and test `held_out` pairs with depth."""
     folder.mkdir(parents=True)
-    camera = f"fx: {FOCAL}\ncx: {CENTRE[0]}\ncy: {CENTRE[1]}\nbaseline: {BASELINE}\n"
-    (folder / "camera.yaml").write_text(camera)
+    (folder / "camera.yaml").write_text(CAMERA)
 
     counts = {"train": train, "val": held_out, "test": held_out}
     for stream, (split, count) in enumerate(counts.items()):
@@ -36,7 +37,7 @@ def _record(scene: Scene, folder: Path, frames: int, with_depth: bool) -> None:
         right, _ = scene.render(x + BASELINE, z)
         images = {"left": left, "right": right}
         if with_depth:
-            images["depth"] = Image.fromarray(np.rint(256 * depth).astype(np.uint16))
+            images["depth"] = Image.fromarray(np.rint(DEPTH_SCALE * depth).astype(np.uint16))
 
         for name, image in images.items():
             (folder / name).mkdir(parents=True, exist_ok=True)

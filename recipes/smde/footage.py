@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +13,21 @@ from pathlib import Path
 
 from common import files
 from common.errors import UserError
-from common.images import is_image
+from common.images import images_among
 from common.samples import settle_problems
 from common.split_names import split_named, splits_of_paths
 from common.video import is_video
 
 from . import videos
-from .camera import CAMERA_FILES, Camera, read_camera
-from .frame import Frame, Truth, picture_size, read_depth_file
+from .camera import CAMERA_FILES, Camera, read_camera, stated_depth_scale, states_only_depth_scale
+from .frame import Frame, picture_size
+from .truth import own_truth
+
+log = logging.getLogger(__name__)
+
+_VIEW_FOLDERS = ("left", "rgb", "color", "colour", "images", "image", "frames")
+_DEPTH_FOLDERS = ("depth", "depths")
+_KIND_WORD = re.compile(r"[-_.]?(left|rgb|colou?r|image|depth)[-_.]?")
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Footage:
 
     def read_splits(self, root: Path) -> dict[str, list[Frame]]:
         frames = self.read(root, root)
+        _warn_of_unused_depth(root, frames)
         sequences = list(dict.fromkeys(frame.sequence for frame in frames))
         marked = dict(zip(sequences, _splits_of(sequences, root), strict=True))
 
@@ -72,12 +81,14 @@ class Footage:
         images = self._images(left)
         if not images:
             return
-        others = _partners(images, self._images(right), right) if right else [None] * len(images)
+        others = self._right_views(left, images, right)
 
         # The camera file and `depth/` are beside `left/`, or else among the images.
         home = left if left.is_dir() and left.name.lower() != "left" else left.parent
-        depths = depths_in(home) or _depths_beside_left(home, root)
-        camera = self._camera(home, root, images)
+        depths = depths_in(home) or _depths_beside_view(home, root)
+        camera_file = self._camera_file(home, root)
+        camera = self._camera(camera_file, images)
+        depth_scale = stated_depth_scale(camera_file)
         gaps = _gaps(images)
 
         sequence = left.relative_to(root)
@@ -85,6 +96,8 @@ class Footage:
             sequence = Path(left.name)
 
         for index, (image, other) in enumerate(zip(images, others, strict=True)):
+            if right and other is None:
+                continue
             if is_video(left):
                 name = f"{sequence.with_suffix('').as_posix()}_{image.name}"
                 where = f"{left}, frame {index}"
@@ -92,6 +105,7 @@ class Footage:
                 name = (sequence if image == left else sequence / image.name).as_posix()
                 where = str(image)
 
+            depth = depths.get(files.composed(image.stem)) or depths.get(_without_kind(image))
             yield Frame(
                 name=name,
                 where=where,
@@ -100,28 +114,39 @@ class Footage:
                 other=other,
                 previous=_neighbour(images, gaps, index, index - self.frame_stride),
                 next=_neighbour(images, gaps, index, index + self.frame_stride),
-                truth=Truth(depths[image.stem], read_depth_file) if image.stem in depths else None,
+                truth=own_truth(depth, depth_scale) if depth else None,
                 sequence=sequence.as_posix(),
                 open=self.playback,
             )
 
     def _images(self, source: Path) -> list[Path]:
         if source.is_dir():
-            images = filter(is_image, files.visible(source))
-            return sorted(images, key=lambda path: files.natural(path.name))
+            return files.in_order(images_among(files.visible(source)))
         if not is_video(source):
             return [source]
         if self.scratch is None:
             return videos.list_frames(source)
         return self._images(videos.unpack(source, self.scratch))
 
-    def _camera(self, home: Path, root: Path, images: list[Path]) -> Camera | None:
-        """Return the camera of --camera, or else of the nearest camera file up to the root."""
+    def _right_views(self, left: Path, images: list[Path], right: Path | None) -> list[Path | None]:
+        """Return each image's partner. A video's frame has none where the other video skips one."""
+        if right is None:
+            return [None] * len(images)
+        rights = self._images(right)
+        if not (is_video(left) and is_video(right)):
+            return _partners(images, rights, right)
+        numbers = videos.paired_by_time(left, right)
+        return [None if number is None else rights[number] for number in numbers]
+
+    def _camera_file(self, home: Path, root: Path) -> Path | None:
+        """Return --camera, or else the nearest camera file up to the root."""
         folders = [home, *(folder for folder in home.parents if folder.is_relative_to(root))]
         candidates = (folder / name for folder in folders for name in CAMERA_FILES)
         nearest = next((path for path in candidates if path.is_file()), None)
-        path = Path(self.camera).expanduser() if self.camera else nearest
-        if path is None:
+        return Path(self.camera).expanduser() if self.camera else nearest
+
+    def _camera(self, path: Path | None, images: list[Path]) -> Camera | None:
+        if path is None or states_only_depth_scale(path):
             return None
 
         video = videos.video_of(images[0])
@@ -161,7 +186,8 @@ def _splits_of(sequences: Sequence[str], root: Path) -> list[str | None]:
 
 
 def _sequences(folder: Path) -> Iterator[tuple[Path, Path | None]]:
-    left, right, depth = (_child(folder, name) for name in ("left", "right", "depth"))
+    left, right = _child(folder, "left"), _child(folder, "right")
+    depth = _child(folder, *_DEPTH_FOLDERS)
     if right and not left:
         raise UserError(f"{right}: there is no `left` beside it")
     yield from _pairs(left, right) if left else [(folder, None)]
@@ -177,38 +203,58 @@ def _sequences(folder: Path) -> Iterator[tuple[Path, Path | None]]:
 def _pairs(left: Path, right: Path | None) -> Iterator[tuple[Path, Path | None]]:
     """Yield a left and right folder, and the videos and folders of the same name within them."""
     yield left, right
-    depth = _child(left, "depth") if left.is_dir() else None
+    depth = _child(left, *_DEPTH_FOLDERS) if left.is_dir() else None
     for path in _listing(left):
         if is_video(path) or (path.is_dir() and path != depth):
-            if right and not (right / path.name).exists():
+            if right and not files.spelled(right / path.name).exists():
                 raise UserError(f"{path}: its right view is missing ({right / path.name})")
-            yield from _pairs(path, right and right / path.name)
+            yield from _pairs(path, right and files.spelled(right / path.name))
 
 
 def _depth_files(home: Path) -> dict[str, Path]:
-    return _maps_in(_child(home, "depth"))
+    return _maps_in(_child(home, *_DEPTH_FOLDERS))
 
 
-def _depths_beside_left(home: Path, root: Path) -> dict[str, Path]:
-    """Return the truth of `left/test/`, which is in `depth/test/`."""
-    left = next(
-        (above for above in home.parents if above.name.lower() == "left" and root in above.parents),
-        None,
-    )
-    if left is None or not any(map(split_named, home.relative_to(left).parts)):
+def _depths_beside_view(home: Path, root: Path) -> dict[str, Path]:
+    """Return the truth of `rgb/`, which is in `depth/`, or of `left/test/`, in `depth/test/`."""
+    inside = [folder for folder in (home, *home.parents) if root in folder.parents]
+    view = next((folder for folder in inside if folder.name.lower() in _VIEW_FOLDERS), None)
+    if view is None:
         return {}
-    depth = _child(left.parent, "depth")
-    return _maps_in(depth and depth / home.relative_to(left))
+    depth = _child(view.parent, *_DEPTH_FOLDERS)
+    return _maps_in(depth and depth / home.relative_to(view))
 
 
 def _maps_in(folder: Path | None) -> dict[str, Path]:
-    return {path.stem: path for path in _listing(folder) if path.suffix.lower() in (".png", ".npy")}
+    maps = [path for path in _listing(folder) if path.suffix.lower() in (".png", ".npy")]
+    by_number = {_without_kind(path): path for path in maps}
+    return by_number | {files.composed(path.stem): path for path in maps}
 
 
-def _child(folder: Path, name: str) -> Path | None:
-    """Return the folder or video of that name, in any case."""
+def _without_kind(path: Path) -> str:
+    """`rgb_007.png` and `007_depth.png` both give 007."""
+    return _KIND_WORD.sub("", files.composed(path.stem).lower())
+
+
+def _warn_of_unused_depth(root: Path, frames: Sequence[Frame]) -> None:
+    used = {frame.truth.path for frame in frames if frame.truth}
+    unused = [
+        path
+        for path in files.walk(root)
+        if path not in used
+        and any(name.lower() in _DEPTH_FOLDERS for name in path.parts[len(root.parts) : -1])
+    ]
+    if unused:
+        log.warning(
+            f"{len(unused)} depth file(s) are not used, such as {unused[0]}; "
+            "ground truth is a PNG or .npy file with its image's name"
+        )
+
+
+def _child(folder: Path, *names: str) -> Path | None:
+    """Return the folder or video of one of these names, in any case."""
     for path in files.visible(folder):
-        if path.stem.lower() == name and (path.is_dir() or is_video(path)):
+        if path.stem.lower() in names and (path.is_dir() or is_video(path)):
             return path
     return None
 
@@ -221,7 +267,7 @@ def _partners(lefts: list[Path], rights: list[Path], source: Path) -> list[Path 
     """Pair by name, apart from the words left and right; if no names match, by order."""
 
     def key(path: Path) -> str:
-        return re.sub("left|right", "", path.stem.lower())
+        return re.sub("left|right", "", files.composed(path.stem).lower())
 
     by_name = {key(path): path for path in rights}
     if any(key(path) in by_name for path in lefts):
@@ -239,6 +285,9 @@ def _gaps(images: list[Path]) -> dict[int, Path]:
     matches = [re.fullmatch(r"(.*?)(\d+)(\D*)", path.name) for path in images]
     names = [match.groups() for match in matches if match]
     if len(names) < len(images) or len(names) < 2:
+        return {}
+
+    if any(re.search(r"\d\.$", prefix) for prefix, _, _ in names):  # the fractions of times
         return {}
 
     numbers = [int(digits) for _, digits, _ in names]

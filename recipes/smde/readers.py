@@ -46,7 +46,7 @@ class Reading:
     skip_bad_samples: bool = False
     train_on_test_drives: bool = True
     undistort: bool = True
-    depth_scale: float = 256
+    depth_scale: float | None = 256  # None leaves it to the camera file
     mask: str | None = None
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from common import files
 from common.errors import UserError
-from common.files import natural
 
 from .frame import Frame, Truth, read_depth_file, require_small_map
 
@@ -29,7 +28,7 @@ def read_stored(path: Path, frames: Sequence[Frame]) -> dict[str, Any]:
         named = _by_name(maps, path, frames)
         if named:
             return named
-        maps.sort(key=lambda file: natural(file.relative_to(path).as_posix()))
+        maps = files.in_order(maps)
     else:
         try:
             maps = np.atleast_1d(files.map_array(path))
@@ -75,7 +74,7 @@ def _by_name(maps: Sequence[Path], folder: Path, frames: Sequence[Frame]) -> dic
 
 def _words(name: str) -> tuple[str | int, ...]:
     """`drive_1/left/007.png` and `drive_1_7_depth.npy` both give ("drive", 1, 7)."""
-    words = re.findall(r"\d+|[^\W\d_]+", re.sub(r"\.[a-z]\w*$", "", name.lower()))
+    words = re.findall(r"\d+|[^\W\d_]+", re.sub(r"\.[a-z]\w*$", "", files.composed(name).lower()))
     return tuple(
         int(word) if word.isdecimal() else word
         for word in words

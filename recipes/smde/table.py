@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from common import files
 from common.errors import UserError
 from common.samples import digest, refuse
-from common.tables import read_records
+from common.tables import read_records, warn_of_lookalikes
 
-from .camera import CAMERA_FILES, Camera, read_camera
-from .frame import Frame, Truth, picture_size, read_depth_file
+from .camera import CAMERA_FILES, Camera, read_camera, stated_depth_scale, states_only_depth_scale
+from .frame import Frame, picture_size
+from .truth import own_truth
 
 _FILES = ("image", "left", "right", "previous", "next", "depth", "camera")
 
@@ -39,6 +40,8 @@ def read_frames(
 
     sequences: dict[tuple[str, str], list[_Entry]] = defaultdict(list)
     for number, (where, split, cells) in enumerate(read_records(source, _FILES[:2]), 1):
+        if number == 1:
+            warn_of_lookalikes(cells, [*_FILES[2:], "sequence"], source)
         paths = {name: _file(cells[name], folder, scratch) for name in _FILES if cells.get(name)}
         column = "image" if "image" in paths else "left"
         if column not in paths:
@@ -48,7 +51,7 @@ def read_frames(
 
         cell = cells[column]
         name = cell.replace("\\", "/") if isinstance(cell, str) else f"row_{number}"
-        sequence = str(cells.get("sequence") or Path(name).parent)
+        sequence = files.composed(str(cells.get("sequence") or Path(name).parent))
         sequences[split or "train", sequence].append(_Entry(where, name, paths))
 
     splits: dict[str, list[Frame]] = defaultdict(list)
@@ -72,6 +75,8 @@ def _frames(
 
     @functools.cache
     def camera_of(path: Path) -> Camera | None:
+        if states_only_depth_scale(path):
+            return None
         for entry in entries:
             if entry.paths.get("camera", path) != path:
                 continue
@@ -80,6 +85,7 @@ def _frames(
                 return read_camera(path, size, raw)
         return None
 
+    scale_in = functools.cache(stated_depth_scale)
     frames = []
     for index, (where, name, paths) in enumerate(entries):
         camera_file = paths.get("camera") or default_camera
@@ -91,7 +97,7 @@ def _frames(
             other=paths.get("right"),
             previous=neighbour("previous", index, -stride),
             next=neighbour("next", index, stride),
-            truth=Truth(paths["depth"], read_depth_file) if "depth" in paths else None,
+            truth=own_truth(paths["depth"], scale_in(camera_file)) if "depth" in paths else None,
             sequence=sequence,
         )
         frames.append(frame)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -16,11 +18,30 @@ from common.inspecting import inspect_all
 from common.samples import digest
 
 from . import metrics
-from .frame import Frame, Truth
+from .frame import Frame, Truth, read_depth_file
 
 _FITTED_ON = 200  # training frames; the median of more would hardly differ
 _BANDS = 32  # of rows, in the baseline by row
 _turns = threading.Semaphore(2)  # eight threads with a large map each would take gigabytes
+
+
+def own_truth(path: Path, depth_scale: float | None) -> Truth:
+    """Return the ground truth in a user's file: `.npy` in metres, or a PNG in a stated unit."""
+    if path.suffix.lower() == ".npy":
+        return Truth(path, read_depth_file)
+    if depth_scale is None:
+        return Truth(path, _refuse_to_guess, also_from=("no unit",))
+    reader = functools.partial(read_depth_file, per_metre=depth_scale)
+    return Truth(path, reader, also_from=(str(depth_scale),))
+
+
+def _refuse_to_guess(path: Path) -> np.ndarray:
+    values = read_depth_file(path, per_metre=1)
+    raise UserError(
+        f"{path}: a depth PNG does not tell its unit, and this one has values up to "
+        f"{values.max():g}. State its value for one metre, as `depth_scale: 1000` in the camera "
+        "file or as --depth_scale 1000: that is for millimetres, and 256 is for KITTI's unit"
+    )
 
 
 def has_truth(frame: Frame) -> bool:

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from common import files
@@ -56,9 +57,27 @@ def list_frames(video: Path) -> list[Path]:
 def describe(video: Path) -> dict[str, Any]:
     """Return the count of `frames`, their `size` and `times`. Every process must call this."""
     try:
-        return dict(passed(inspect_all([video], _inspect, "depth video 2", lambda path: [path])[0]))
+        return dict(passed(inspect_all([video], _inspect, "depth video 3", lambda path: [path])[0]))
     except UserError as error:
         raise DamagedVideo(str(error)) from None
+
+
+def paired_by_time(left: Path, right: Path) -> list[int | None]:
+    """Return the right video's frame at the time of each left one, or None if it has none."""
+    wanted, times = (np.array(describe(video)["times"]) for video in (left, right))
+    steps = [np.median(np.diff(each)) for each in (wanted, times) if len(each) > 1]
+    nearest = np.rint(np.interp(wanted, times, np.arange(len(times)))).astype(int)
+    is_paired = np.abs(times[nearest] - wanted) <= min(steps, default=0) / 4
+
+    lone = len(wanted) - is_paired.sum()
+    if 2 * is_paired.sum() < min(len(wanted), len(times)):
+        raise DamagedVideo(
+            f"{left} has {len(wanted)} frames and {right} has {len(times)}, "
+            f"but only {is_paired.sum()} are at the same times"
+        )
+    if lone:
+        log.warning(f"{left}: {lone} frame(s) are left out, as {right} has none at their times")
+    return [int(number) if is_paired[place] else None for place, number in enumerate(nearest)]
 
 
 def describe_frames(paths: Iterable[Path]) -> dict[Path, Any]:

@@ -5,17 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
+from common.annotations.record import Box
 from common.errors import UserError
 from common.images import ImageSource, open_image, read_source
 from common.inspecting import inspect_all
 from common.samples import attempt_all, digest, usable
 
 from .phrases import is_empty
-
-BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
-Box = tuple[float, float, float, float]
 
 # Of a side. People draw a little past the border; further out, the numbers mean something else.
 _MARGIN = 0.05
@@ -33,18 +30,6 @@ class Query:
     size: tuple[int, int] = (0, 0)  # the image's width and height, once checked
     picture_id: str = ""  # a digest of its bytes, once checked: tables store one image many times
     benchmark: str = ""  # the published dataset that it is from, if any
-
-
-def corners(numbers: Sequence[float], box_format: BoxFormat) -> Box:
-    """Return x1, y1, x2, y2."""
-    if box_format == "xyxy":
-        x1, y1, x2, y2 = numbers
-        return x1, y1, x2, y2
-
-    x, y, width, height = numbers
-    if box_format == "cxcywh":
-        x, y = x - width / 2, y - height / 2
-    return x, y, x + width, y + height
 
 
 def checked(queries: Sequence[Query], skip_bad: bool) -> list[Query]:

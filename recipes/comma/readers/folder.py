@@ -13,7 +13,7 @@ from common.samples import check_all
 from common.split_names import splits_of_paths
 from common.video import is_video
 
-from ..captions import CAPTION_SUFFIXES
+from ..captions import CAPTION_SUFFIXES, is_caption_file
 from ..library import Splits, Video
 from .shared import by_split
 
@@ -26,15 +26,15 @@ Transcribe = Callable[[Mapping[str, Path]], Mapping[Path, Path | UserError]]
 def read_folder(root: Path, skip_bad: bool, transcribe: Transcribe | None = None) -> Splits:
     found = list(files.walk(root))
     paths = [path for path in found if is_video(path)]
-    caption_files = _caption_files(found, {path.with_suffix("") for path in paths})
+    caption_files = _caption_files(found, set(map(_stem, paths)))
 
     transcripts: Mapping[Path, Path | UserError] = {}
     if transcribe is not None:
-        lacking = [path for path in paths if path.with_suffix("") not in caption_files]
+        lacking = [path for path in paths if _stem(path) not in caption_files]
         transcripts = transcribe({files.name_in(root, path): path for path in lacking})
 
     def narrated(path: Path) -> Video:
-        captions = caption_files.get(path.with_suffix("")) or transcripts.get(path)
+        captions = caption_files.get(_stem(path)) or transcripts.get(path)
         if isinstance(captions, UserError):
             raise captions
         if captions is None:
@@ -49,6 +49,10 @@ def read_folder(root: Path, skip_bad: bool, transcribe: Transcribe | None = None
     return by_split(videos, splits_of_paths([video.name for video in videos], root))
 
 
+def _stem(path: Path) -> Path:
+    return Path(files.composed(str(path.with_suffix(""))))
+
+
 def _caption_files(found: Sequence[Path], stems: set[Path]) -> dict[Path, Path]:
     """Return the caption file of each of `stems`, the videos' paths without their suffixes."""
     choices = defaultdict(list)
@@ -56,14 +60,14 @@ def _caption_files(found: Sequence[Path], stems: set[Path]) -> dict[Path, Path]:
         suffix = path.suffix.lower()
         if suffix not in CAPTION_SUFFIXES:
             continue
-        stem = path.with_suffix("")
+        stem = _stem(path)
         owner = stem if stem in stems else stem.with_suffix("")
 
-        if owner in stems:
+        if owner in stems and is_caption_file(path):
             # A file without a language comes first, then English, then the preferred format.
             rank = stem != owner, not stem.suffix.startswith(".en"), CAPTION_SUFFIXES.index(suffix)
             choices[owner].append((rank, path))
-        elif suffix != ".csv":
+        elif suffix not in (".csv", ".tsv", ".json"):
             log.warning(f"{path}: there is no video of this name")
 
     chosen = {owner: min(ranked)[1] for owner, ranked in choices.items()}

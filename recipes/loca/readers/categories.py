@@ -1,43 +1,46 @@
-"""From images with boxes of several classes to scenes that count one thing."""
+"""From images with objects of several classes to scenes that count one thing."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
+from common import files
+from common.annotations import Annotated, Mark, Splits
 from common.errors import UserError
 
-from ..scene import Scene, centres, to_array
-from .records import Boxed, Splits
+from ..scene import Scene
 
 
 def to_scenes(
     splits: Splits, asked: str | None, trained_on: str | None, source: str
 ) -> dict[str, list[Scene]]:
     """Return scenes that count one class, all classes together, or each class in turn."""
-    totals: Counter[str] = Counter()
-    for items in splits.values():
-        for item in items:
-            if isinstance(item, Boxed):
-                totals.update({label: len(boxes) for label, boxes in item.boxes.items()})
-    category = _choose(totals, asked, trained_on, source)
+    marks = [mark for records in splits.values() for record in records for mark in record.marks]
+    are_plain_dots = not any(mark.label or mark.box for mark in marks)
+    labels = [] if are_plain_dots else [mark.label for mark in marks]
+    category = choose_category(labels, asked, trained_on, source)
+    has_several = len(set(labels)) > 1
 
-    def scenes_of(item: Scene | Boxed) -> list[Scene]:
-        if isinstance(item, Scene):
-            return [item]
-        labels = [category]
+    def scenes_of(record: Annotated) -> list[Scene]:
+        chosen = [category if labels else ""]
         if category == "each":
-            labels = list(item.boxes) or [""]
-        return [_scene(item, label, name_class=len(totals) > 1) for label in labels]
+            chosen = _classes(record.marks) or [""]
+        return [to_scene(record, label, has_several) for label in chosen]
 
     return {
-        split: [scene for item in items for scene in scenes_of(item)]
-        for split, items in splits.items()
+        split: [scene for record in records for scene in scenes_of(record)]
+        for split, records in splits.items()
     }
 
 
-def _choose(totals: Counter[str], asked: str | None, trained_on: str | None, source: str) -> str:
+def choose_category(
+    labels: Iterable[str], asked: str | None, trained_on: str | None, source: str
+) -> str:
+    totals = Counter(labels)
+    asked = asked and files.composed(asked)
     choices = (*totals, "all", "each")
     ranked = totals.most_common(20)
     commonest = ranked[0][0] if ranked else ""
@@ -59,24 +62,26 @@ def _choose(totals: Counter[str], asked: str | None, trained_on: str | None, sou
     raise UserError(f"{source}: no class is named {asked}; its classes are {listing}")
 
 
-def _scene(item: Boxed, label: str, name_class: bool) -> Scene:
-    chosen = [box for name, boxes in item.boxes.items() if label in (name, "all") for box in boxes]
-    where = f"{item.where}, class {label}" if name_class else item.where
-    problem = item.problem
-    try:
-        boxes = to_array(chosen, 4, where, "boxes")
-    except UserError as error:
-        boxes = np.zeros((0, 4))
-        problem = str(error)
+def to_scene(record: Annotated, label: str, name_class: bool = False) -> Scene:
+    """Return the scene of one class, or of "all", whose objects then come class by class."""
+    wanted = _classes(record.marks) if label == "all" else [label]
+    marks = [mark for name in wanted for mark in record.marks if mark.label == name]
+    examples = [mark for mark in record.examples if label in ("all", mark.label) or not mark.label]
+
+    assert record.image is not None
     return Scene(
-        item.name,
-        item.image,
-        where,
-        points=centres(boxes),
-        boxes=boxes,
+        record.name,
+        record.image,
+        f"{record.where}, class {label}" if name_class else record.where,
+        points=np.reshape([mark.point for mark in marks], (-1, 2)),
+        boxes=np.reshape([mark.box for mark in examples + marks if mark.box], (-1, 4)),
         category=label,
-        size=item.size,
-        problem=problem,
-        official=item.official,
-        group=item.group,
+        size=record.size,
+        problem=record.problem,
+        official=record.official,
+        group=record.group,
     )
+
+
+def _classes(marks: Iterable[Mark]) -> list[str]:
+    return list(dict.fromkeys(mark.label for mark in marks))

@@ -10,7 +10,6 @@ from common import files
 from common.errors import UserError
 
 from ..scene import Scene, to_array
-from .records import Splits
 
 LABELS = "annotation_FSC147_384.json"
 SPLITS = "Train_Test_Val_FSC_147.json"
@@ -21,7 +20,7 @@ def is_fsc147(root: Path) -> bool:
     return any((root / name).exists() for name in (LABELS, SPLITS, IMAGES))
 
 
-def read_fsc147(root: Path) -> Splits:
+def read_fsc147(root: Path) -> dict[str, list[Scene]]:
     for name in (LABELS, SPLITS):
         if not (root / name).is_file():
             raise UserError(

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from common import files
 from common.errors import UserError
-from common.images import is_image
+from common.images import images_among
 from common.tables import is_table
 
 from ..query import Query
 from .index import find_indexes, read_index
 from .layout import Layout, Splits
-from .refs import find_refs, read_refs
+from .refs import PLACES, find_refs, read_refs
 from .table import find_tables, read_rows, read_tables, row_phrases
 
 __all__ = ["COCO_BENCHMARKS", "Layout", "Splits", "find_datasets", "read_dataset", "read_inputs"]
@@ -61,7 +61,7 @@ def read_inputs(source: str, phrases: Sequence[str], layout: Layout) -> list[Que
 
     images = {path.name: path}
     if path.is_dir():
-        found = filter(is_image, files.walk(path))
+        found = images_among(files.walk(path))
         images = {file.relative_to(path).as_posix(): file for file in found}
     if not images:
         raise UserError(f"{source}: no images in this folder")
@@ -104,7 +104,16 @@ def _read_folder(root: Path, layout: Layout) -> Splits:
     if refs:
         return read_refs(refs[0], layout)
 
-    return read_tables([str(file) for file in find_tables(root)], layout)
+    tables = find_tables(root)
+    if layout.dataset and not tables:
+        needed = [f"{layout.dataset}_train.pth"]
+        if layout.dataset in PLACES:
+            needed.append(PLACES[layout.dataset])
+        raise UserError(
+            f"{root}: --dataset {layout.dataset} needs {' or '.join(needed)}, which is a separate "
+            "download from the images; docs/visual_grounding.md shows where it goes"
+        )
+    return read_tables([str(file) for file in tables], layout)
 
 
 def _choose(names: list[str], asked: str | None, root: Path) -> str:

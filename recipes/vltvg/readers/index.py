@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from common.annotations.record import BoxFormat
 from common.errors import UserError
 from common.pickles import read_plain_pickle
 from common.split_names import split_named
 
-from ..query import BoxFormat, Query
+from ..query import Query
 from .layout import MORE_SPLITS, ImageFinder, Layout, Splits, choose_box_format, labelled
 
 _FOLDERS = (".", "split", "split/data", "data")

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from common import files
-from common.delimited import to_number
+from common.annotations.columns import parse_box, settled_format
+from common.annotations.record import BoxFormat
 from common.errors import UserError
 
-from ..query import Box, BoxFormat, Query, corners
+from ..query import Query
 
 Splits = dict[str, list[Query]]
 
@@ -46,44 +45,16 @@ class Layout:
 
 
 def choose_box_format(implied: BoxFormat | None, layout: Layout, source: str) -> BoxFormat:
-    """Return the format that the files imply or the user gives. It is never guessed."""
-    if implied and layout.box_format not in (None, implied):
-        raise UserError(f"{source} holds {implied} boxes, but --box_format is {layout.box_format}")
-
-    box_format = implied or layout.box_format
-    if box_format is None:
-        raise UserError(
-            f"{source}: nothing says what a box's four numbers mean; "
-            "pass --box_format xyxy, xywh or cxcywh"
-        )
-    return box_format
+    return settled_format(implied, layout.box_format, source)
 
 
 def labelled(query: Query, box: Any, box_format: BoxFormat, layout: Layout) -> Query:
     """Return the query with its box, or with the `problem` that reading the box met."""
     try:
-        parsed = _parse_box(box, box_format, query.where)
+        parsed = parse_box(box, box_format, query.where)
     except UserError as error:
         return dataclasses.replace(query, problem=str(error))
     return dataclasses.replace(query, box=parsed, relative=layout.relative_boxes)
-
-
-def _parse_box(box: Any, box_format: BoxFormat, where: str) -> Box:
-    """A box is a list, or text such as `[1, 2, 3, 4]`, `1 2 3 4` or `1,5;2;3;4`."""
-    if isinstance(box, str):
-        # A comma with no space after it is a decimal comma, if that leaves four numbers.
-        words = re.findall(r"[^\s;\[\]()]+", re.sub(r",\s", " ", box))
-        box = words if len(words) == 4 else re.findall(r"[^\s,;\[\]()]+", box)
-    if not isinstance(box, list | tuple) or len(box) != 4:
-        found = "empty" if box is None else box
-        raise UserError(f"{where}: a box needs four numbers, but this is {found}")
-
-    numbers = [
-        float(value) if isinstance(value, int | float) else to_number(value, where) for value in box
-    ]
-    if not all(map(math.isfinite, numbers)):
-        raise UserError(f"{where}: the box {numbers} is not finite")
-    return corners(numbers, box_format)
 
 
 class ImageFinder:
@@ -109,6 +80,6 @@ class ImageFinder:
         short = PurePosixPath(name).name if "train2014/" in name else name
         for folder in self.folders:
             for file in map(files.spelled, (folder / name, folder / short)):
-                if file.is_file():
+                if files.is_file(file):
                     return file
         return self.roots[0] / name

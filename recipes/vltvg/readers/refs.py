@@ -15,7 +15,7 @@ from common.split_names import split_named
 from ..query import Query
 from .layout import MORE_SPLITS, ImageFinder, Layout, Splits, choose_box_format, labelled
 
-_PLACES = {
+PLACES = {
     "unc": "refcoco/refs(unc).p",
     "unc+": "refcoco+/refs(unc).p",
     "gref": "refcocog/refs(google).p",
@@ -26,7 +26,7 @@ _PLACES = {
 def find_refs(root: Path) -> dict[str, Path]:
     """Return each dataset's file. The folder may be a dataset's own, or hold several."""
     found: dict[str, Path] = {}
-    for dataset, place in _PLACES.items():
+    for dataset, place in PLACES.items():
         for file in (root / place, root.resolve().parent / place):
             if file.is_file() and root.resolve() in file.resolve().parents:
                 found.setdefault(dataset, file)

@@ -12,16 +12,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from common import files
+from common.annotations.columns import IMAGE_COLUMNS, are_fractions, box_columns, require_corners
+from common.annotations.record import BoxFormat, ordered
 from common.errors import UserError
 from common.split_names import split_named
 from common.tables import TABLE_SUFFIXES, Row, read_table
 
-from ..query import BoxFormat, Query
-from .layout import MORE_SPLITS, ImageFinder, Layout, Splits, choose_box_format, labelled
+from ..query import Query
+from .layout import MORE_SPLITS, ImageFinder, Layout, Splits, labelled
 
 log = logging.getLogger(__name__)
 
-_IMAGE_COLUMNS = ("image_path", "file_name", "filename", "image_file")
 _PHRASE_COLUMNS = (
     "phrase",
     "phrases",
@@ -33,24 +34,6 @@ _PHRASE_COLUMNS = (
     "caption",
     "text",
 )
-_BOX_COLUMNS: dict[tuple[str, ...], BoxFormat] = {
-    ("x1", "y1", "x2", "y2"): "xyxy",
-    ("xmin", "ymin", "xmax", "ymax"): "xyxy",
-    ("x_min", "y_min", "x_max", "y_max"): "xyxy",
-    ("left", "top", "right", "bottom"): "xyxy",
-    ("cx", "cy", "w", "h"): "cxcywh",
-    ("cx", "cy", "width", "height"): "cxcywh",
-    ("x", "y", "w", "h"): "xywh",
-    ("x", "y", "width", "height"): "xywh",
-    ("left", "top", "w", "h"): "xywh",
-    ("left", "top", "width", "height"): "xywh",
-    ("box_xyxy",): "xyxy",
-    ("bbox_xyxy",): "xyxy",
-    ("box_xywh",): "xywh",
-    ("bbox_xywh",): "xywh",
-    ("box_cxcywh",): "cxcywh",
-    ("bbox_cxcywh",): "cxcywh",
-}
 # Both families of RefCOCO copies on the Hub call their box `bbox`. Other columns tell them apart.
 _HUB_FORMATS: dict[tuple[str, ...], BoxFormat] = {
     ("ref_id", "ann_id", "sent_ids", "captions"): "xyxy",  # jxu124
@@ -82,6 +65,7 @@ def read_tables(sources: list[str], layout: Layout) -> Splits:
     for source in sources:
         file_split = _split_of_file(Path(source)) if Path(source).is_file() else None
         columns: tuple[str, ...] = ()
+        queries, marked = [], []
         for row, query in read_rows(source, layout):
             if not columns:  # the first row decides for the table
                 columns, box_format = _box_columns(row, layout, source)
@@ -90,8 +74,12 @@ def read_tables(sources: list[str], layout: Layout) -> Splits:
 
             cells = [row.values.get(column) for column in columns]
             query = labelled(query, cells if len(cells) > 1 else cells[0], box_format, layout)
-            queries = [dataclasses.replace(query, phrase=phrase) for phrase in row_phrases(row)]
-            splits[row.split or file_split or "train"] += queries
+            for phrase in row_phrases(row):
+                queries.append(dataclasses.replace(query, phrase=phrase))
+                marked.append(row.split or file_split or "train")
+
+        for split, query in zip(marked, _settled(queries, source), strict=True):
+            splits[split].append(query)
     return splits
 
 
@@ -104,7 +92,7 @@ def read_rows(source: str, layout: Layout) -> Iterator[tuple[Row, Query]]:
     near = [folder, folder.parent] if folder.name == "data" else [folder]  # as on the Hub
     images = ImageFinder(near, layout)
 
-    for row in read_table(source, _IMAGE_COLUMNS, MORE_SPLITS):
+    for row in read_table(source, IMAGE_COLUMNS, MORE_SPLITS):
         if isinstance(row.image, Path):
             yield row, Query(row.name, images.find(row.name), row.where)
         else:  # the table holds the image itself
@@ -146,20 +134,26 @@ def _hub_format(row: Row) -> BoxFormat | None:
 
 
 def _box_columns(row: Row, layout: Layout, source: str) -> tuple[tuple[str, ...], BoxFormat]:
-    for columns, implied in _BOX_COLUMNS.items():
-        if row.values.keys() >= set(columns):
-            if columns[0] == "x" and layout.box_format == "cxcywh":  # YOLO's names for a centre
-                return columns, "cxcywh"
-            return columns, choose_box_format(implied, layout, source)
+    found = box_columns(row.values, layout.box_format, source, _hub_format(row))
+    if found is None:
+        raise UserError(
+            f"{source}: no box among the columns {_columns(row)}; "
+            "use x1, y1, x2, y2, or x, y, w, h, or `box` with --box_format"
+        )
+    return found
 
-    for column in ("box", "bbox"):
-        if column in row.values:
-            return (column,), choose_box_format(_hub_format(row), layout, source)
 
-    raise UserError(
-        f"{source}: no box among the columns {_columns(row)}; "
-        "use x1, y1, x2, y2, or x, y, w, h, or `box` with --box_format"
-    )
+def _settled(queries: list[Query], source: str) -> list[Query]:
+    """Apply what only the whole table shows: boxes that were drawn backwards, and fractions."""
+    boxes = [query.box for query in queries if query.box]
+    require_corners(list(dict.fromkeys(boxes)), source)
+    in_fractions = are_fractions(value for box in boxes for value in box)
+    return [
+        dataclasses.replace(query, box=ordered(query.box), relative=query.relative or in_fractions)
+        if query.box
+        else query
+        for query in queries
+    ]
 
 
 def _columns(row: Row) -> str:

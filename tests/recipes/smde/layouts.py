@@ -9,7 +9,7 @@ from PIL import Image
 from scipy.io import savemat
 
 SIZE = 96, 40  # width, height
-CAMERA = "fx: 60\ncx: 40\ncy: 18\nbaseline: 0.2\n"
+CAMERA = "fx: 60\ncx: 40\ncy: 18\nbaseline: 0.2\ndepth_scale: 256\n"
 DRIVE = "2011_09_26/2011_09_26_drive_0001_sync"
 
 
