@@ -214,7 +214,7 @@ def collate_mixed(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def one_clip(
     sources: Mapping[str, Source], config: ActionMaeConfig, device: torch.device
 ) -> dict[str, Any]:
-    """Return a batch of one clip. Each modality is a path, or the array that a `.npy` would hold."""
+    """Return a batch of one clip. Each modality is a path, or what a `.npy` would hold."""
     if not sources or sources.keys() - set(config.modalities):
         got = ", ".join(sources) or "none"
         raise UserError(f"this model takes any of {', '.join(config.modalities)}; got {got}")

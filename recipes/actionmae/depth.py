@@ -53,4 +53,6 @@ def _median_of_three(rows: np.ndarray) -> np.ndarray:
 
 
 def _finite(depth: np.ndarray) -> np.ndarray:
+    if depth.dtype.kind != "f":
+        return depth.astype(np.float32)
     return np.nan_to_num(depth.astype(np.float32), copy=False, posinf=0, neginf=0)

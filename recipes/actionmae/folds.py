@@ -55,7 +55,7 @@ def with_fold(found: Collection, fold: int, folds: int | None) -> Collection:
 
 
 def summary(folders: list[Path]) -> str:
-    """Return a table of the runs' top-1 scores, and their baselines': the mean and the deviation."""
+    """Return the mean and the deviation of the runs' top-1 scores, and of their baselines'."""
     results = [files.read_json(folder / "results.json") for folder in folders]
     protocols = [str(result.get("protocol", "")) for result in results]
     for folder, result, protocol in zip(folders, results, protocols, strict=True):

@@ -36,7 +36,7 @@ def to_steps(
 
 
 def distorted(values: np.ndarray, sensor: Sensor, strength: float) -> np.ndarray:
-    """Return a clip as another person might make it, before another camera or with a loose strap."""
+    """Return a clip as if from another person, another camera or a loose strap."""
     if sensor.kind == "series":
         count = values.shape[1]
         gains = np.diag(np.random.uniform(-0.3, 0.3, count))

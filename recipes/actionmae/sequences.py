@@ -70,7 +70,7 @@ class MotionEncoder(SequenceEncoder):
 
 class FeatureEncoder(SequenceEncoder):
     def describe(self, clips: Tensor) -> Tensor:
-        """Features [N, T, F] -> what each frame shows, and how it differs from the clip's others."""
+        """Features [N, T, F] -> what each frame shows, and how it differs from the others."""
         shown = F.layer_norm(clips, clips.shape[2:])
         change = shown - shown.mean(1, keepdim=True)
         return torch.cat([shown / 4, F.layer_norm(change, change.shape[1:], eps=1e-3)], 2)

@@ -22,7 +22,7 @@ from PIL import Image
 from common import files
 from common.errors import UserError, first_line
 from common.images import is_image, open_image
-from common.video import is_video, opened, to_array
+from common.video import as_shown, is_sideways, is_video, opened, pixel_aspect, to_array
 
 from . import skeletons
 from .arrays import ARRAY_SUFFIXES, array_frames, open_array
@@ -49,7 +49,7 @@ def files_of(stream: Stream) -> list[Path]:
         frames = _numbered_series(poses or [path for path in found if is_image(path)], stream.path)
     if not frames:
         raise UserError(f"{stream.path}: no frames in this folder")
-    return sorted(frames, key=lambda path: files.natural(path.name))
+    return files.in_order(frames)
 
 
 def _numbered_series(images: list[Path], folder: Path) -> list[Path]:
@@ -91,7 +91,7 @@ def video_times(path: Path, content: str) -> np.ndarray:
 
     with opened(path) as stream, suppress(av.FFmpegError):
         packets = stream.container.demux(stream)
-        stamps = [packet.pts for packet in packets if packet.size and not packet.is_discard]
+        stamps = [packet.pts for packet in packets if _holds_frame(packet)]
         if None not in stamps and len(set(stamps)) == len(stamps) > 1:
             return np.sort(stamps) * float(stream.time_base)
     return np.zeros(0)
@@ -171,10 +171,10 @@ def _without_false_colour(frame: np.ndarray, modality: str) -> np.ndarray:
     """Grey that was saved as RGB goes back to one channel. Coloured depth stays as it is."""
     if frame.ndim == 2 or modality == "rgb":
         return frame
-    red, green, blue = np.moveaxis(frame, 2, 0).astype(np.int16)
-    tint = max(np.abs(red - green).max(), np.abs(blue - green).max())
+    red, green, blue = np.moveaxis(frame, 2, 0)
+    tint = max((np.maximum(one, green) - np.minimum(one, green)).max() for one in (red, blue))
     tolerance = 8 if modality == "depth" else 0  # lossy codecs tint a little
-    return frame[..., 1] if tint <= tolerance else frame
+    return green if tint <= tolerance else frame
 
 
 def _read_image(path: Path, modality: str) -> np.ndarray:
@@ -199,10 +199,10 @@ def _video_frames(
     with opened(path) as stream:
         _require_within_limit((stream.height, stream.width), path)
         try:
-            for index, frame in _numbered_frames(stream, source, min(wanted or [0])):
+            for index, frame in _numbered_frames(stream, source, wanted):
                 count = index + 1
                 if not wanted or index in wanted:
-                    yield _converted(frame, modality, height)
+                    yield _converted(frame, modality, height, pixel_aspect(stream))
                 if index == last:
                     return
         except av.FFmpegError as error:
@@ -217,21 +217,49 @@ def _video_frames(
                 raise UserError(f"{path}: cut short, after {count} of {stream.frames} frames")
 
 
-def _numbered_frames(stream: Any, source: Stream, first: int) -> Iterator[tuple[int, Any]]:
-    """Yield frames with their numbers, from `first` or earlier. Deep in a recording, it seeks."""
-    container = stream.container
-    times = video_times(source.path, source.content) if first > _LEAST_TO_SEEK else np.zeros(0)
-    if first < len(times) == (source.whole_length or source.length):
-        unit = float(stream.time_base)
-        container.seek(round(times[first - _LEAST_TO_SEEK // 2] / unit), stream=stream)
-        frames = container.decode(stream)
-        landed = next(frames, None)
-        if landed is not None and landed.pts is not None:
-            number = int(np.abs(times - landed.pts * unit).argmin())
-            if number <= first and landed.key_frame:
-                return enumerate(chain([landed], frames), number)
-        return _from_the_start(source.path)
-    return enumerate(container.decode(stream))
+def _numbered_frames(
+    stream: Any, source: Stream, wanted: Collection[int] | None
+) -> Iterator[tuple[int, Any]]:
+    """Yield frames with their numbers: the `wanted` ones, and as few others as the file allows."""
+    container, codec = stream.container, stream.codec_context
+    first = min(wanted or [0])
+    is_deep = first > _LEAST_TO_SEEK
+    is_in_order = codec.name in ("mpeg4", "mjpeg") and not codec.has_b_frames  # as NTU's AVI
+    if not (wanted and (is_deep or is_in_order)):
+        return enumerate(container.decode(stream))
+
+    # Frames can be skipped only if each packet holds one.
+    times = video_times(source.path, source.content)
+    if not first < len(times) == (source.whole_length or source.length):
+        return enumerate(container.decode(stream))
+    if not is_deep:
+        return _from_key_frames(stream, wanted)
+
+    unit = float(stream.time_base)
+    container.seek(round(times[first - _LEAST_TO_SEEK // 2] / unit), stream=stream)
+    frames = container.decode(stream)
+    landed = next(frames, None)
+    if landed is not None and landed.pts is not None and landed.key_frame:
+        number = int(np.abs(times - landed.pts * unit).argmin())
+        if number <= first:
+            return enumerate(chain([landed], frames), number)
+    return _from_the_start(source.path)
+
+
+def _from_key_frames(stream: Any, wanted: Collection[int]) -> Iterator[tuple[int, Any]]:
+    """Decode only the packets that lie between a key frame and a wanted frame."""
+    pending: list[Any] = []
+    for index, packet in enumerate(filter(_holds_frame, stream.container.demux(stream))):
+        pending = [packet] if packet.is_keyframe else [*pending, packet]
+        if index in wanted:
+            for needed in pending:
+                frames = needed.decode()
+            yield from ((index, frame) for frame in frames)
+            pending = []
+
+
+def _holds_frame(packet: Any) -> bool:
+    return bool(packet.size) and not packet.is_discard
 
 
 def _from_the_start(path: Path) -> Iterator[tuple[int, Any]]:
@@ -239,18 +267,18 @@ def _from_the_start(path: Path) -> Iterator[tuple[int, Any]]:
         yield from enumerate(stream.container.decode(stream))
 
 
-def _converted(frame: Any, modality: str, height: int | None) -> np.ndarray:
-    """Return a video's frame upright, shrunk to `height`, and with all of depth's bits."""
-    turns = round(frame.rotation / 90)  # phones store their frames sideways
-    upright_height = frame.width if turns % 2 else frame.height
+def _converted(frame: Any, modality: str, height: int | None, aspect: float) -> np.ndarray:
+    """Return a video's frame as a player shows it, shrunk to `height`, with all of depth's bits."""
+    width = frame.width * aspect
+    upright_height = width if is_sideways(frame) else frame.height
     scale = min(1, height / upright_height) if height else 1
     is_deep = modality == "depth" and frame.format.name.startswith("gray")
 
     array = to_array(
         frame,
-        width=round(frame.width * scale),
+        width=max(1, round(width * scale)),
         height=round(frame.height * scale),
         format="gray16le" if is_deep else "rgb24",
         interpolation="AREA",
     )
-    return np.rot90(array, turns)
+    return as_shown(array, frame)

@@ -66,7 +66,8 @@ class Inputs(ClipDataset):
         if self.timeline and not any(sensor.frames for sensor in config.sensors.values()):
             log.warning(
                 "the model stores neither its clips' lengths nor their motion, so actions are "
-                f"taken to last about {_UNKNOWN_FRAMES[1]:g} frames, and only a frozen scene is still"
+                f"taken to last about {_UNKNOWN_FRAMES[1]:g} frames"
+                ", and only a frozen scene is still"
             )
 
     def __getitem__(self, index: int) -> dict[str, Any]:

@@ -168,6 +168,7 @@ def test_own_clips_with_short_ones_and_batch_statistics(tmp_path):
     config = tmp_path / "own.yaml"
     config.write_text(
         "extends: smoke\nmodalities:\nfreeze_norm: false\nval_size: 1\nfusion: transformer"
+        "\nnormalise_keypoints: false"  # which lets it mix 2D and 3D
     )
     folder = run(
         *TINY,
@@ -280,7 +281,7 @@ def test_the_authors_checkpoint(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--modalities", "sonar"), "`sonar` is not a modality"),
+        (("--modalities", "sonar"), "no clip has the sensor `sonar`; they have depth, ir, rgb"),
         (("--modulation", 1), "--modulation needs --model baseline"),
         (("--released_slots",), "needs a model in the released wiring"),
         (("--heads", 3), "width must be even and a multiple of heads"),
@@ -288,15 +289,17 @@ def test_the_authors_checkpoint(tmp_path):
             ("--weights", "WEIGHTS", "--wiring", "released"),
             "has wiring repaired, but the options ask for released",
         ),
-        (
-            ("--weights", "WEIGHTS", "--data", "NTU"),
-            "has no class `drink water`; to learn other classes, use it as",
-        ),
+        (("--modalities", "rgb", "values"), "`values` cannot name a sensor"),
+        (("--kinds", "rgb=depth"), "`rgb` is always video"),
+        (("--rates", "rgb=fast"), "expected a number of frames a second"),
+        (("--fold", 1), "this clip has no subject"),
+        (("--fold", 4, "--folds", 3), "there are only 3 folds"),
+        (("--none_class",), "needs a table whose `start` and `end` leave stretches"),
         (("--warm_start", "nowhere"), "nowhere: no such file or folder"),
     ],
 )
 def test_bad_options(flags, message, trained, clips, tmp_path):
-    places = {"WEIGHTS": trained / "final", "NTU": clips / "nturgb+d_rgb"}
+    places = {"WEIGHTS": trained / "final"}
     with pytest.raises(UserError, match=message):
         run(*SMOKE, "--data", clips, *(places.get(flag, flag) for flag in flags), output=tmp_path)
 
@@ -306,6 +309,10 @@ def test_bad_options(flags, message, trained, clips, tmp_path):
     [
         ("--split test", "split"),
         ("--demo_train 5", "demo_train"),
+        ("--timeline", "timeline"),
+        ("--folds 3", "folds"),
+        ("--rates wrist=50", "rates"),
+        ("--modalities rgb --people 2", "people"),
         ("--debug --epochs 3", "epochs"),
         ("--protocol ntu60_cross_view", "protocol"),
         ("--val_size 2", "val_size"),

@@ -330,11 +330,11 @@ def test_a_stopped_pass_goes_on_where_it_was(mode, tmp_path, monkeypatch):
 
     encoded, encode = [], ActionMae.encode
 
-    def stopping(model, inputs, masks=None):
+    def stopping(model, inputs, *padding, **named):
         if not encoded:
             os.kill(os.getpid(), signal.SIGTERM)
         encoded.extend(inputs["rgb"])
-        return encode(model, inputs, masks)
+        return encode(model, inputs, *padding, **named)
 
     monkeypatch.setattr(ActionMae, "encode", stopping)
     with pytest.raises(SystemExit):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import logging
-import unicodedata
 from collections.abc import Iterable
 from itertools import pairwise
 
-from common.files import natural
+from common.files import composed, natural
 
 from ..clip import Clip
 
@@ -16,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def as_name(value: object) -> str:
     """Return text that is the same however it was spaced, and on whichever system it was saved."""
-    return unicodedata.normalize("NFC", " ".join(str(value).split()))
+    return composed(" ".join(str(value).split()))
 
 
 def classes_of(clips: Iterable[Clip]) -> tuple[str, ...]:

@@ -11,10 +11,20 @@ from PIL import Image
 
 from common.engine.ledger import LEDGER
 from common.errors import UserError
-from recipes.actionmae import catalog, data, readers, skeletons, streams, transforms
+from recipes.actionmae import (
+    catalog,
+    data,
+    fitting,
+    readers,
+    signals,
+    skeletons,
+    streams,
+    transforms,
+)
 from recipes.actionmae.clip import Stream
 from recipes.actionmae.config import ActionMaeConfig
 from recipes.actionmae.demo import write_skeleton, write_video
+from recipes.actionmae.sensors import Sensor
 from tests.support.outputs import snapshot
 
 from . import layouts
@@ -28,9 +38,12 @@ def find(source, protocol="ntu60_cross_subject", labelled=True):
 
 def decoder_for(found, *cache, **settings):
     settings = {"framing": found.framing, "image_size": 16, "num_frames": 4} | settings
-    return data.Decoder(
-        ActionMaeConfig(found.classes, data.modalities_of(found.clips), **settings), *cache
-    )
+    modalities = data.modalities_of(found.clips)
+    sensors = fitting.sensors_of(found.clips, modalities, {}, {})
+    if "skeleton" in sensors:
+        sensors["skeleton"] = Sensor("keypoints", settings.pop("num_joints", 0))
+    config = ActionMaeConfig(found.classes, modalities, sensors=sensors, **settings)
+    return data.Decoder(config, *cache)
 
 
 def check(found, decoder=None, skip_bad=False):
@@ -51,7 +64,7 @@ def check(found, decoder=None, skip_bad=False):
         (layouts.uwa3d, "rd", [("one hand waving", "test"), ("coughing", "train")]),
         (
             layouts.utd_mhad,
-            "ds",
+            "dsi",
             [
                 (name, split)
                 for name in ("swipe left", "sit to stand")
@@ -70,12 +83,14 @@ def test_each_layout_becomes_batches(layout, modalities, expected, tmp_path):
     inputs = transforms.model_inputs(data.collate(list(dataset)), decoder.config)["inputs"]
     assert "".join(modality[0] for modality in inputs) == modalities
     for modality, tensor in inputs.items():
-        assert tensor.shape[:2] == (len(expected), 4) and tensor.isfinite().all()
+        assert tensor.shape[:2] == (len(expected), decoder.config.steps(modality))
+        assert tensor.isfinite().all()
         stream = next(clip for clip in dataset.clips if clip.label != "<jump>").streams[modality]
         if modality == "skeleton":
-            assert streams.read_skeleton(stream)[0] == pytest.approx(
-                layouts.joints(count=stream.joints)
-            )
+            joints = decoder.signal(stream, modality)
+            assert joints == pytest.approx(layouts.joints(count=tensor.shape[2]))
+        elif modality == "inertial":
+            assert decoder.signal(stream, modality).shape == (9, 6)
         else:
             assert tensor.shape[2:] == (3, 16, 16)
             bright_rows = streams.read_canvases(stream, modality, WHOLE)[:, :, 16, 0].argmax(1) // 4
@@ -179,10 +194,10 @@ def test_skeletons_with_gaps_nans_and_crowds(tmp_path, caplog):
     path = next(layouts.ntu(tmp_path).rglob("*A001.skeleton"))
     write_skeleton(path, [np.zeros((0, 25, 3)), np.stack([second, first, first]), holed[None]])
     path.write_text(path.read_text().replace("nan", "-nan(ind)", 1).replace("\n", " \r\n"))
-    joints, faults = skeletons.read_ntu(path)
-    assert joints == pytest.approx(
-        np.stack([0 * first, second, np.nan_to_num(holed)])
-    ) and faults == (1, 1, 1)
+    joints, faults = skeletons.to_joints(skeletons.read_ntu(path), Sensor("keypoints"), path)
+    assert joints == pytest.approx(np.stack([0 * first, second, np.nan_to_num(holed)])) and list(
+        faults.values()
+    ) == [1, 1, 1, 0]
     moved = skeletons.centred(joints)
     assert (
         not moved[0].any()
@@ -361,7 +376,7 @@ def test_bad_folders_and_arrays(tmp_path):
         find(tmp_path)
     np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
     with pytest.raises(UserError, match=r"objects.npy: not a readable array"):
-        streams.read_skeleton(Stream(tmp_path / "objects.npy"))
+        signals.open_bodies(Stream(tmp_path / "objects.npy"))
     write_video(layouts.class_folders(tmp_path) / "wave/a.avi", layouts.pictures())
     with pytest.raises(UserError, match="are both the rgb of the clip wave/a"):
         find(tmp_path)

@@ -54,7 +54,9 @@ def gradients(model, inputs, **arguments):
 )
 def test_the_authors_parameter_counts_less_their_unused_classifiers(settings, count):
     with torch.device("meta"):
-        model = ActionMae(ActionMaeConfig(tuple(map(str, range(60))), ("rgb", "depth", "ir"), **settings))
+        model = ActionMae(
+            ActionMaeConfig(tuple(map(str, range(60))), ("rgb", "depth", "ir"), **settings)
+        )
     assert sum(parameter.numel() for parameter in model.parameters()) == count - 3 * 513_000
 
 
@@ -219,3 +221,30 @@ def test_scores_by_subset_and_class():
         "mistaken_for": "a",
     }
     assert metrics.confusion(ranked[:, -1, 0], [0, 1, 1], 2).tolist() == [[1, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("settings", [{}, {"model": "baseline"}, {"memory_tokens": 0}])
+@pytest.mark.parametrize("keep", [1, 2, 3])
+def test_a_lacking_modality_is_neither_input_nor_target(keep, settings):
+    model = build(**settings)  # with live batch statistics, which must not see it either
+    present = torch.tensor([[True, False, True], [False, False, True]])
+    masks = {m: present[:, [n]].expand(-1, 4) for n, m in enumerate(model.config.modalities)}
+    kept = torch.tensor([[2, 0, 1], [2, 1, 0]])[:, :keep]
+
+    def result(filler):
+        inputs = clips(model)
+        inputs["rgb"][1] = inputs["depth"][:] = filler
+        found = gradients(model, inputs, masks=masks, kept=kept, present=present)
+        return found, model(inputs, masks, kept, present=present)
+
+    found, output = result(0)
+    torch.testing.assert_close(result(99), (found, output), rtol=0, atol=0)
+    assert not any(gradient.any() for name, gradient in found.items() if ".depth." in name)
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+    is_hidden = keep == 1 and "model" not in settings
+    assert output.reconstruction.bool().tolist() == [is_hidden, False]
+
+    # The clip scores as it would alone.
+    inputs = clips(model.eval())
+    alone = model({"skeleton": inputs["skeleton"][1:]}).logits
+    torch.testing.assert_close(model(inputs, masks, kept, present=present).logits[1:], alone)
