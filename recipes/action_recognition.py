@@ -43,6 +43,7 @@ from recipes.actionmae.transforms import model_inputs
 
 log = logging.getLogger(__name__)
 PRESETS = Path(str(files("recipes.actionmae") / "presets"))
+switch = partial(option, None, nargs="?", const=True)  # a flag whose default follows the data
 
 
 @dataclass
@@ -55,12 +56,12 @@ class Options(RunOptions):
         [], "as in thermal=video, depth, keypoints or series (default: from the files)"
     )
     rates: list[str] = option([], "frames a second of files without times, as in skeleton=30")
-    require_all_sensors: bool | None = option(
-        None, "refuse a clip that lacks one (default: on the paper's benchmarks)"
+    require_all_sensors: bool | None = switch(
+        "refuse a clip that lacks one (default: on the paper's benchmarks)"
     )
     none_class: bool = option(False, "the stretches between a table's rows are the class `none`")
-    timeline: bool | None = option(
-        None, "predict a row for each action (default: in recordings far longer than a clip)"
+    timeline: bool | None = switch(
+        "predict a row for each action (default: in recordings far longer than a clip)"
     )
     fold: int | None = option(None, "test on this fold of all the clips, counted from 1")
     folds: int | None = option(None, "how many there are (default: one for each subject)")
@@ -92,8 +93,8 @@ class Options(RunOptions):
         None, "what depth is scaled over (default: clip, on your own data)"
     )
     centre_skeleton: bool = option(False, "measure joints from the body's start, not the camera")
-    normalise_keypoints: bool | None = option(
-        None, "centre keypoints and scale them to the body (default: on your own data)"
+    normalise_keypoints: bool | None = switch(
+        "centre keypoints and scale them to the body (default: on your own data)"
     )
     keypoint_axes: Literal[2, 3] | None = option(
         None, "with 2, a joint's third number is a confidence (default: from the files)"

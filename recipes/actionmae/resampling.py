@@ -29,9 +29,10 @@ def to_steps(
     The deviations keep the strength of what changes faster than the steps, as an EMG does.
     """
     if sensor.kind == "keypoints":
-        return _at(values, steps, warp)
+        return _at(values, np.linspace(0, 1, steps), warp)
     points = max(_LEAST_POINTS, -(-len(values) // steps))
-    fine = _at(values, steps * points, warp).reshape(steps, points, -1)
+    middles = (np.arange(steps * points) + 0.5) / (steps * points)
+    fine = _at(values, middles, warp).reshape(steps, points, -1)
     return np.concatenate([fine.mean(1), fine.std(1)], 1)
 
 
@@ -60,9 +61,8 @@ def distorted(values: np.ndarray, sensor: Sensor, strength: float) -> np.ndarray
     return np.asarray(moved * tracked, np.float32)
 
 
-def _at(values: np.ndarray, count: int, warp: np.ndarray | None) -> np.ndarray:
-    """Interpolate `values` [T, ...] at `count` moments. Beyond its ends, a clip stands still."""
-    moments = np.linspace(0, 1, count)
+def _at(values: np.ndarray, moments: np.ndarray, warp: np.ndarray | None) -> np.ndarray:
+    """Interpolate `values` [T, ...] at `moments` from 0 to 1. Beyond its ends, a clip stands still."""
     if warp is not None:
         moments = np.interp(moments, np.linspace(0, 1, len(warp)), warp)
     places = moments.clip(0, 1) * (len(values) - 1)

@@ -241,7 +241,7 @@ def test_sensors_are_found_under_their_own_names(layout, tmp_path):
     for label, clip in [("sit", "a"), ("sit", "b"), ("wave", "a")]:
         for sensor in ("wrist", "thigh"):
             write_log(tmp_path / layout.format(label=label, clip=clip, sensor=sensor))
-    expected = dict.fromkeys(["sit/a", "sit/b", "wave/a"], ["thigh", "wrist"])
+    expected = {name: ["thigh", "wrist"] for name in ("sit/a", "sit/b", "wave/a")}
     assert find(tmp_path) == find(tmp_path, "wrist") == find(tmp_path, "wrist", "thigh") == expected
 
 
