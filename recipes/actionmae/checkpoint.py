@@ -195,7 +195,7 @@ def _new_model(options: Any, found: Collection, asked: dict[str, Any]) -> Action
     modalities = asked["modalities"] or modalities_of(found.clips)
     framing = asked["framing"] or found.framing
     is_own = found.framing == framing == "whole"
-    settings = asked | {
+    settings: dict[str, Any] = asked | {
         "modalities": modalities,
         "framing": framing,
         "depth_range": asked.get("depth_range") or ("clip" if is_own else "frame"),

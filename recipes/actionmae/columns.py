@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import math
 import re
 from array import array
 from collections.abc import Sequence
@@ -120,8 +119,8 @@ def in_seconds(times: np.ndarray, name: str, where: str, places: Sequence[int]) 
         step = float(np.median(steps[steps > 0])) if steps.any() else 0.0
         # No sensor of actions reads as seldom as every two seconds.
         unit = 1e-3 ** sum(step >= least for least in (2, 2e3, 2e6))
-        if times[0] > 1e12:  # since 1970, so the date tells it
-            unit = 1e-3 ** round(math.log(times[0] / 1.7e9, 1e3))
+        since_1970 = (unit for unit in _UNITS if 1e9 < times[0] * unit < 3e9)
+        unit = next(since_1970, unit) if times[0] > 1e12 else unit
     return np.asarray((times - times[0]) * unit)
 
 

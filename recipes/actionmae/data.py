@@ -114,7 +114,7 @@ class ClipDataset:
             masks[modality] = torch.arange(config.steps(modality)) < len(frames[modality])
 
         styles = {modality: config.style(modality) for modality in frames}
-        sample = {"index": index, "label": self.labels[index]}
+        sample: dict[str, Any] = {"index": index, "label": self.labels[index]}
         sample |= {"frames": frames, "masks": masks, "styles": styles}
         present = torch.tensor([modality in clip.streams for modality in config.modalities])
         if self.incomplete:

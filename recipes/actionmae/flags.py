@@ -66,9 +66,9 @@ def refuse_for_model(options: Any, config: ActionMaeConfig) -> None:
         layout = ["kinds", "people", "keypoint_axes", "frozen_encoder"]
         options.refuse_flags(layout, "--weights decides it")
 
-    stated = {"kinds": stated_kinds(options.kinds), "rates": stated_rates(options.rates)}
-    for option, values in stated.items():
-        for name in sorted(values.keys() - set(config.modalities)):
+    named = {"kinds": set(stated_kinds(options.kinds)), "rates": set(stated_rates(options.rates))}
+    for option, names in named.items():
+        for name in sorted(names - set(config.modalities)):
             options.refuse_flags([option], f"the model has no sensor `{name}`")
 
     if options.mode in ("train", "check"):

@@ -42,7 +42,8 @@ class Modulation:
 
     def gather(self, labels: Tensor, own_logits: Tensor) -> Tensor:
         """Count a micro-batch ahead of the step. Only gradient accumulation needs this."""
-        scores = own_logits.float().softmax(2)[torch.arange(len(labels)), :, labels].sum(0)
+        clips = torch.arange(len(labels), device=labels.device)
+        scores = own_logits.float().softmax(2)[clips, :, labels].sum(0)
         self.scores = scores if self.scores is None else self.scores + scores
         return torch.ones_like(scores)
 

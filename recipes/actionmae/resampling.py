@@ -52,7 +52,7 @@ def distorted(values: np.ndarray, sensor: Sensor, strength: float) -> np.ndarray
     stretch = 1 + strength * np.random.uniform(-0.15, 0.15, 3)
     build = np.random.normal(0, 0.05 * strength, values.shape[1:]) * (np.arange(3) < sensor.axes)
 
-    tracked = values.any(2, keepdims=True)
+    tracked = np.asarray(values.any(2, keepdims=True))
     middle = values.sum((0, 1)) / max(1, tracked.sum())
     centred = (values - middle) * tracked
     moved = (centred + build * centred.std() * np.sqrt(3)) @ (turn * stretch) + middle

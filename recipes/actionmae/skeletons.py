@@ -121,6 +121,8 @@ def to_joints(bodies: Bodies, sensor: Sensor, path: Path) -> tuple[np.ndarray, d
 
     lost = ~np.isfinite(given).all(3)
     unsure = np.zeros_like(lost)
+    if numbers == 3 and sensor.axes == 2 and (points[..., 2] < 0).any():
+        raise UserError(f"{path}: has keypoints in 3D, but the model's are in 2D")
     if numbers > sensor.axes:
         unsure = (points[..., -1] < _LEAST_CONFIDENCE) & given.any(3) & ~lost
     given[lost | unsure] = 0

@@ -101,7 +101,7 @@ def actions_in(
         if start + size <= count and moving[start : start + size].any()
     )
     reader = _Rolling(config, rates=decoder.rates)
-    windows = []
+    windows: list[Window] = []
     while batch := list(islice(places, _BATCH)):
         dataset = ClipDataset([part(*place) for place in batch], reader)
         windows += _classify(batch, dataset, recogniser, device)
@@ -166,7 +166,8 @@ def _classify(
             none = each[classes.index(NONE)] if NONE in classes else 0.0
             label = int(np.argmax(each))
             if classes[label] != NONE:
-                yield Window(*places[index], label, each[label], each[label] - none)
+                start, end = places[index]
+                yield Window(start, end, label, each[label], each[label] - none)
 
 
 def _best_windows(windows: Iterable[Window], moving: np.ndarray) -> list[Window]:
