@@ -1,4 +1,4 @@
-"""Time each workload in fp32, in a process of its own, with the yardstick beside it."""
+"""Time each workload in fp32, in a process of its own, beside plain PyTorch and the yardstick."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from common.files import write_json
+from common.nn.convolution import plainly
 from common.reporting.timing import peak_memory_gb
 
 from . import actionmae, comma, loca, smde, vltvg
@@ -107,6 +108,11 @@ def _repeat(name: str, compiled: bool) -> tuple[float, float]:
     return seconds_of(_built(name, compiled), best_device()), peak_memory_gb(best_device())
 
 
+def _repeat_plainly(name: str) -> float:
+    with plainly():
+        return seconds_of(_built(name, False), best_device())
+
+
 def _operations(name: str) -> int:
     return operations(_built(name, False))
 
@@ -122,11 +128,16 @@ def _yardstick_seconds() -> float:
     return seconds_of(_warm_yardstick(), best_device())
 
 
-def _matmul_rate() -> float:
+def _peak_rate() -> float:
+    """Return the operations in a second of the faster of a large product and a convolution."""
     device = _tuned_device()
     side = 2048 if device.type == "cpu" else 8192
     square = torch.rand(side, side, device=device)
-    return 2 * side**3 / min(median_seconds(lambda: square @ square, device) for _ in range(4))
+    maps = torch.rand(side // 256, 256, 64, 64, device=device).to(memory_format=torch.channels_last)
+    kernels = torch.rand(256, 256, 3, 3, device=device).to(memory_format=torch.channels_last)
+
+    works: list[Work] = [lambda: square @ square, lambda: torch.conv2d(maps, kernels, padding=1)]
+    return max(operations(work) / median_seconds(work, device) for work in works for _ in range(4))
 
 
 @functools.cache
@@ -139,32 +150,36 @@ def _yardstick_process() -> ProcessPoolExecutor:
 
 
 def measure(name: str, compiled: bool = False) -> dict[str, Any]:
-    """A shared machine's speed drifts, so the workload's process and the yardstick's take turns."""
-    times, units = [], []
-    with tempfile.TemporaryDirectory() as empty, own_process() as process:
+    """A shared machine's speed drifts, so the three processes take turns."""
+    times, plain_times, units = [], [], []
+    with tempfile.TemporaryDirectory() as empty, own_process() as process, own_process() as plain:
         process.submit(_cache_kernels_in, empty).result()
         first, _ = process.submit(_repeat, name, compiled).result()
+        plain.submit(_repeat_plainly, name).result()
         for _ in range(_REPETITIONS):
             seconds, memory = process.submit(_repeat, name, compiled).result()
             times.append(seconds)
+            plain_times.append(plain.submit(_repeat_plainly, name).result())
             units.append(_yardstick_process().submit(_yardstick_seconds).result())
         counted = None if compiled else process.submit(_operations, name).result()
+
     seconds = statistics.median(times)
     row = {
         "workload": name,
         "seconds": seconds,
         "yardsticks": seconds / statistics.median(units),
+        "of_plain": seconds / statistics.median(plain_times),
         "peak_gb": memory,
     }
     if counted is None:
         return row | {"compile_seconds": first - seconds}
-    return row | {"matmul_share": counted / seconds / _best_rate()}
+    return row | {"share_of_peak": counted / seconds / _best_rate()}
 
 
 @functools.cache
 def _best_rate() -> float:
     with own_process() as process:
-        return process.submit(_matmul_rate).result()
+        return process.submit(_peak_rate).result()
 
 
 def main() -> None:
@@ -179,17 +194,15 @@ def main() -> None:
     arguments, rows = parser.parse_args(), []
     title, last = ("compile seconds", "{compile_seconds:>17.0f}")
     if not arguments.compile:
-        title, last = "of matmul rate", "{matmul_share:>17.0%}"
-    print(f"{'workload':<20}{'seconds':>10}{'yardsticks':>12}{'peak GB':>10}{title:>17}")
+        title, last = "of peak rate", "{share_of_peak:>17.0%}"
+    print(f"{'workload':<20}{'seconds':>10}{'yardsticks':>12}{'of plain':>10}{'GB':>10}{title:>17}")
     for name in arguments.only:
         rows.append(measure(name, arguments.compile))
-        line = "{workload:<20}{seconds:>10.3f}{yardsticks:>12.3f}{peak_gb:>10.2f}" + last
+        line = "{workload:<20}{seconds:>10.3f}{yardsticks:>12.3f}{of_plain:>10.2f}{peak_gb:>10.2f}"
+        line += last
         print(line.format(**rows[-1]), flush=True)
         if arguments.json:
-            write_json(
-                arguments.json,
-                [{key: row[key] for key in row if key != "matmul_share"} for row in rows],
-            )
+            write_json(arguments.json, rows)
 
 
 if __name__ == "__main__":

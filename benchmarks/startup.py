@@ -1,10 +1,13 @@
-"""Time before the first step: reading a long table, and checking images at a start and a resume."""
+"""Time before the first step: `--help`, a long table, and checking images at a start and resume."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import io
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,8 +17,27 @@ import torch
 from PIL import Image
 
 from common.reporting.timing import peak_memory_gb
+from recipes.__main__ import SCRIPTS
 
 from .workload import own_process
+
+
+def measure_help() -> dict[str, float]:
+    """Return the time of each script's `--help` over that of the bare imports, taken in turn."""
+
+    def seconds(*words: str) -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *words], check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    def ratio(script: Path) -> float:
+        return seconds(str(script), "--help") / seconds(
+            "-c", "import torch, torchvision, accelerate"
+        )
+
+    return {
+        name: statistics.median(ratio(path) for _ in range(5)) for name, path in SCRIPTS.items()
+    }
 
 
 def measure(rows: int) -> tuple[float, float]:
@@ -85,6 +107,9 @@ def main() -> None:
     )
     parser.add_argument("--images", type=int, default=20_000, help="how many images are checked")
     arguments = parser.parse_args()
+    for name, ratio in measure_help().items():
+        print(f"{name} --help: {ratio:.2f} times the bare imports", flush=True)
+
     with own_process() as process:
         times = process.submit(measure_resume, arguments.images).result()
     for name, (wall, processor) in zip(("first start", "resume"), times, strict=True):

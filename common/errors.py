@@ -99,6 +99,8 @@ def _as_command(main: Callable[[], None]) -> dict[str, Any]:
         status = stop.code if isinstance(stop.code, int) else 0
         if status > 128 and torch.distributed.is_initialized():  # stopped by a signal
             _leave_group(status)
+        if {"-h", "--help"} & set(sys.argv):  # taking torch down again would add a fifth
+            _leave(status)
         raise
     except UserError as error:
         _complain(str(error))

@@ -117,7 +117,8 @@ class Outcome:
         write_csv(self.path / "predictions.csv", self._predictions)
         log.info(f"predictions: {self.path / 'predictions.jsonl'} and predictions.csv")
 
-        weights = {"weights": self.options.weights, "weights_step": self._weights_step()}
+        weights: dict[str, Any] = {"weights": self.options.weights}
+        weights["weights_step"] = self._weights_step()
         if result is not None:
             self.write_results(result, pictures, self._predictions(), **weights)
             log.info(result.summary())

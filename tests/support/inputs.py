@@ -17,6 +17,8 @@ def script_name(recipe):
 
 def predicting(recipe, run):
     pattern, *flags = INPUTS[script_name(recipe)]
+    if recipe.name == "point_head":  # it needs no example
+        flags = []
     source = max(run.glob(f"demo_data*/**/{pattern}"))
     return "--mode", "predict", "--weights", run / "final", "--input", source, *flags
 
