@@ -36,11 +36,11 @@ class CpuSyncBatchNorm(nn.BatchNorm2d):
 
         own_count = values.new_full((1,), values[:, 0].numel())
         sums = _Sum.apply(torch.cat([values.sum(axes), own_count]))
-        count = sums[-1].detach()
+        count = sums[-1].detach().clamp(min=1)  # a sensor that no clip has gives an empty batch
         mean = sums[:-1] / count
         centred = values - mean.view(shape)
         variance = _Sum.apply(centred.square().sum(axes)) / count
-        if self.track_running_stats:
+        if self.track_running_stats and count > 1:
             _track(self, mean, variance * count / (count - 1))
 
         output: Tensor = centred * torch.rsqrt(variance + self.eps).view(shape)

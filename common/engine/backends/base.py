@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import math
 import os
@@ -186,7 +187,7 @@ class Backend:
         warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         prepared = list(Accelerator.prepare(self.accelerator, model, *optimizers))
         if isinstance(prepared[0], nn.parallel.DistributedDataParallel):
-            _use_up_unused_warning(prepared[0])
+            _use_up_unused_warning(self.accelerator.device)
         return prepared
 
     def _whole(self, tensor: Tensor) -> Tensor:
@@ -203,14 +204,16 @@ class Backend:
             )
 
 
-def _use_up_unused_warning(model: nn.parallel.DistributedDataParallel) -> None:
+@functools.cache
+def _use_up_unused_warning(device: torch.device) -> None:
     """DDP warns once of a step that uses all parameters, from C++, where no filter reaches."""
-    everything = [p.view_as(p) for p in model.parameters() if p.requires_grad]
+    layer = nn.PReLU(device=device)  # it draws no random number
+    stand_in = nn.parallel.DistributedDataParallel(layer, find_unused_parameters=True)
     stderr = os.dup(2)
     with Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), 2)
         try:
-            model.reducer.prepare_for_backward(everything)
+            stand_in(torch.ones(1, device=device))
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)

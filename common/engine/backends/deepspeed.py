@@ -16,6 +16,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ... import files
 from ...errors import UserError
 from ...options import RunOptions
 from .base import Backend
@@ -57,9 +58,11 @@ class DeepSpeed(Backend):
         if offloaded:
             self.name += f" (offloading {' and '.join(offloaded)})"
 
-        # A DeepSpeed JSON file may set these.
-        accumulation = self.config.get("gradient_accumulation_steps")
-        micro_batch = self.config.get("train_micro_batch_size_per_gpu")
+        # A DeepSpeed JSON file may set these. In `config`, Accelerate has added its own defaults.
+        path = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+        self.stated = {} if path == "none" else files.read_json(Path(path))
+        accumulation = self.stated.get("gradient_accumulation_steps")
+        micro_batch = self.stated.get("train_micro_batch_size_per_gpu")
         if not isinstance(accumulation, int) and isinstance(micro_batch, int):
             accumulation = max(1, options.batch_size // (micro_batch * accelerator.num_processes))
         if options.gradient_accumulation_steps is None and isinstance(accumulation, int):
@@ -103,14 +106,13 @@ class DeepSpeed(Backend):
             "train_batch_size": batch,
             "train_micro_batch_size_per_gpu": batch
             // (self.accumulation * self.accelerator.num_processes),
+            "gradient_accumulation_steps": self.accumulation,
             "zero_force_ds_cpu_optimizer": False,
         }
-        stated = dict(self.config)
-        if os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") != "none":
-            in_force["gradient_accumulation_steps"] = self.accumulation
+        stated = dict(self.stated)
         if self.precision == "fp16":
             in_force |= _LOSS_SCALE
-            stated |= self.config.get("fp16", {})
+            stated |= self.stated.get("fp16", {})
 
         clashes = [
             f"{key} {stated[key]}, where this run has {value}"
@@ -119,7 +121,7 @@ class DeepSpeed(Backend):
         ]
         if not clashes:
             return
-        remedy = "Remove them from that file"
+        remedy = "Remove that from the file"
         if stated.get("train_batch_size", "auto") not in ("auto", batch):
             remedy += (
                 f", or for its batch give the script --batch_size {stated['train_batch_size']}"
