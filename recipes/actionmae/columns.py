@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import files
-from common.delimited import tidy_names
+from common.delimited import tidy_name, tidy_names
 from common.errors import UserError
 
 from .skeletons import MOST_TEXT_BYTES
@@ -50,14 +50,14 @@ def read_log(path: Path) -> Log:
     try:
         rows = ((reader.line_num, row) for row in reader if _has_content(row))
 
-        # Loggers may write notes above the header, which is the last line before the numbers.
-        header: list[str] = []
+        above = []
         for line, first in islice(rows, _MOST_HEAD_LINES):  # noqa: B007
             if _is_numeric(first):
                 break
-            header = first
+            above.append(first)
         else:
             raise UserError(f"{path}: holds no rows of numbers")
+        header = _header(above, len(first))
         names, clock, channels = _roles(header, first, path)
 
         values, times, places = array("f"), array("d"), array("q")
@@ -150,6 +150,14 @@ def on_even_grid(log: Log, path: Path) -> tuple[np.ndarray, float]:
     return np.stack(columns, 1).astype(np.float32), (count - 1) / times[-1]
 
 
+def _header(above: list[list[str]], width: int) -> list[str]:
+    """Loggers write notes above the header, and units below it."""
+    wide = [row for row in above if len(row) >= width - 1] or above
+    with_time = [row for row in wide if any(_TIME.fullmatch(tidy_name(cell)) for cell in row)]
+    named = [row for row in wide if len(set(map(tidy_name, row))) == len(row)]
+    return (with_time[:1] or named[-1:] or wide[-1:] or [[]])[0]
+
+
 def _roles(
     header: list[str], first: list[str], path: Path
 ) -> tuple[list[str], int | None, list[int]]:
@@ -167,7 +175,7 @@ def _roles(
         if header[column].strip()
         and column not in clocks
         and not _BOOKKEEPING.fullmatch(names[column])
-        and (not cell.strip() or is_number(cell))
+        and (_is_missing(cell) or is_number(cell))
     ]
     if not channels:
         raise UserError(f"{path}: has no column of measurements among {', '.join(names)}")
@@ -189,8 +197,12 @@ def _has_content(row: list[str]) -> bool:
 
 
 def _is_numeric(row: list[str]) -> bool:
-    cells = [cell for cell in row if cell.strip()]
-    return 2 * sum(map(is_number, cells)) >= len(cells)
+    cells = [cell for cell in row if not _is_missing(cell)]
+    return 2 * sum(map(is_number, cells)) >= max(1, len(cells))
+
+
+def _is_missing(cell: str) -> bool:
+    return cell.strip().lower() in ("", "na", "n/a", "#n/a", "null", "none")
 
 
 def is_number(cell: str) -> bool:
@@ -202,8 +214,10 @@ def is_number(cell: str) -> bool:
 
 
 def _number(cell: str, where: str, name: str) -> float:
+    if _is_missing(cell):
+        return np.nan
     try:
-        return float(cell.replace(",", ".").strip() or "nan")
+        return float(cell.replace(",", "."))
     except ValueError:
         raise UserError(f"{where}, column {name}: expected a number, found `{cell[:40]}`") from None
 
@@ -211,7 +225,7 @@ def _number(cell: str, where: str, name: str) -> float:
 def _time(cell: str, where: str) -> float:
     """Return a number, or the seconds of a date or a time of day."""
     cell = cell.strip()
-    if is_number(cell):
+    if is_number(cell) and np.isfinite(_number(cell, where, "")):
         return _number(cell, where, "")
     try:
         moment = datetime.fromisoformat(cell if "-" in cell[:5] else f"2020-01-01 {cell}")

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 Found = TypeVar("Found")
 
+# The reader of this kind then says what is wrong with a file.
+_BY_SUFFIX: dict[str, Kind] = {".csv": "series", ".tsv": "series", ".json": "keypoints"}
 _PROBED = 9  # files that tell a layout
 _MOST_SIGNALS, _MOST_VIDEOS = 500, 24  # that tell a statistic
 _STILL = 0.3  # of the motion in the calmest actions
@@ -105,7 +107,7 @@ def _series(streams: Sequence[Stream], name: str) -> Sensor:
 
 
 def _kind_of(stream: Stream) -> Kind:
-    kind = formats.kind_of(stream.path)
+    kind = formats.kind_of(stream.path) or _BY_SUFFIX.get(stream.path.suffix.lower())
     if kind is None:
         cause = "holds no video, depth, keypoints or time series that can be read"
         raise UserError(f"{stream.path}: {cause if stream.path.exists() else 'no such file'}")

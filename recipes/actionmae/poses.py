@@ -23,6 +23,7 @@ _JOINTS = "pose_keypoints_2d", "keypoints", "landmark", "landmarks", "pose_landm
 _MARK = re.compile(rf'"({"|".join((*_PEOPLE, *_JOINTS, "visibility", "z"))})"\s*:'.encode())
 _NUMBER = "x|y|z|v|c|vis|visibility|conf|confidence|score"
 _COLUMN = re.compile(rf"({_NUMBER})_?(\d+)|(.+?)_?({_NUMBER})")
+_Number = int | float | str | None
 _LEAST_JOINTS = 12  # a log of several inertial sensors also has columns that end in x and y
 
 
@@ -122,11 +123,13 @@ def _people(frame: Any) -> list[np.ndarray]:
         raise ValueError(f"it has no `keypoints`, only {', '.join(frame)}")
 
     first = frame[0]
-    if isinstance(first, int | float):  # COCO and OpenPose: x, y and confidence, in one list
+    if all(
+        isinstance(number, _Number) for number in frame
+    ):  # COCO and OpenPose: x, y and confidence, in one list
         return [_with_depth(np.array(frame, np.float32).reshape(-1, 3))]
     if isinstance(first, dict) and "x" in first:  # MediaPipe
         return [np.array([_landmark(joint) for joint in frame], np.float32)]
-    if isinstance(first, list) and first and isinstance(first[0], int | float):
+    if isinstance(first, list) and first and isinstance(first[0], _Number):
         return [_with_depth(np.array(frame, np.float32))]
     return [body for person in frame for body in _people(person)]
 

@@ -60,6 +60,7 @@ def find(source, *wanted, labelled=True, **kinds):
         ("timestamp\tax\tay\tlabel", "{t}\t{x}\t{y}\t3", 1.7e18 + 1e9 * TIMES),
         (",timestamp,ax,ay", "0,2024-05-01T10:00:0{t:.3f},{x},{y}", TIMES),
         ("timestamp,ax,ay", "{t},{x},{y}", 5e13 + 1e9 * TIMES),  # since a phone was switched on
+        ("time,ax,ay\n(s),(g),(g)", "{t},{x},{y}", TIMES),
         ("", "{t} {x} {y}", TIMES),
     ],
 )
