@@ -62,7 +62,7 @@ def distorted(values: np.ndarray, sensor: Sensor, strength: float) -> np.ndarray
 
 
 def _at(values: np.ndarray, moments: np.ndarray, warp: np.ndarray | None) -> np.ndarray:
-    """Interpolate `values` [T, ...] at `moments` from 0 to 1. Beyond its ends, a clip stands still."""
+    """Interpolate `values` [T, ...] at `moments` from 0 to 1. Beyond those it stands still."""
     if warp is not None:
         moments = np.interp(moments, np.linspace(0, 1, len(warp)), warp)
     places = moments.clip(0, 1) * (len(values) - 1)
