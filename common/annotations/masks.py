@@ -22,6 +22,12 @@ def read_mask(path: Path) -> list[Annotated]:
     is_lossy = path.suffix.lower() in _LOSSY_SUFFIXES
     values, strength = _foreground(image, is_lossy)
 
+    if not strength.any() and image.convert("RGBA").getpixel((0, 0)) == (255,) * 4:
+        raise UserError(
+            f"{path}: it is all white, which may be no objects or no background; "
+            "for none, make it all black, as with bright dots on black"
+        )
+
     # A mask may be full too, but it is flat. A blurred map of dots is faint in most places.
     is_full = np.mean(strength > max(strength.max() / 8, 16 * is_lossy)) > 0.5
     if is_full and np.mean(values[:, 1:] == values[:, :-1]) < 0.5:

@@ -67,8 +67,16 @@ WITH_BOXES = {
                 "a": {
                     "filename": "a.png",
                     "regions": {
-                        "0": {"shape_attributes": dict(name="ellipse", cx=10, cy=10, rx=6, ry=4)},
-                        "1": {"shape_attributes": dict(name="circle", cx=65, cy=25, r=5)},
+                        "0": {
+                            "shape_attributes": {
+                                "name": "ellipse",
+                                "cx": 10,
+                                "cy": 10,
+                                "rx": 6,
+                                "ry": 4,
+                            }
+                        },
+                        "1": {"shape_attributes": {"name": "circle", "cx": 65, "cy": 25, "r": 5}},
                     },
                 }
             }

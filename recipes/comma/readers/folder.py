@@ -38,10 +38,9 @@ def read_folder(root: Path, skip_bad: bool, transcribe: Transcribe | None = None
         if isinstance(captions, UserError):
             raise captions
         if captions is None:
-            suffixes = ", ".join(CAPTION_SUFFIXES)
             raise UserError(
-                f"{path}: there is no {suffixes} file of captions beside it; "
-                "--transcribe makes captions from its speech"
+                f"{path}: there is no .srt, .vtt, .csv file of captions beside it, nor any other "
+                "that docs/data.md lists; --transcribe makes captions from its speech"
             )
         return Video(files.name_in(root, path), str(path), str(captions)).counted()
 
