@@ -23,6 +23,7 @@ from .kitti import Kitti, is_kitti
 from .rig import described
 from .splits import FrameSplitter
 from .table import read_frames
+from .truth import require_units
 
 log = logging.getLogger(__name__)
 
@@ -193,6 +194,8 @@ def _read(
 
     if not any(splits.values()):
         raise UserError(f"{source}: holds no images where its layout should have them")
+    if how.depth_scale is None:
+        require_units(frame for frames in splits.values() for frame in frames)
     return {
         split: [described(frame, how.depth_scale, how.mask) for frame in frames]
         for split, frames in splits.items()

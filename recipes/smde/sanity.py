@@ -62,7 +62,7 @@ def _inspected(frames: list[Frame], view: str, inspect: Callable[[list[Frame]], 
     """Return `inspect(frames)`, which an earlier launch may have found already."""
     about = [getattr(frame, name) for frame in frames for name in ("image", view)]
     about.append(repr(frames[0].camera and frames[0].camera.lenses))
-    return passed(inspect_all([frames], inspect, f"depth {view} views 1", lambda _: about)[0])
+    return passed(inspect_all([frames], inspect, f"depth {view} views 2", lambda _: about)[0])
 
 
 def _samples(frames: Sequence[Frame], count: int) -> dict[str, list[Frame]]:
@@ -115,6 +115,8 @@ def _moves(frames: Sequence[Frame]) -> bool:
         now, then = _grey(frame, frame.image), _grey(frame, frame.next)
         contrast = torch.stack(torch.gradient(now)).norm(dim=0)
         edges = contrast >= contrast.flatten().quantile(0.9)
-        if ((now - then).abs()[edges] / contrast[edges].clamp(min=1)).median() > 0.15:
+        change = (now - then).abs()[edges] / contrast[edges].clamp(min=1)
+        # Edges along the motion stay as they are, and in a built scene those are half of all.
+        if change.median() > 0.15 or change.quantile(0.75) > 1:
             return True
     return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,13 +15,14 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.inspecting import inspect_all
-from common.samples import digest
+from common.samples import digest, refuse
 
 from . import metrics
 from .frame import Frame, Truth, read_depth_file
 
 _FITTED_ON = 200  # training frames; the median of more would hardly differ
 _BANDS = 32  # of rows, in the baseline by row
+_NO_UNIT = "no unit"
 _turns = threading.Semaphore(2)  # eight threads with a large map each would take gigabytes
 
 
@@ -30,9 +31,20 @@ def own_truth(path: Path, depth_scale: float | None) -> Truth:
     if path.suffix.lower() == ".npy":
         return Truth(path, read_depth_file)
     if depth_scale is None:
-        return Truth(path, _refuse_to_guess, also_from=("no unit",))
+        return Truth(path, _refuse_to_guess, also_from=(_NO_UNIT,))
     reader = functools.partial(read_depth_file, per_metre=depth_scale)
     return Truth(path, reader, also_from=(str(depth_scale),))
+
+
+def require_units(frames: Iterable[Frame]) -> None:
+    """Stop before a run starts, whether or not it would come to read the ground truth."""
+    truths = (frame.truth for frame in frames if frame.truth and has_truth(frame))
+    unclear = next((truth for truth in truths if _NO_UNIT in truth.also_from), None)
+    try:
+        if unclear:
+            unclear.read()
+    except UserError as error:
+        refuse(error)
 
 
 def _refuse_to_guess(path: Path) -> np.ndarray:

@@ -146,6 +146,12 @@ def test_a_still_camera_is_named(tmp_path, caplog):
     assert "the camera does not move in `shelf`" in caplog.text
 
 
+def test_a_camera_that_moves_along_edges_is_not_still(tmp_path, caplog):
+    found = frames(CASES / "depth-camera-opencv/data", tmp_path)
+    sanity.warn_if_still([frame.check(each, ["next"]) for each in found[:-1]])
+    assert not caplog.text
+
+
 def test_a_sequence_is_one_in_any_unicode_form(tmp_path):
     found = frames(CASES / "depth-table-sequence-accents/frames.csv", tmp_path)
     assert {each.sequence for each in found} == {"all\xe9e"}
@@ -153,11 +159,11 @@ def test_a_sequence_is_one_in_any_unicode_form(tmp_path):
 
 
 def test_depth_lies_beside_rgb(tmp_path, caplog):
-    found = frames(CASES / "depth-truth-beside-rgb-folder/data", tmp_path)
+    found = frames(CASES / "depth-truth-beside-rgb-folder/data", tmp_path, depth_scale=256)
     assert [each.truth.path.parts[-2:] for each in found] == [
         ("depth", f"000{number}.png") for number in range(5)
     ]
-    assert not caplog.text
+    assert found[0].truth.read().max() == 3 and not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -181,9 +187,8 @@ def test_a_depth_unit_is_stated(camera, option, tmp_path):
 
 
 def test_a_depth_unit_is_never_guessed(tmp_path):
-    first, *_ = frames(CASES / "depth-truth-in-millimetres/data", tmp_path)
     with pytest.raises(UserError, match=r"0000.png: .* `depth_scale: 1000` .* --depth_scale 1000"):
-        first.truth.read()
+        frames(CASES / "depth-truth-in-millimetres/data", tmp_path)
 
 
 def test_a_missing_index_is_named():

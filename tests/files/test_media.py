@@ -144,7 +144,7 @@ def test_the_order_of_frames(names, tmp_path):
 def test_unused_depth_is_named(tmp_path, caplog):
     for name in ("rgb/rgb_1.png", "rgb/rgb_2.png", "depth/depth_1.png", "depth/3.png"):
         layouts.save(layouts.texture(0), tmp_path / name)
-    found = frames(tmp_path, tmp_path)
+    found = frames(tmp_path, tmp_path, depth_scale=1000)
     assert [each.truth and each.truth.path.name for each in found] == ["depth_1.png", None]
     assert "1 depth file(s) are not used" in caplog.text
 
