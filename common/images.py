@@ -83,7 +83,7 @@ def open_image(source: ImageSource, content: bytes | None = None) -> Image.Image
     with _decoding(source, content) as image:
         if isinstance(image, Planes):
             return _from_planes(image, source)
-        return _in_rgb(image, source)
+        return _decoded(image, source)
 
 
 def open_map(source: ImageSource) -> Image.Image:
@@ -164,7 +164,7 @@ def _turned(image: Image.Image, orientation: int) -> Image.Image:
     return image
 
 
-def _in_rgb(image: Image.Image, source: object) -> Image.Image:
+def _decoded(image: Image.Image, source: object) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         return _from_planes(Planes(np.asarray(image)[None], False, False, 1), source)
     if channels.chosen_channels():
@@ -205,7 +205,7 @@ def as_image(picture: str | Path | Image.Image) -> Image.Image:
     """Return an RGB image from a path, or from one that is open already."""
     if isinstance(picture, Image.Image):
         if picture.mode.startswith(("I", "F")):  # Pillow would clip at 255
-            return _in_rgb(picture, "the image")
+            return _decoded(picture, "the image")
         return picture.convert("RGB")
     return open_image(Path(picture).expanduser())
 

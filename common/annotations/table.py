@@ -150,7 +150,7 @@ def _numbers(cells: Cells, columns: Sequence[str], where: str) -> list[Any]:
 def _listed(cells: Cells, column: str, width: int) -> list[Any]:
     listed = cells.get(column) or []
     if isinstance(listed, str):
-        with suppress(ValueError):  # pandas writes tuples as Python does
+        with suppress(ValueError, RecursionError):  # pandas writes tuples as Python does
             listed = json.loads(listed.replace("(", "[").replace(")", "]"))
 
     is_list = isinstance(listed, list)

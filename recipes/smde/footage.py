@@ -41,7 +41,8 @@ class Footage:
 
     def read_splits(self, root: Path) -> dict[str, list[Frame]]:
         frames = self.read(root, root)
-        _warn_of_unused_depth(root, frames)
+        if root.is_dir():
+            _warn_of_unused_depth(root, frames)
         sequences = list(dict.fromkeys(frame.sequence for frame in frames))
         marked = dict(zip(sequences, _splits_of(sequences, root), strict=True))
 

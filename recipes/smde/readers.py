@@ -49,6 +49,7 @@ class Reading:
     undistort: bool = True
     depth_scale: float | None = 256  # None leaves it to the camera file
     mask: str | None = None
+    mode: str = "train"
 
 
 def read_data(source: str, how: Reading, scratch: Path) -> dict[str, list[Frame]]:
@@ -194,7 +195,7 @@ def _read(
 
     if not any(splits.values()):
         raise UserError(f"{source}: holds no images where its layout should have them")
-    if how.depth_scale is None:
+    if how.mode == "check" and how.depth_scale is None:
         require_units(frame for frames in splits.values() for frame in frames)
     return {
         split: [described(frame, how.depth_scale, how.mask) for frame in frames]

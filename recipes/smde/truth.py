@@ -37,7 +37,7 @@ def own_truth(path: Path, depth_scale: float | None) -> Truth:
 
 
 def require_units(frames: Iterable[Frame]) -> None:
-    """Stop before a run starts, whether or not it would come to read the ground truth."""
+    """Name a PNG without a unit, whichever split has it: a later evaluation would stop there."""
     truths = (frame.truth for frame in frames if frame.truth and has_truth(frame))
     unclear = next((truth for truth in truths if _NO_UNIT in truth.also_from), None)
     try:

@@ -186,9 +186,10 @@ def test_a_depth_unit_is_stated(camera, option, tmp_path):
     np.testing.assert_allclose(depths, np.load(case / "exact.npy"), atol=1e-3)
 
 
-def test_a_depth_unit_is_never_guessed(tmp_path):
+@pytest.mark.parametrize("mode", ["eval", "check"])
+def test_a_depth_unit_is_never_guessed(mode, tmp_path):
     with pytest.raises(UserError, match=r"0000.png: .* `depth_scale: 1000` .* --depth_scale 1000"):
-        frames(CASES / "depth-truth-in-millimetres/data", tmp_path)
+        frames(CASES / "depth-truth-in-millimetres/data", tmp_path, mode=mode)[0].truth.read()
 
 
 def test_a_missing_index_is_named():

@@ -269,6 +269,7 @@ def test_a_model_that_only_predicts_joins_with_depth_and_unit(tmp_path, monkeypa
     data = tmp_path / "data"
     image = layouts.save(layouts.texture(0, (106, 32)), data / "0.png")  # KITTI's shape
     layouts.save(layouts.constant(256 * 4, (106, 32)), data / "depth" / "0.png")
+    layouts.save("depth_scale: 256", data / "camera.yaml")
     (row,) = predict(export, image, "--post_processing", "multiscale", output=tmp_path / "out")
     assert row["unit"] == "metres" and 4 <= row["median_depth"] <= 6
     results = evaluate(export, data, output=tmp_path / "out")

@@ -261,7 +261,7 @@ def test_stored_maps_meet_their_frames(name, tmp_path):
         (tmp_path / "maps").mkdir(exist_ok=True)
         np.save(tmp_path / "maps" / name.format(number), constant(number, dtype=np.float32))
     flags = ("--mode", "eval", "--data", tmp_path / "data", "--stored_depth", tmp_path / "maps")
-    results = read(run(*flags, output=tmp_path / "out"), "results.json")
+    results = read(run(*flags, "--depth_scale", 256, output=tmp_path / "out"), "results.json")
     assert (results["samples"], results["metrics"]["abs_rel"]) == (12, pytest.approx(0, abs=1e-6))
     assert ("go by order" in warnings(tmp_path / "out")) == name.startswith("map")
     assert results["baseline_name"] == "median depth of the scored samples"
@@ -312,7 +312,7 @@ def test_a_released_export_knows_its_shape_from_its_camera(model):
 def test_eval_scales_depth_that_is_not_in_metres(model, tmp_path):
     save(texture(50, (96, 20)), tmp_path / "data" / "0.png")
     save(constant(512, (96, 20)), tmp_path / "data" / "depth" / "0.png")
-    results = evaluate(model, tmp_path / "data", output=tmp_path / "out")
+    results = evaluate(model, tmp_path / "data", "--depth_scale", 256, output=tmp_path / "out")
     assert "median scaling" in results["protocol"] and "training camera's shape" in warnings(
         tmp_path / "out"
     )

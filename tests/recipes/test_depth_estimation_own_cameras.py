@@ -37,7 +37,9 @@ def scene(seed):
 def recordings(tmp_path_factory):
     """Four frames of each of three drives, with depth in millimetres."""
     root = tmp_path_factory.mktemp("recordings")
-    (root / "camera.yaml").write_text("fx: 76\ncx: 63.5\ncy: 15.5\nbaseline: 0.5")
+    (root / "camera.yaml").write_text(
+        "fx: 76\ncx: 63.5\ncy: 15.5\nbaseline: 0.5\ndepth_scale: 1000"
+    )
     for seed, drive in enumerate(["train/a", "train/b", "val/c"]):
         for number in range(4):
             left, depth = scene(seed).render(0.3 * number, 0.2 * number)

@@ -329,6 +329,7 @@ def test_the_parent_trains_from_scratch_and_keeps_its_word_table(videos, tmp_pat
 def test_hub_encoders_with_a_feature_cache(hub_encoders, tmp_path):
     (flags, network), root = hub_encoders, layouts.own_folder(tmp_path / "videos")
     flags = *flags, *SMALL, "--data", root, "--random_crop", "false", "--flip", "false"
+    flags = *flags, "--keep_late_captions"  # one of the four is
     cached = *flags, "--feature_cache", tmp_path / "cache"
     first = run(*cached, output=tmp_path / "first")
     assert "4 of 4 clips added" in (first / "log.txt").read_text()
