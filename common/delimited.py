@@ -162,7 +162,8 @@ def _is_numeric(cell: str | None) -> bool:
 def read_header(path: Path, known: Sequence[str]) -> list[str]:
     """Return the tidy names of a file's header, or none if no row has one of the `known` names."""
     text = files.read_text(path)
-    return list(map(tidy_name, max((_header(text, mark, known) for mark in _DELIMITERS), key=len)))
+    widest = max((_header(text, mark, known) for mark in _DELIMITERS), key=len)
+    return list(map(tidy_name, widest))
 
 
 def _header(text: str, delimiter: str, known: Sequence[str]) -> list[str]:

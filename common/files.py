@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import chardet
-import ftfy
 import numpy as np
 from safetensors import SafetensorError
 
@@ -74,6 +73,8 @@ def _decoded(raw: bytes, encoding: str | None, path: Path) -> str:
 
 
 def _decoded_by_guess(raw: bytes, encoding: str | None, path: Path) -> str:
+    import ftfy
+
     # Speech recognisers leave half a character, for which chardet rules UTF-8 out.
     marked = raw.decode("utf-8-sig", errors="replace")
     broken = marked.count("\ufffd")

@@ -11,7 +11,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Protocol
 
-import imagecodecs
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -132,6 +131,8 @@ def _decoding(source: ImageSource, content: bytes | None) -> Iterator[Image.Imag
             raise Image.DecompressionBombError
         with _turn if image.width * image.height > _LARGE else nullcontext():
             if image.format == "PNG" and content[24] == 16 and len(image.getbands()) > 1:
+                import imagecodecs
+
                 values = np.moveaxis(imagecodecs.png_decode(content), 2, 0)
                 yield Planes(values, len(values) > 2, len(values) != 3, _orientation(image))
             else:
@@ -153,8 +154,8 @@ def _decoding(source: ImageSource, content: bytes | None) -> Iterator[Image.Imag
 def _orientation(image: Image.Image) -> int:
     if image.format == "PNG" and "exif" not in image.info:  # asking would decode it
         return 1
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
-    return orientation if orientation in range(1, 9) else 1
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(orientation) if orientation in range(1, 9) else 1
 
 
 def _turned(image: Image.Image, orientation: int) -> Image.Image:
@@ -168,7 +169,8 @@ def _decoded(image: Image.Image, source: object) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         return _from_planes(Planes(np.asarray(image)[None], False, False, 1), source)
     if channels.chosen_channels():
-        bands = np.atleast_3d(image.convert("RGB") if image.mode in ("P", "1") else image)
+        image = image.convert("RGB") if image.mode in ("P", "1") else image
+        bands = np.atleast_3d(np.asarray(image))
         return _from_planes(Planes(np.moveaxis(bands, 2, 0), False, False, 1), source)
 
     if image.has_transparency_data:

@@ -68,13 +68,21 @@ def _read(file: tifffile.TiffFile, source: object, most_pixels: int) -> Planes |
     if len(alike) > 1:  # pages that were appended one by one
         values = np.stack([values, *(series.asarray(maxworkers=1) for series in alike[1:])])
         axes = "I" + axes
+    if axes == "QYX" and values.shape[2] <= 16 < min(values.shape[:2]):
+        axes = "YXC"  # an array with its channels last, which tifffile saves as narrow pages
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         values = values.max() - values if values.dtype.kind != "b" else ~values
 
+    orientation = int(page.tags.valueof("Orientation", 1))
     planes = _flattened(values, axes, source)
-    is_colour = not is_grey and page.samplesperpixel in (3, 4)
+    is_colour = not is_grey and page.samplesperpixel >= 3
+    if is_colour and len(planes) == page.samplesperpixel > bands and not channels.chosen_channels():
+        problem = f"only red, green and blue of its {len(planes)} channels are used"
+        files.warn_once(log, f"{source}: {problem}; --channels picks others")
+        return Planes(planes[:3], True, False, orientation)
+
     has_alpha = has_alpha and len(planes) == bands
-    return Planes(planes, is_colour, has_alpha, int(page.tags.valueof("Orientation", 1)))
+    return Planes(planes, is_colour, has_alpha, orientation)
 
 
 def _flattened(values: np.ndarray, axes: str, source: object) -> np.ndarray:

@@ -234,7 +234,7 @@ def _display_matrix(frame: Any) -> np.ndarray:
     from av.sidedata.sidedata import SideDataContainer
 
     # `frame.side_data` would tie the frame into a cycle, which outlives its use.
-    stated = SideDataContainer(frame).get("DISPLAYMATRIX")
+    stated = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if stated is None:
         return np.eye(2, dtype=int)
     (a, b, _), (c, d, _), _ = np.frombuffer(bytes(stated), np.int32).reshape(3, 3).tolist()

@@ -27,7 +27,7 @@ _ADDED = re.compile(
     r"|[-_. ]?(?:cp_)?(?:dots?|masks?|label(?:s|ed|led)?|points|shapes|seg|gt|ann(?:otations?)?)$",
     re.IGNORECASE,
 )
-_IMAGE_WORD = re.compile(r"[-_ ]?(?:cells?|image|img|raw)$", re.IGNORECASE)
+_IMAGE_WORD = re.compile(r"(?i)(?:^|(?<=/))(?:image|img)[-_ ]|[-_ ]?(?:cells?|image|img|raw)$")
 
 
 def key_of(path: Path, folder: Path) -> str:
@@ -54,7 +54,7 @@ class Pairing:
             key = self._image_of(path)
             if key is not None:
                 self.choices[key].append(path)
-            elif not (is_image(path) and labels == images):
+            elif not _is_note(path) and not (is_image(path) and labels == images):
                 self.strays.append(path)
 
         others = (path for path in _below(labels, found) if not _may_be_label(path))
@@ -67,7 +67,7 @@ class Pairing:
         own = key_of(label, self.label_folder)
         bare = _ADDED.sub("", own)
         is_among_images = is_image(label) and self.label_folder == self.image_folder
-        if is_among_images and bare == own:
+        if is_among_images and (bare == own or own in self.choices):  # it has labels itself
             return None
 
         for name in [bare] if is_among_images else [own, bare]:
@@ -180,9 +180,12 @@ def _below(folder: Path, paths: Iterable[Path]) -> list[Path]:
 
 
 def _may_be_label(path: Path) -> bool:
-    is_list = path.suffix == ".txt" and split_named(path.stem)
-    is_note = is_list or path.name in NAME_FILES or path.name.lower().startswith("readme")
-    return (path.suffix.lower() in LABEL_SUFFIXES or is_image(path)) and not is_note
+    return path.suffix.lower() in LABEL_SUFFIXES or is_image(path)
+
+
+def _is_note(path: Path) -> bool:
+    is_list = path.suffix == ".txt" and split_named(path.stem) is not None
+    return is_list or path.name in NAME_FILES or path.name.lower().startswith("readme")
 
 
 def _rank(path: Path) -> int:

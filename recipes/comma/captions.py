@@ -12,8 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pysubs2
-
 from common import files, video
 from common.delimited import as_rows, read_columns, to_number
 from common.errors import UserError, first_line
@@ -191,6 +189,8 @@ def _are_milliseconds(captions: Sequence[Caption], video_file: Path | None) -> b
 
 
 def _read_with_pysubs2(path: Path) -> list[Caption]:
+    import pysubs2
+
     try:
         if path.suffix.lower() == ".json":
             events = pysubs2.load_from_whisper(_whisper_segments(files.read_json(path)))

@@ -245,6 +245,14 @@ def test_yolo_lists_its_splits_and_needs_no_file_for_an_empty_image(tmp_path):
     assert found == {"train": [(1, None), (0, None)], "val": [(0, None)]}
 
 
+def test_an_images_name_may_sound_like_a_splits_or_a_masks(tmp_path):
+    names = ["a", "a_mask", "train_1"]
+    for number, name in enumerate(names, 1):
+        noise(tmp_path / f"{name}.png", number)
+        (tmp_path / f"{name}.txt").write_text("0 .5 .5 .2 .2\n" * number)
+    assert counts(tmp_path) == {"a": 1, "a_mask": 2, "train_1": 3}
+
+
 def test_a_label_is_found_in_any_unicode_form(tmp_path):
     noise(tmp_path / "cafe\u0301.png", 0)
     (tmp_path / "caf\xe9.txt").write_text("1 1")

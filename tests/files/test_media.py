@@ -41,6 +41,7 @@ def saved(folder, values, **how):
         (DEEP[:3], {"imagej": True, "metadata": {"axes": "CYX"}}),
         (np.stack([DEEP[:3] // 2, DEEP[:3]]), {"imagej": True, "metadata": {"axes": "ZCYX"}}),
         (PLANES[:3], {"ome": True, "photometric": "minisblack", "metadata": {"axes": "CYX"}}),
+        (np.dstack([RGB, PLANES[3]]), {"photometric": "rgb", "extrasamples": ["unspecified"]}),
         (RGB / 255, {"photometric": "rgb"}),
         (RGB, {"photometric": "minisblack", "planarconfig": "contig"}),
     ],
@@ -81,6 +82,11 @@ def test_all_channels_show_unless_some_are_chosen(tmp_path):
 def test_a_fourth_channel_is_not_taken_for_transparency(tmp_path):
     found = saved(tmp_path, np.moveaxis(DEEP[:4], 0, 2), photometric="rgb")
     assert found.max(2)[0].tolist() == [240] * 4 + [10] * 4
+
+
+def test_an_array_with_its_channels_last(tmp_path):
+    found = saved(tmp_path, np.tile(np.dstack(DEEP[:2]), (4, 4, 1)))
+    assert np.array_equal(found[:6, :8, :2], RGB[..., :2])
 
 
 def test_a_time_series_is_not_blended(tmp_path):

@@ -239,7 +239,7 @@ def test_a_video_gives_one_array_a_film_a_path_and_a_cloud(from_video, video, tm
 
 def test_an_export_removes_its_training_lens_in_prediction(recordings, tmp_path):
     camera = tmp_path / "lens.yaml"
-    camera.write_text("fx: 76\ncx: 63.5\ncy: 15.5\nk1: -0.1")
+    camera.write_text("fx: 76\ncx: 63.5\ncy: 15.5\nk1: -0.1\ndepth_scale: 1000")
     flags = (*SMOKE, "--data", recordings, "--supervision", "mono", "--camera", camera)
     export = run(*flags, output=tmp_path / "run") / "final"
 

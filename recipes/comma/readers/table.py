@@ -32,16 +32,15 @@ def read_rows(rows: Sequence[Row], video_root: Path | None, skip_bad: bool) -> S
     if not rows:
         return {}
     columns, source = rows[0].values, rows[0].where.rpartition(", ")[0]
-    times = time_columns(columns, source)
-    boxes = box_columns(columns.keys() - {"box", "bbox"}, None, source)
+    box = box_columns(columns.keys() - {"box", "bbox"}, None, source)
     unclear = columns.keys() & {"box", "bbox"}
-    if unclear and not boxes:
+    if unclear and not box:
         name = min(unclear)
         raise UserError(
             f"{source}: nothing says what the four numbers of `{name}` mean; "
             f"give --columns box_xyxy={name}, or box_xywh={name}"
         )
-    parse = functools.partial(_parse, times, boxes or ((), "xyxy"))
+    parse = functools.partial(_parse, time_columns(columns, source), box or ((), "xyxy"))
 
     # The rows of one video are joined, and so are those of one caption.
     grouped: dict[tuple[str, str, Path], dict[Caption, list[_Mark]]] = defaultdict(dict)
