@@ -29,6 +29,7 @@ _POINT_COLUMNS = (
     *((f"axis_{last}", f"axis_{last - 1}") for last in (4, 3, 2, 1)),
 )
 _CLASS_COLUMNS = ("category", "class", "class_name", "classification", "label_name", "counter")
+_SUMMARIES = frozenset({"total", "sum", "mean", "sd", "min", "max"})
 _LISTS = ("points", "boxes", "region_shape_attributes")
 # A table with one of these describes objects.
 SHAPE_COLUMNS = (*dict.fromkeys(names[0] for names in (*_POINT_COLUMNS, *BOX_COLUMNS)), *_LISTS)
@@ -71,7 +72,7 @@ def has_shapes(names: Collection[str]) -> bool:
 def read_object_table(path: Path, box_format: BoxFormat | None) -> list[Annotated]:
     """Return the one image of a CSV or TSV file whose rows are its objects."""
     cells, lines = read_columns(path, [*SHAPE_COLUMNS, "box", "bbox"], may_be_empty=True)
-    rows = list(as_rows(path, cells, lines))
+    rows = [(where, row) for where, row in as_rows(path, cells, lines) if not _is_summary(row)]
     record = Annotated("", str(path))
     columns = _Columns(cells, box_format, path, _CLASS_COLUMNS)
     for where, row in rows:
@@ -81,6 +82,12 @@ def read_object_table(path: Path, box_format: BoxFormat | None) -> list[Annotate
         with record.reading():
             record.marks = _napari_shapes([row for _, row in rows], record.marks)
     return columns.finish([record])
+
+
+def _is_summary(cells: Cells) -> bool:
+    """Fiji's Summarize, and people, add rows below the objects."""
+    words = (str(cell).lower() for name, cell in cells.items() if name not in _CLASS_COLUMNS)
+    return not _SUMMARIES.isdisjoint(words)
 
 
 class _Columns:
@@ -121,7 +128,8 @@ class _Columns:
         """Settle what only the whole table shows."""
         require_corners(self.as_written, self.source)
         marks = [mark for record in records for mark in record.marks + record.examples]
-        in_fractions = are_fractions(value for mark in marks for value in mark.box or mark.point)
+        # A row in pixels among fractions then lies outside its image, and costs only that.
+        in_fractions = 2 * sum(are_fractions(m.box or m.point) for m in marks) > len(marks)
         for record in records:
             record.in_fractions = in_fractions
         return records

@@ -75,7 +75,8 @@ def read_captions(path: Path, video_file: Path | None = None) -> list[Caption]:
 def timed(start: Any, end: Any, text: Any, where: str) -> Caption:
     """Return a checked caption. A time is a number of seconds, or [hours:]minutes:seconds."""
     end = end if end is WHOLE else seconds(end, f"{where}, end")
-    caption = Caption(seconds(start, f"{where}, start"), end, " ".join(str(text).split()))
+    words = files.composed(str(text)).split()
+    caption = Caption(seconds(start, f"{where}, start"), end, " ".join(words))
     if caption.end < caption.start:
         raise UserError(
             f"{where}: it ends at {caption.end:g} s, before its start at {caption.start:g} s"
@@ -211,7 +212,7 @@ def _read_with_pysubs2(path: Path) -> list[Caption]:
     return [timed(*parts, f"{path}, caption {number}") for number, parts in enumerate(spoken, 1)]
 
 
-def _whisper_segments(content: Any) -> Any:
+def _whisper_segments(content: Any) -> list[Any]:
     """Return what whisper.cpp and transformers write as OpenAI's Whisper would."""
     if "transcription" in content:
         parts = [(part, part["offsets"]) for part in content["transcription"]]
@@ -220,7 +221,8 @@ def _whisper_segments(content: Any) -> Any:
         parts = [(part, part["timestamp"]) for part in content["chunks"]]
         # The last chunk has no end where the sound stops in mid-word.
         return [part | {"start": start, "end": end or start + 1} for part, (start, end) in parts]
-    return content
+    parts = content["segments"] if isinstance(content, dict) else content
+    return [part | {"start": float(part["start"]), "end": float(part["end"])} for part in parts]
 
 
 def _read_cues(path: Path) -> list[Caption]:

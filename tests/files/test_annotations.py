@@ -157,7 +157,7 @@ WITH_POINTS = {
     "qupath": ("a.png-points.tsv", "x\ty\tclass\n10\t10\t\n65\t25\t\n"),
     "geojson": ("a.geojson", [feature("MultiPoint", POINTS)]),
     "napari": ("points/a.csv", "index,axis-0,axis-1\n0,10,10\n1,25,65\n"),
-    "fiji results": ("a.csv", " ,Area,X,Y\n1,0,10,10\n2,0,65,25\n"),
+    "fiji results": ("a.csv", " ,Label,X,Y\n1,a,10,10\n2,a,65,25\n3,Mean,37.5,17.5\n"),
     "text": ("a.txt", "10 10\n65 25\n"),
     "with the image's size": (
         "t.csv",
