@@ -82,6 +82,9 @@ class RunOptions:
     tf32: bool = option(True, "on a GPU, let fp32 products and convolutions round to TF32")
     profile: bool = option(False, "write a profiler trace of three steps or batches to profile/")
 
+    # Images
+    channels: list[int] = option([], "an image's channels or pages to use, from 1 (default: all)")
+
     # Results and resuming
     save_pictures: bool = option(True, "in eval and predict, write visualisations to pictures/")
     push_public: bool = option(False, "let --push_to_hub upload to a public repository")

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from . import files
+from .channels import choosing_channels
 from .engine import handover, memory
 from .engine.backends import choose_backend
 from .engine.branching import Branch
@@ -106,6 +107,13 @@ class Run:
             if options.allow_overlap:
                 meanwhile(allowing_overlap())
             self.provenance = self._exports.provenance = self._resumption.find_start()
+
+            # An export remembers the channels that it was trained on.
+            facts = self.provenance.facts
+            channels = options.channels or list(map(int, facts.get("channels", "").split()))
+            meanwhile(choosing_channels(channels))
+            if channels:
+                facts["channels"] = " ".join(map(str, channels))
         except BaseException as error:
             self.__exit__(None, error, None)
             raise

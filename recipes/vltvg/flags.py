@@ -11,6 +11,7 @@ from common.weights import is_foreign_file
 
 from .model import VltvgConfig
 from .readers import find_datasets
+from .readers.table import find_tables
 
 Options = Any  # the script's own, which this folder cannot import
 
@@ -52,7 +53,8 @@ def _check_prediction(options: Options) -> None:
 def _check_data(options: Options) -> None:
     path = Path(options.data).expanduser()
     if "dataset" in options.typed and (path.exists() or is_table(options.data)):
-        has_choice = path.is_dir() and find_datasets(path)
+        # In a folder without any labels, the reader names the index that is missing.
+        has_choice = path.is_dir() and (find_datasets(path) or not find_tables(path))
         if not has_choice:
             options.refuse_flags(["dataset"], "--data is not a folder of named datasets")
 
