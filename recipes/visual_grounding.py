@@ -107,10 +107,15 @@ class Options(RunOptions):
     offset_period: int = option(20, "in cells, of the fastest wave that encodes relative offsets")
     corner_output: bool = option(False, "the box head gives two corners, not a centre and a size")
     dropout: float = option(0.1, "everywhere, BERT included")
+    verification: bool = option(True, "false drops verification and context, as in the ablation")
+    verification_scale: float = option(1.0, "the first value of its learned peak")
+    verification_sigma: float = option(0.5, "the first value of its learned width")
+    verification_power: float = option(2.0, "the exponent on 1 - cosine")
 
     # Training
     batch_size: int = option(64, "the global batch of one update, whatever the hardware")
     epochs: int = option(90, "passes over the training set")
+    start_epoch: int = option(0, "where the decay and the freezing begin; --epochs more follow")
     lr: float = option(1e-4, "AdamW's learning rate for all that is not pretrained")
     backbone_lr: float = option(1e-5, "the learning rate of backbone stages 2 to 4; 0 freezes them")
     encoder_lr: float = option(1e-5, "likewise, of DETR's projection and encoder")
@@ -201,7 +206,7 @@ def train(run: Run, options: Options, method: Method, source: str) -> None:
     steps_per_epoch, _ = run.length(train_set)
 
     def schedule(step: int) -> dict[str, float]:
-        epoch = step // steps_per_epoch
+        epoch = options.start_epoch + step // steps_per_epoch
         warmup = min(1, (step + 1) / max(1, options.warmup_steps))
         factor = warmup * options.lr_drop_factor ** (epoch // options.lr_drop)
         early = epoch < options.freeze_epochs
@@ -216,7 +221,7 @@ def train(run: Run, options: Options, method: Method, source: str) -> None:
 
     # The loop
     for step in run.steps(train_set, parts.collate, val_set):
-        frozen = idle if step.epoch < options.freeze_epochs else frozenset()
+        frozen = idle if options.start_epoch + step.epoch < options.freeze_epochs else frozenset()
         for batch in step:
             run.backward(compute_loss(model, batch, frozen, options))
         run.update(optimizer, schedule)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import ndimage
 
 from ..errors import UserError
 from ..images import open_map
@@ -43,7 +43,9 @@ def read_mask(path: Path) -> list[Annotated]:
     if len(found) and np.median(areas[found - 1]) == 1:  # a pixel each, even where two touch
         rows_columns = np.argwhere(objects)
     else:
-        rows_columns = np.reshape(ndimage.center_of_mass(objects > 0, objects, found), (-1, 2))
+        rows_columns = np.reshape(
+            scipy.ndimage.center_of_mass(objects > 0, objects, found), (-1, 2)
+        )
         # A dot with a rim in another colour is two patches about one centre.
         _, firsts = np.unique(rows_columns.round(1), axis=0, return_index=True)
         rows_columns = rows_columns[np.sort(firsts)]
@@ -92,7 +94,7 @@ def _ground(values: np.ndarray, light: int) -> float:
 
 def _objects(values: np.ndarray, strength: np.ndarray, is_numbered: bool) -> np.ndarray:
     """Return [H, W] in which each object has a number of its own."""
-    blobs, count = ndimage.label(values, _AROUND)
+    blobs, count = scipy.ndimage.label(values, _AROUND)
     if not count:
         return np.asarray(blobs)
 
@@ -101,9 +103,9 @@ def _objects(values: np.ndarray, strength: np.ndarray, is_numbered: bool) -> np.
     if len(areas) >= 2 * count and np.median(areas) <= 4:
         # The blobs fade through many values, as soft brushes and blurred dots do.
         # Each ends at half of its own height, and what stays faint is noise.
-        heights = ndimage.maximum(strength, blobs, np.arange(count + 1))[blobs]
+        heights = scipy.ndimage.maximum(strength, blobs, np.arange(count + 1))[blobs]
         cores = (strength > heights / 2) & (heights > strength.max() / 4)
-        return np.asarray(ndimage.label(cores, _AROUND)[0])
+        return np.asarray(scipy.ndimage.label(cores, _AROUND)[0])
 
     # Where values number the objects, an object may be in pieces. Classes have many patches each.
     marked = patches > 0
@@ -140,9 +142,9 @@ def _patches(values: np.ndarray) -> np.ndarray:
 def _lossy_dots(strength: np.ndarray) -> np.ndarray:
     """JPEG leaves faint noise around a dot, so a dark dot counts only away from bright ones."""
     bright = strength > 128
-    blobs, count = ndimage.label(strength > 48, _AROUND)
+    blobs, count = scipy.ndimage.label(strength > 48, _AROUND)
     numbers = np.arange(count + 1)
-    beside_bright = ndimage.maximum(ndimage.maximum_filter(bright, 5), blobs, numbers)
-    is_dark_dot = ~beside_bright & (ndimage.maximum(strength, blobs, numbers) > 72)
+    beside_bright = scipy.ndimage.maximum(scipy.ndimage.maximum_filter(bright, 5), blobs, numbers)
+    is_dark_dot = ~beside_bright & (scipy.ndimage.maximum(strength, blobs, numbers) > 72)
     is_dark_dot &= np.bincount(blobs.ravel()) >= 4
-    return np.asarray(ndimage.label(bright | is_dark_dot[blobs], _AROUND)[0])
+    return np.asarray(scipy.ndimage.label(bright | is_dark_dot[blobs], _AROUND)[0])

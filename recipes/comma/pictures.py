@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
@@ -34,6 +33,8 @@ def frame_at(path: Path, time: float, fps: float) -> Image.Image:
 
 def overlay(frame: Image.Image, cells: Tensor, box: Sequence[float] | None = None) -> Image.Image:
     """Return a frame under the heat map of cells [h, w], with a ring at its peak and a box."""
+    from matplotlib import colormaps
+
     zoom = float(np.clip(max(frame.size), *_SIDES)) / max(frame.size)
     size = max(1, round(frame.width * zoom)), max(1, round(frame.height * zoom))
 

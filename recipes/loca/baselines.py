@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import ndimage
 
 from common.images import open_image
 from common.inspecting import inspect_all, passed
@@ -63,8 +63,8 @@ class BlobFilter:
 
 def _band(pixels: np.ndarray, sigma: float) -> np.ndarray:
     """Filter [h, w] or [h, w, 3]."""
-    narrow = ndimage.gaussian_filter(pixels, sigma, mode="nearest", axes=(0, 1))
-    wide = ndimage.gaussian_filter(pixels, 1.6 * sigma, mode="nearest", axes=(0, 1))
+    narrow = scipy.ndimage.gaussian_filter(pixels, sigma, mode="nearest", axes=(0, 1))
+    wide = scipy.ndimage.gaussian_filter(pixels, 1.6 * sigma, mode="nearest", axes=(0, 1))
     return np.asarray(narrow - wide)
 
 

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import maximum_bipartite_matching
-from scipy.spatial import KDTree
+import scipy
 
 
 @dataclass
@@ -40,7 +38,9 @@ def match(found: np.ndarray, truth: np.ndarray, radius: float) -> np.ndarray:
     if not len(found) or not len(truth):
         return np.full(len(found), -1)
     # A whole slide has too many objects for a table of all distances.
-    near = KDTree(found).sparse_distance_matrix(KDTree(truth), radius, output_type="ndarray")
+    near = scipy.spatial.KDTree(found).sparse_distance_matrix(
+        scipy.spatial.KDTree(truth), radius, output_type="ndarray"
+    )
     pairs = near["i"].astype(np.int32), near["j"].astype(np.int32)
-    graph = csr_array((np.ones(len(near)), pairs), shape=(len(found), len(truth)))
-    return np.asarray(maximum_bipartite_matching(graph, perm_type="column"))
+    graph = scipy.sparse.csr_array((np.ones(len(near)), pairs), shape=(len(found), len(truth)))
+    return np.asarray(scipy.sparse.csgraph.maximum_bipartite_matching(graph, perm_type="column"))

@@ -378,8 +378,10 @@ def position_encoding(channels: int, rows: int, columns: int, device: torch.devi
 def _resize(maps: Tensor, size: tuple[int, int]) -> Tensor:
     if maps.shape[-2:] == size:
         return maps
-    # Released weights depend on aligned corners inside the model.
-    return F.interpolate(maps, size, mode="bilinear", align_corners=True)
+    # Released weights depend on aligned corners inside the model. CUDA's autocast would double the
+    # largest maps' size by making them fp32.
+    with torch.autocast("cuda", enabled=False):
+        return F.interpolate(maps, size, mode="bilinear", align_corners=True)
 
 
 class Projection(nn.Conv2d):

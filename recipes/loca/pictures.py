@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from matplotlib import colormaps
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 from torch import Tensor
@@ -123,6 +122,8 @@ def draw_sample(sample: dict[str, Any]) -> tuple[Image.Image, str]:
 
 
 def _paint(image: Image.Image, density: Tensor, boxes: list[list[float]]) -> Image.Image:
+    from matplotlib import colormaps
+
     values = density.float().clamp(min=0).cpu().numpy()
     # Without the floor, the noise in an empty image would light up as brightly as objects do.
     brightest = max(values.max(), 4 / values.size)

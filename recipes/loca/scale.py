@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from common import files
 from common.errors import UserError
@@ -46,7 +46,7 @@ def spacing_of(point_sets: Sequence[np.ndarray]) -> float:
     for points in point_sets:
         distinct = np.unique(points, axis=0)
         if len(distinct) > 1:
-            distances.append(KDTree(distinct).query(distinct, 2)[0][:, 1])
+            distances.append(scipy.spatial.KDTree(distinct).query(distinct, 2)[0][:, 1])
     joined = np.concatenate(distances)
     return float(np.median(joined)) if len(joined) else math.inf
 

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from scipy import ndimage
-from scipy.spatial import KDTree
 
 from .counts import Count
 
@@ -83,8 +82,8 @@ def grown(box: Box, margin: int) -> Box:
 def find_peaks(heat: np.ndarray, radius: int) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
     """Return the local maxima of heat [h, w]: their x, y [N, 2] in cells, and their indices."""
     window = 2 * radius + 1
-    is_highest = heat == ndimage.maximum_filter(heat, window, mode="nearest")
-    is_plateau = heat == ndimage.minimum_filter(heat, window, mode="nearest")
+    is_highest = heat == scipy.ndimage.maximum_filter(heat, window, mode="nearest")
+    is_plateau = heat == scipy.ndimage.minimum_filter(heat, window, mode="nearest")
     rows, columns = np.nonzero(is_highest & ~is_plateau)
 
     # The top of a parabola through each maximum and its two neighbours.
@@ -118,7 +117,7 @@ class Findings:
         confidences = np.concatenate(self._confidences)
         order = np.argsort(-confidences, kind="stable")
         points = np.concatenate(self._points)[order]
-        twins = KDTree(points).query_pairs(self.nearest, output_type="ndarray")
+        twins = scipy.spatial.KDTree(points).query_pairs(self.nearest, output_type="ndarray")
         weaker = twins.max(1)
         return np.delete(points, weaker, 0), np.delete(confidences[order], weaker).clip(0, 1)
 
@@ -268,11 +267,11 @@ def _density_peaks(density: np.ndarray, object_cells: np.ndarray) -> tuple[np.nd
     density = np.add.reduceat(np.add.reduceat(density, starts, 0), starts, 1)
     sides = sides / pool
 
-    smooth = ndimage.uniform_filter(density, np.round(sides / 8).astype(int) * 2 + 1)
+    smooth = scipy.ndimage.uniform_filter(density, np.round(sides / 8).astype(int) * 2 + 1)
     cells, indices = find_peaks(smooth, radius=round(sides.min() / 4))
 
     window = (sides // 2).astype(int) * 2 + 1
-    masses = ndimage.uniform_filter(density, window, mode="constant") * window.prod()
+    masses = scipy.ndimage.uniform_filter(density, window, mode="constant") * window.prod()
     return cells * pool, masses[indices]
 
 

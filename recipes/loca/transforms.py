@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from torchvision.transforms import ColorJitter, v2
 
@@ -47,7 +47,7 @@ def density_map(
 
     # SciPy's border repeats the edge pixel, which keeps the mass of objects near it.
     sigma_x, sigma_y = np.asarray(object_size) * scale / 8
-    return torch.from_numpy(gaussian_filter(dots, (sigma_y, sigma_x)))[None]
+    return torch.from_numpy(scipy.ndimage.gaussian_filter(dots, (sigma_y, sigma_x)))[None]
 
 
 def blank_image(like: Image.Image, rng: np.random.Generator) -> Image.Image:

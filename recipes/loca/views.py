@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +36,12 @@ class Views:
     blank: float
 
     def __post_init__(self) -> None:
-        self._open: Callable[[Any], Image.Image] = functools.lru_cache(maxsize=4)(open_image)
+        self._recent: dict[Any, Image.Image] = {}  # a dict, as workers may get this pickled
+
+    def _open(self, source: Any) -> Image.Image:
+        image = self._recent.pop(source, None) or open_image(source)
+        self._recent = dict([*self._recent.items()][-3:]) | {source: image}
+        return image
 
     def __len__(self) -> int:
         return self.count

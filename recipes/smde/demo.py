@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy.ndimage import gaussian_filter, map_coordinates
 
 HEIGHT, WIDTH = 48, 128
 FOCAL = 76.0
@@ -62,7 +62,8 @@ class Scene:
         self.colours = np.array([floor, wall, *painted])
 
         layers = [
-            gaussian_filter(rng.normal(size=(64, 64)), blur, mode="wrap") for blur in (1.2, 4)
+            scipy.ndimage.gaussian_filter(rng.normal(size=(64, 64)), blur, mode="wrap")
+            for blur in (1.2, 4)
         ]
         self.texture = sum(layer / layer.std() for layer in layers)
 
@@ -86,7 +87,7 @@ class Scene:
         # Far surfaces get coarser patterns, which would otherwise alias.
         grain = np.array([10, *(55 / board[0] for board in self.boards)])[surface]
         along = np.where(surface, down * depth * grain, 45 * np.log((z + depth).clip(1e-3)))
-        shade = map_coordinates(
+        shade = scipy.ndimage.map_coordinates(
             self.texture,
             [along + 17 * surface, (x + right * depth) * grain],
             order=1,

@@ -38,6 +38,7 @@ class Footage:
     skip_bad: bool = False
     raw: bool = True  # or else the images are undistorted and rectified already
     playback: videos.Playback = field(default_factory=videos.Playback)
+    has_depth_unit: bool = False  # whether an option states it
 
     def read_splits(self, root: Path) -> dict[str, list[Frame]]:
         frames = self.read(root, root)
@@ -86,10 +87,14 @@ class Footage:
 
         # The camera file and `depth/` are beside `left/`, or else among the images.
         home = left if left.is_dir() and left.name.lower() != "left" else left.parent
-        depths = depths_in(home) or _depths_beside_view(home, root)
         camera_file = self._camera_file(home, root)
         camera = self._camera(camera_file, images)
         depth_scale = stated_depth_scale(camera_file)
+        depths = depths_in(home)
+        if not depths:  # an RGB-D recorder's maps count once their unit is known
+            has_unit = self.has_depth_unit or depth_scale is not None
+            beside = _depths_beside_view(home, root).items()
+            depths = {name: path for name, path in beside if has_unit or path.suffix == ".npy"}
         gaps = _gaps(images)
 
         sequence = left.relative_to(root)
@@ -248,7 +253,8 @@ def _warn_of_unused_depth(root: Path, frames: Sequence[Frame]) -> None:
     if unused:
         log.warning(
             f"{len(unused)} depth file(s) are not used, such as {unused[0]}; "
-            "ground truth is a PNG or .npy file with its image's name"
+            "ground truth is a .npy file in metres with its image's name, or such a PNG "
+            "whose unit is stated, as --depth_scale 1000 does for millimetres"
         )
 
 

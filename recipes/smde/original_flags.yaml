@@ -3,12 +3,12 @@ shared: [seed, batch_size, num_workers]
 accepted:
   epoch: --epochs
   exp_opts: --config
-  start_epoch: --first_epoch
   log_freq: --log_every
   visual_freq: --picture_every
   save_freq: --keep_every_epochs
   test_freq: --eval_every_epochs
 replaced:
+  start_epoch: use `--first_epoch {}`, and give --epochs only those that remain
   name: a run has one folder, so use `--output_dir runs/{}`
   log_dir: remove it, as --output_dir names the run's whole folder
   pretrained_path: use `--weights {} --with_optimizer`, and beside --start_epoch only --weights

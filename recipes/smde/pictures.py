@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
-from matplotlib import colormaps
-from matplotlib.colors import hsv_to_rgb
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
@@ -24,6 +22,9 @@ _COLOUR_MAPS = {"depth": "plasma_r", "disparity": "magma", "error": "inferno", "
 
 def draw(style: str, values: Tensor, top: float | None = None) -> Image.Image:
     """Draw [C, H, W]. `top` is the value of the last colour, by default the 95th percentile."""
+    from matplotlib import colormaps
+    from matplotlib.colors import hsv_to_rgb
+
     array = np.nan_to_num(values.float().cpu().numpy())
     if style in ("rgb", "normals", "mask"):
         if style == "normals":

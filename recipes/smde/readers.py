@@ -189,7 +189,12 @@ def _read(
         )
     else:
         footage = Footage(
-            scratch, how.camera, how.frame_stride, how.skip_bad_samples, how.undistort
+            scratch,
+            how.camera,
+            how.frame_stride,
+            how.skip_bad_samples,
+            how.undistort,
+            has_depth_unit=how.depth_scale is not None,
         )
         splits = footage.read_splits(root)
 

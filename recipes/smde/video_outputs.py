@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from PIL import Image
-from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from common import files
@@ -126,7 +126,11 @@ class VideoOutput:
         for time, motion in zip(self.times, motions, strict=True):
             pose = pose @ np.vstack([motion, [0, 0, 0, 1]])
             poses.append(pose)
-            numbers = [time, *pose[:3, 3], *Rotation.from_matrix(pose[:3, :3]).as_quat()]
+            numbers = [
+                time,
+                *pose[:3, 3],
+                *scipy.spatial.transform.Rotation.from_matrix(pose[:3, :3]).as_quat(),
+            ]
             lines.append(" ".join(f"{number:.6f}" for number in numbers))
         files.write_text(self.folder / f"depth/{self.stem}_path.txt", "\n".join(lines) + "\n")
         return poses

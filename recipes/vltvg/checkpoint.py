@@ -94,7 +94,7 @@ def build_model(
 
     `phrases` give a `tiny` text encoder its vocabulary.
     """
-    names = [field.name for field in dataclasses.fields(VltvgConfig) if field.name != "bert"]
+    names = [f.name for f in dataclasses.fields(VltvgConfig) if hasattr(options, f.name)]
     asked = {name: getattr(options, name) for name in names}
     VltvgConfig(**asked)  # a bad option should not wait for a download
 

@@ -20,7 +20,7 @@ Options = Any  # the script's own, which this folder cannot import
 VLTVG_MODEL = ["detr", "text_encoder"]
 VLTVG_MODEL += [field.name for field in dataclasses.fields(VltvgConfig) if field.name != "bert"]
 _VLTVG_TRAINING = ["backbone_lr", "encoder_lr", "bert_lr", "freeze", "freeze_epochs", "aux_loss"]
-_VLTVG_TRAINING += ["crop", "jitter", "scale", "shift"]
+_VLTVG_TRAINING += ["start_epoch", "crop", "jitter", "scale", "shift"]
 _DETECTOR = ["detector", "finetune", "detector_lr", "nms_iou", "cache_dir", "top", "threshold"]
 
 
@@ -69,6 +69,15 @@ def _check_training(options: Options) -> None:
             refuse(["detr"], "the backbone and the encoder come from --weights")
         if not is_foreign_file(Path(options.weights).expanduser()):
             refuse(["text_encoder"], "the text encoder comes from --weights")
+
+    if options.weights or not options.verification:
+        refuse(
+            ["verification_scale", "verification_sigma"], "it is a new verification's first value"
+        )
+    if not options.verification:
+        refuse(["verification_power"], "--verification is false")
+    if options.with_optimizer:
+        refuse(["start_epoch"], "--with_optimizer goes on from the checkpoint's step")
 
     freezes_something = options.freeze != ["none"]
     if freezes_something and not options.freeze_epochs:

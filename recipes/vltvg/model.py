@@ -47,6 +47,10 @@ class VltvgConfig:
     decoder_feedforward: int = 2048
     offset_period: int = 20  # released weights depend on 20, whatever the grid
     corner_output: bool = False
+    verification: bool = True
+    verification_scale: float = 1.0
+    verification_sigma: float = 0.5
+    verification_power: float = 2.0
     text_layers: int = 4
     max_tokens: int = 40
     dropout: float = 0.1
@@ -65,6 +69,8 @@ class VltvgConfig:
         largest = LEARNED_CELLS * (16 if self.dilation else 32)
         if self.positions == "learned" and self.image_size > largest:
             raise UserError(f"learned positions reach an image_size of {largest}")
+        if self.verification_sigma <= 0 or self.verification_power < 1:
+            raise UserError("verification_sigma must be above 0, and verification_power at least 1")
         if self.max_tokens < 3:
             raise UserError("max_tokens must be at least 3: it counts [CLS] and [SEP]")
         if not 0 <= self.dropout < 1:
@@ -109,8 +115,8 @@ class Vltvg(Pretrained):
             config.bert, config.dropout, config.text_layers, config.max_tokens
         )
         self.text_projection = nn.Linear(self.bert.config.hidden_size, config.width)
-        self.verification = Verification(config)
-        self.context = Context(config)
+        self.verification = Verification(config) if config.verification else nn.Identity()
+        self.context = Context(config) if config.verification else nn.Identity()
         self.decoder = Decoder(config)
         self.box_head = BoxHead(config)
 
@@ -202,8 +208,11 @@ class Vltvg(Pretrained):
         positions = cells.positions.flatten(1, 2)
         mask = None if cells.mask is None else cells.mask.flatten(1)
 
-        scores = self.verification(visual, words, token_mask)
-        fused = self.context(visual, mask, grid, words, token_mask) * scores[..., None]
+        if self.config.verification:
+            scores = self.verification(visual, words, token_mask)
+            fused = self.context(visual, mask, grid, words, token_mask) * scores[..., None]
+        else:
+            scores, fused = visual.new_ones(visual.shape[:2], dtype=torch.float32), visual
         states, looks = self.decoder(fused + positions, visual, mask, words, token_mask, attention)
 
         maps = torch.stack(looks).unflatten(-1, grid) if looks else None
@@ -317,8 +326,9 @@ class Verification(nn.Module):
         self.attention = Attention(config.width, config.decoder_heads, config.dropout)
         self.image_projection = nn.Linear(config.width, config.width)
         self.text_projection = nn.Linear(config.width, config.width)
-        self.scale = nn.Parameter(torch.tensor([1.0]))
-        self.sigma = nn.Parameter(torch.tensor([0.5]))
+        self.scale = nn.Parameter(torch.tensor([float(config.verification_scale)]))
+        self.sigma = nn.Parameter(torch.tensor([float(config.verification_sigma)]))
+        self.power = config.verification_power
 
     def forward(self, visual: Tensor, words: Tensor, token_mask: Tensor) -> Tensor:
         """[B, N] in fp32, from visual [B, N, C] and words [B, L, C]."""
@@ -328,7 +338,8 @@ class Verification(nn.Module):
         seen = F.normalize(seen.float(), dim=-1)
         described = F.normalize(described.float(), dim=-1)
         cosine = (seen * described).sum(-1)
-        return self.scale * torch.exp(-(1 - cosine).square() / (2 * self.sigma.square()))
+        distance = (1 - cosine).abs().pow(self.power)  # rounding can take a cosine past 1
+        return self.scale * torch.exp(-distance / (2 * self.sigma.square()))
 
 
 class Context(nn.Module):

@@ -8,7 +8,6 @@ import textwrap
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, font_manager
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -108,6 +107,8 @@ def _heat(
     picture: Image.Image, values: Tensor, region: Tensor, canvas: int, title: str
 ) -> Image.Image:
     """Lay the image's part of a map [H, W] of the canvas over it, scaled to the map's own range."""
+    from matplotlib import colormaps
+
     grid = np.nan_to_num(values.float().numpy())
     grid = (grid - grid.min()) / max(np.ptp(grid), 1e-12)
     top, left, height, width = (region / canvas).tolist()
@@ -136,5 +137,7 @@ def _outline(picture: Image.Image, box: list[float], size: tuple[int, int], colo
 
 @functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
+    from matplotlib import font_manager
+
     path = font_manager.findfont("DejaVu Sans")  # it comes with matplotlib
     return ImageFont.truetype(path, size)

@@ -165,6 +165,10 @@ def test_depth_lies_beside_rgb(tmp_path, caplog):
     ]
     assert found[0].truth.read().max() == 3 and not caplog.text
 
+    found = frames(CASES / "depth-truth-beside-rgb-folder/data", tmp_path, depth_scale=None)
+    assert not any(each.truth for each in found)
+    assert "5 depth file(s) are not used" in caplog.text and "--depth_scale" in caplog.text
+
 
 @pytest.mark.parametrize(
     ("camera", "option"),

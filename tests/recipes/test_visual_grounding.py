@@ -93,6 +93,21 @@ def test_a_stop_while_frozen_changes_no_bit(trained, tmp_path):
     assert_identical(run(*SMOKE, output=tmp_path), trained, extra_evaluations=[2])
 
 
+def test_the_ablations_of_verification_and_a_later_start(tmp_path):
+    flags = ("--verification_sigma", 0.3, "--verification_power", 1.5, "--start_epoch", 1)
+    flags += ("--freeze", "verification.sigma", "--freeze_epochs", 2, "--lr_drop", 1)
+    changed = run(
+        *SMOKE, *flags, "--warmup_steps", 0, "--lr", 1e-3, "--max_steps", 1, output=tmp_path / "a"
+    )
+    assert weights(changed)["verification.sigma"] == 0.3
+    assert rows(changed)[0]["lr"] == pytest.approx(1e-4)
+    assert read(changed, "final/config.json")["model"]["verification_power"] == 1.5
+
+    without = run(*SMOKE, "--verification", "false", "--max_steps", 1, output=tmp_path / "b")
+    lost = weights(changed).keys() - weights(without).keys()
+    assert {name.partition(".")[0] for name in lost} == {"verification", "context"}
+
+
 def test_one_parameter_can_wait_and_the_last_stage_can_count_alone(tmp_path):
     flags = ("--freeze", "verification.sigma", "--aux_loss", "false", "--max_steps", 2)
     final = weights(run(*SMOKE, *flags, output=tmp_path))

@@ -67,6 +67,10 @@ class Towers:
         """[N, L] -> unit vectors [N, D]."""
         # SigLIP was trained on text that is padded to its full length, with no attention mask.
         padded = tokens.where(mask, self.tokenizer.pad_token_id)
+        if not padded.is_cpu:  # a look in the cache would make each step wait for the GPU
+            return torch.cat(
+                [_unit(self._encode_sentences(part)) for part in padded.split(_AT_ONCE)]
+            )
         return self._cached(padded, self._encode_sentences)
 
     @torch.no_grad()

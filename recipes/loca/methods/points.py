@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 from common.backbones import Backbone, as_input, find_backbone
@@ -166,7 +166,7 @@ def targets_of(points: np.ndarray, side: int) -> Tensor:
     """Return the head's two targets [1, 2, side / 4, side / 4] for points [N, 2] in pixels."""
     centres = np.arange(side // _CELL) + 0.5
     cells = np.stack(np.meshgrid(centres, centres), -1)
-    distances = KDTree(points / _CELL).query(cells, distance_upper_bound=8)[0]
+    distances = scipy.spatial.KDTree(points / _CELL).query(cells, distance_upper_bound=8)[0]
     heat = np.exp(-np.square(distances) / 2)
     return torch.from_numpy(np.stack([heat, distances < _HIT])).float()[None]
 
