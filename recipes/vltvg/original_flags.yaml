@@ -41,7 +41,7 @@ replaced:
   split_root: use `--data {}`
   cache_images: remove it, as it had no effect
   save_pred_path: remove it, as --mode eval writes predictions.jsonl to --output_dir
-  device: remove it, as the launcher's --config_file picks the hardware
+  device: remove it, and give `accelerate launch` a --config_file
   resume: the same command resumes our own runs; to go on from that file use `--weights {} --with_optimizer`
   pin_memory: remove it, as memory is always pinned on a GPU
   collate_fn: remove it, as it had no effect

@@ -1,7 +1,9 @@
-"""Loader workers: as macOS and Python 3.14 start them, and as many as the memory holds."""
+"""Loader workers: as macOS and Python 3.14 start them, and as many as the memory holds.
+
+`jobs.run` also pickles every dataset that a recipe loads.
+"""
 
 import multiprocessing
-import pickle
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,25 +14,9 @@ from common.engine import feeding, loading
 from common.options import RunOptions
 from tests.support import jobs
 from tests.support.outputs import assert_identical
-from tests.support.recipes import RECIPES
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
-def test_every_dataset_survives_pickling(recipe, tmp_path):
-    loaded = []
-
-    def load(samples, requests, collate, *settings):
-        loaded.append(type(samples))
-        samples, collate = pickle.loads(pickle.dumps((samples, collate)))
-        return loading.load(samples, requests, collate, *settings)
-
-    with mock.patch.object(feeding, "load", load):
-        jobs.run(
-            recipe.module, *recipe.flags, "--max_steps", 1, "--log_with", "none", output=tmp_path
-        )
-    assert len(set(loaded)) >= 2  # training's and validation's
-
-
+@pytest.mark.slow
 def test_spawned_workers_change_no_bit(tmp_path, monkeypatch):
     flags = ("recipes.image_classification", "--config", "smoke", "--epochs", 1)
     jobs.run(*flags, output=tmp_path / "alone")
@@ -39,6 +25,7 @@ def test_spawned_workers_change_no_bit(tmp_path, monkeypatch):
     assert_identical(tmp_path / "spawned", tmp_path / "alone")
 
 
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize(
     ("shared_mb", "asked", "expected"),
     [

@@ -96,6 +96,7 @@ def test_a_stop_while_frozen_changes_no_bit(trained, tmp_path):
 def test_the_ablations_of_verification_and_a_later_start(tmp_path):
     flags = ("--verification_sigma", 0.3, "--verification_power", 1.5, "--start_epoch", 1)
     flags += ("--freeze", "verification.sigma", "--freeze_epochs", 2, "--lr_drop", 1)
+    flags += ("--lr_drop_factor", 0.1)
     changed = run(
         *SMOKE, *flags, "--warmup_steps", 0, "--lr", 1e-3, "--max_steps", 1, output=tmp_path / "a"
     )

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import pickle
 import sys
 from pathlib import Path
 from unittest import mock
@@ -11,6 +12,7 @@ from unittest import mock
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
+from common.engine import feeding, loading
 from common.engine.backends import Backend
 from common.errors import UserError, script
 
@@ -30,10 +32,18 @@ def run(module, *flags, output=None, precision=None, plain_sgd=False, gpu=False)
         stack.enter_context(mock.patch.dict(os.environ, environment))
         stack.callback(AcceleratorState._reset_state, True)
         stack.callback(GradientState._reset_state)
+        if module.startswith("recipes."):
+            stack.enter_context(mock.patch.object(feeding, "load", _load_if_picklable))
         if plain_sgd:  # Adam would hide a gradient of the wrong scale
             stack.enter_context(mock.patch.multiple(torch.optim, Adam=_Sgd, AdamW=_Sgd))
         importlib.import_module(module).main.__wrapped__()
     return output
+
+
+def _load_if_picklable(samples, requests, collate, *settings):
+    """On a Mac and from Python 3.14 on, a loader's workers get their dataset pickled."""
+    pickle.dumps((samples, collate))
+    return loading.load(samples, requests, collate, *settings)
 
 
 @contextlib.contextmanager

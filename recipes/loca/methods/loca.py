@@ -102,16 +102,7 @@ class LocaMethod(Trainable):
         dataset = data.CountingDataset(scenes, self.model.config, shown, labelled=labelled)
         plans = [self._plan(scene, shared, dataset) for scene in scenes]
         self._announce(plans)
-
-        def load(index: int) -> Sample:
-            plan = plans[index]
-            if plan.view:
-                return plan  # a large image is decoded only when its turn comes
-            whole = dataset[index]
-            is_blank = not plan.scene.official and is_flat(unnormalised(whole["image"]))
-            return dataclasses.replace(plan, whole=whole, is_blank=is_blank)
-
-        return data.Inputs(scenes, load)
+        return data.Inputs(scenes, functools.partial(_loaded, plans, dataset))
 
     def _plan(self, scene: Scene, shared: Sequence[Scene], dataset: data.CountingDataset) -> Sample:
         """Decide how the model is to see a scene."""
@@ -253,3 +244,12 @@ class LocaMethod(Trainable):
         return data.CountingDataset(scenes, config, config.shown)
 
     draw = staticmethod(draw_sample)
+
+
+def _loaded(plans: Sequence[Sample], dataset: data.CountingDataset, index: int) -> Sample:
+    plan = plans[index]
+    if plan.view:
+        return plan  # a large image is decoded only when its turn comes
+    whole = dataset[index]
+    is_blank = not plan.scene.official and is_flat(unnormalised(whole["image"]))
+    return dataclasses.replace(plan, whole=whole, is_blank=is_blank)

@@ -196,13 +196,14 @@ class MatchingMethod(Method):
     def inputs(self, scenes: list[Scene], shared: Sequence[Scene], labelled: bool) -> data.Inputs:
         """A sample is a scene, with the scene that holds its exemplars unless they are shared."""
         if shared:
-            return data.Inputs(scenes, lambda index: (scenes[index], []))
+            return data.Inputs(scenes, [(scene, []) for scene in scenes].__getitem__)
         lenders = data.Lenders(scenes, needed=True)
         shown = self.exemplars if labelled else None
         owners = data.first_boxes(list(map(lenders.for_scene, scenes)), shown)
         for owner in owners:
             require_few_exemplars(len(owner.boxes), owner.where)
-        return data.Inputs(scenes, lambda index: (scenes[index], [owners[index]]))
+        samples = [(scene, [owner]) for scene, owner in zip(scenes, owners, strict=True)]
+        return data.Inputs(scenes, samples.__getitem__)
 
     def describe(self, model: Matcher, shared: Sequence[Scene]) -> Templates | None:
         if not shared:
