@@ -12,8 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pysubs2
-
 from common import files, video
 from common.delimited import as_rows, read_columns, to_number
 from common.errors import UserError, first_line
@@ -77,7 +75,8 @@ def read_captions(path: Path, video_file: Path | None = None) -> list[Caption]:
 def timed(start: Any, end: Any, text: Any, where: str) -> Caption:
     """Return a checked caption. A time is a number of seconds, or [hours:]minutes:seconds."""
     end = end if end is WHOLE else seconds(end, f"{where}, end")
-    caption = Caption(seconds(start, f"{where}, start"), end, " ".join(str(text).split()))
+    words = files.composed(str(text)).split()
+    caption = Caption(seconds(start, f"{where}, start"), end, " ".join(words))
     if caption.end < caption.start:
         raise UserError(
             f"{where}: it ends at {caption.end:g} s, before its start at {caption.start:g} s"
@@ -191,6 +190,8 @@ def _are_milliseconds(captions: Sequence[Caption], video_file: Path | None) -> b
 
 
 def _read_with_pysubs2(path: Path) -> list[Caption]:
+    import pysubs2
+
     try:
         if path.suffix.lower() == ".json":
             events = pysubs2.load_from_whisper(_whisper_segments(files.read_json(path)))
@@ -211,7 +212,7 @@ def _read_with_pysubs2(path: Path) -> list[Caption]:
     return [timed(*parts, f"{path}, caption {number}") for number, parts in enumerate(spoken, 1)]
 
 
-def _whisper_segments(content: Any) -> Any:
+def _whisper_segments(content: Any) -> list[Any]:
     """Return what whisper.cpp and transformers write as OpenAI's Whisper would."""
     if "transcription" in content:
         parts = [(part, part["offsets"]) for part in content["transcription"]]
@@ -220,7 +221,8 @@ def _whisper_segments(content: Any) -> Any:
         parts = [(part, part["timestamp"]) for part in content["chunks"]]
         # The last chunk has no end where the sound stops in mid-word.
         return [part | {"start": start, "end": end or start + 1} for part, (start, end) in parts]
-    return content
+    parts = content["segments"] if isinstance(content, dict) else content
+    return [part | {"start": float(part["start"]), "end": float(part["end"])} for part in parts]
 
 
 def _read_cues(path: Path) -> list[Caption]:

@@ -11,6 +11,7 @@ from common.weights import is_foreign_file
 
 from .model import VltvgConfig
 from .readers import find_datasets
+from .readers.table import find_tables
 
 Options = Any  # the script's own, which this folder cannot import
 
@@ -19,7 +20,7 @@ Options = Any  # the script's own, which this folder cannot import
 VLTVG_MODEL = ["detr", "text_encoder"]
 VLTVG_MODEL += [field.name for field in dataclasses.fields(VltvgConfig) if field.name != "bert"]
 _VLTVG_TRAINING = ["backbone_lr", "encoder_lr", "bert_lr", "freeze", "freeze_epochs", "aux_loss"]
-_VLTVG_TRAINING += ["crop", "jitter", "scale", "shift"]
+_VLTVG_TRAINING += ["start_epoch", "crop", "jitter", "scale", "shift"]
 _DETECTOR = ["detector", "finetune", "detector_lr", "nms_iou", "cache_dir", "top", "threshold"]
 
 
@@ -52,7 +53,8 @@ def _check_prediction(options: Options) -> None:
 def _check_data(options: Options) -> None:
     path = Path(options.data).expanduser()
     if "dataset" in options.typed and (path.exists() or is_table(options.data)):
-        has_choice = path.is_dir() and find_datasets(path)
+        # In a folder without any labels, the reader names the index that is missing.
+        has_choice = path.is_dir() and (find_datasets(path) or not find_tables(path))
         if not has_choice:
             options.refuse_flags(["dataset"], "--data is not a folder of named datasets")
 
@@ -67,6 +69,15 @@ def _check_training(options: Options) -> None:
             refuse(["detr"], "the backbone and the encoder come from --weights")
         if not is_foreign_file(Path(options.weights).expanduser()):
             refuse(["text_encoder"], "the text encoder comes from --weights")
+
+    if options.weights or not options.verification:
+        refuse(
+            ["verification_scale", "verification_sigma"], "it is a new verification's first value"
+        )
+    if not options.verification:
+        refuse(["verification_power"], "--verification is false")
+    if options.with_optimizer:
+        refuse(["start_epoch"], "--with_optimizer goes on from the checkpoint's step")
 
     freezes_something = options.freeze != ["none"]
     if freezes_something and not options.freeze_epochs:

@@ -67,8 +67,16 @@ WITH_BOXES = {
                 "a": {
                     "filename": "a.png",
                     "regions": {
-                        "0": {"shape_attributes": dict(name="ellipse", cx=10, cy=10, rx=6, ry=4)},
-                        "1": {"shape_attributes": dict(name="circle", cx=65, cy=25, r=5)},
+                        "0": {
+                            "shape_attributes": {
+                                "name": "ellipse",
+                                "cx": 10,
+                                "cy": 10,
+                                "rx": 6,
+                                "ry": 4,
+                            }
+                        },
+                        "1": {"shape_attributes": {"name": "circle", "cx": 65, "cy": 25, "r": 5}},
                     },
                 }
             }
@@ -149,7 +157,7 @@ WITH_POINTS = {
     "qupath": ("a.png-points.tsv", "x\ty\tclass\n10\t10\t\n65\t25\t\n"),
     "geojson": ("a.geojson", [feature("MultiPoint", POINTS)]),
     "napari": ("points/a.csv", "index,axis-0,axis-1\n0,10,10\n1,25,65\n"),
-    "fiji results": ("a.csv", " ,Area,X,Y\n1,0,10,10\n2,0,65,25\n"),
+    "fiji results": ("a.csv", " ,Label,X,Y\n1,a,10,10\n2,a,65,25\n3,Mean,37.5,17.5\n"),
     "text": ("a.txt", "10 10\n65 25\n"),
     "with the image's size": (
         "t.csv",
@@ -235,6 +243,14 @@ def test_yolo_lists_its_splits_and_needs_no_file_for_an_empty_image(tmp_path):
     splits = read_dataset(str(tmp_path), "seed")
     found = {name: [(len(s.points), s.problem) for s in split] for name, split in splits.items()}
     assert found == {"train": [(1, None), (0, None)], "val": [(0, None)]}
+
+
+def test_an_images_name_may_sound_like_a_splits_or_a_masks(tmp_path):
+    names = ["a", "a_mask", "train_1"]
+    for number, name in enumerate(names, 1):
+        noise(tmp_path / f"{name}.png", number)
+        (tmp_path / f"{name}.txt").write_text("0 .5 .5 .2 .2\n" * number)
+    assert counts(tmp_path) == {"a": 1, "a_mask": 2, "train_1": 3}
 
 
 def test_a_label_is_found_in_any_unicode_form(tmp_path):
