@@ -38,7 +38,7 @@ class SubsetAccuracy(evaluate.Metric):
 
         scores = {"top1": top1[-1], "top5": top5[-1], "top1_mean": top1.mean()}
         for name, values in {"top1": top1, "top5": top5}.items():
-            pairs = zip(scored, values, strict=True)
+            pairs = zip(scored.tolist(), values, strict=True)
             scores |= {f"{name}_{subsets[number]}": value for number, value in pairs}
         return {name: float(score) for name, score in scores.items()}
 

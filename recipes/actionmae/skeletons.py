@@ -147,7 +147,7 @@ def normalised(joints: np.ndarray, people: int) -> np.ndarray:
     bodies = joints.reshape(len(joints), people, -1, 3)
     bodies = bodies[:, np.argsort(-bodies.any(3).sum((0, 2)), kind="stable")]  # a copy
     tracked = np.asarray(bodies.any(3))
-    seen = tracked.any(0)  # [P, J]
+    seen = np.asarray(tracked.any(0))  # [P, J]
     if not seen.any():
         return joints
 

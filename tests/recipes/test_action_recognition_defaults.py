@@ -218,8 +218,13 @@ def test_links_and_output_folders_add_no_clips(trained, tmp_path):
 
 
 def test_own_clips_are_neither_mirrored_nor_cropped_nor_recoloured(own, tmp_path, monkeypatch):
-    shown, collate = [], data.collate
-    monkeypatch.setattr(data, "collate", lambda samples: shown.extend(samples) or collate(samples))
+    shown, load = [], data.ClipDataset.__getitem__
+
+    def noting(dataset, index):
+        shown.append(load(dataset, index))
+        return shown[-1]
+
+    monkeypatch.setattr(data.ClipDataset, "__getitem__", noting)
     train(own, steps=4, output=tmp_path)
     stored = {np.load(path).tobytes() for path in own.rglob("*.npy")}
     assert len(shown) > 8 and all(sample["frames"]["rgb"].tobytes() in stored for sample in shown)
