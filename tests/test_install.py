@@ -34,7 +34,7 @@ def test_an_installed_recipe_runs_with_its_presets(source, tmp_path):
     checkout, home = tmp_path / "checkout", tmp_path / "home"
     for name in ("common", "recipes", "accelerate_configs"):
         shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, checkout)
     venv.create(home / "env", with_pip=False)
     python = home / "env" / "bin" / "python"
@@ -84,4 +84,7 @@ def test_an_installed_recipe_runs_with_its_presets(source, tmp_path):
         *short,
         cwd=home,
     )
-    assert read(home / "runs" / "object_counting" / "demo", "results.json")["samples"] == 100
+    run = home / "runs" / "object_counting" / "demo"
+    assert read(run, "results.json")["samples"] == 100
+    assert (home / "mine" / "smde" / "original_flags.yaml").is_file()
+    assert bool(read(run, "best/environment.json")["commit"]) == (source == "git")

@@ -51,7 +51,7 @@ def free_port():
 
 
 class Launch(contextlib.AbstractContextManager):
-    def __init__(self, *command, gpu=False, env=None):
+    def __init__(self, *command, gpu=False, env=None, cwd=ROOT):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         packages = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": packages} | (env or {})
@@ -62,7 +62,7 @@ class Launch(contextlib.AbstractContextManager):
             stdout=self._log,
             stderr=self._log,
             env=environment,
-            cwd=ROOT,
+            cwd=cwd,
             start_new_session=True,
         )
         self._known = {psutil.Process(self.process.pid)}
