@@ -116,7 +116,7 @@ class Monitor:
     def log_totals(self, progress: Progress) -> dict[str, float]:
         """Log and return the run's time and throughput, with its evaluations and saves."""
         speed = progress.timed_steps * self.options.batch_size / progress.seconds
-        log.info(f"training time: {tqdm.format_interval(progress.seconds)}, {speed:.1f} samples/s")
+        log.info(f"training time: {tqdm.format_interval(progress.seconds)}, {speed:.4g} samples/s")
         return {"seconds": progress.seconds, "samples_per_second": speed}
 
     def note_step(self, progress: Progress, terms: Mapping[str, float]) -> None:
