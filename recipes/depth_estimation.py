@@ -20,16 +20,29 @@ import torch
 from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
-from common.files import remove, write_json
+from common.files import atomic, remove, write_json
+from common.nn.sync_batchnorm import synchronise_batchnorm
 from common.options import RunOptions, option
 from common.results import Evaluation
 from common.run import Run
 from common.samples import digest
-from recipes.smde import checkpoint, choices, data, demo, flags, outputs, pictures, readers, rig
+from recipes.smde import (
+    checkpoint,
+    choices,
+    data,
+    demo,
+    flags,
+    labels,
+    outputs,
+    pictures,
+    readers,
+    rig,
+)
 from recipes.smde.cost import measure_cost
 from recipes.smde.criteria import Scoring
 from recipes.smde.frame import Frame
 from recipes.smde.inference import TRAINING_SIZE, DepthEstimator, estimate
+from recipes.smde.methods import find_method
 from recipes.smde.model import DepthModel
 from recipes.smde.readers import Reading
 from recipes.smde.scoring import Evaluator
@@ -75,7 +88,8 @@ class Options(RunOptions):
         "niantic", "whose intrinsics and baseline KITTI gets; see the manual"
     )
     improved_truth: str | None = option(None, "KITTI's annotated depth, in place of laser scans")
-    cache_dir: str | None = option(None, "keep decoded training frames here, for later epochs")
+    labels: str | None = option(None, "FSRE-Depth's semantic labels (default: segmentation/)")
+    cache_dir: str | None = option(None, "keep decoded training frames and depth hints here")
     demo_train: int = option(240, "training scenes that `--data demo` generates")
     demo_frames: int = option(3, "frames of each")
     demo_held_out: int = option(40, "its validation scenes, and its test scenes")
@@ -84,6 +98,7 @@ class Options(RunOptions):
     method: str = option("monodepth2", "a file of recipes/smde/methods; see also its preset")
     backbone: str | None = option(None, "a Hub id, file or URL; resnet18, swin_t, tiny and so on")
     pretrained_backbone: bool = option(True, "false starts that architecture from random weights")
+    pose_backbone: str = option("resnet18", "ImageNet ResNet-18, if --backbone is another network")
     height: int | None = option(None, "images are resized to this (default: the method's)")
     width: int | None = option(None, "likewise")
     freeze_norm: bool = option(False, "keep batch-norm statistics frozen")
@@ -96,12 +111,14 @@ class Options(RunOptions):
     variant: Literal["niantic", "toolbox"] = option(
         "niantic", "Monodepth2: whose pose input and loss to follow"
     )
-    min_depth: float = option(0.1, "Monodepth2: the least depth, in units of ten baselines")
-    max_depth: float = option(100.0, "Monodepth2: the greatest")
-    levels: int = option(49, "SDFA-Net, TiO-Depth: disparities that a pixel chooses between")
+    min_depth: float = option(0.1, "Monodepth2's family: the least depth, in ten baselines")
+    max_depth: float = option(100.0, "the greatest; 0 sets no limit")
+    levels: int = option(49, "FAL-Net's family: disparities that a pixel chooses between")
     min_disparity: float = option(2.0, "the least of them, in pixels at --width")
     max_disparity: float = option(300.0, "the greatest")
     drop_path: float = option(0.3, "SDFA-Net, TiO-Depth: stochastic depth of Swin's last block")
+    recurrent_steps: int = option(6, "R-MSFM: 3 or 6")
+    stage: int = option(1, "FAL-Net: stage 2 is a new run, from stage 1's --weights")
     method_settings: list[str] = option([], "name=value, for a method's settings without an option")
 
     # Training. Epochs count from 1.
@@ -122,6 +139,7 @@ class Options(RunOptions):
     )
     loss_weights: list[str] = option([], "name=weight, in place of the paper's; 0 removes a term")
     vgg: str = option("vgg19", "ImageNet VGG-19 for the perceptual loss: a file, Hub id or URL")
+    perceptual_resnet: str = option("resnet18", "OCFD-Net: ImageNet ResNet-18 in VGG-19's place")
     automask: bool = option(True, "Monodepth2: ignore pixels that match best unwarped")
     min_reprojection: bool = option(True, "Monodepth2: take each pixel's best source, not the mean")
     tie_noise: float = option(1e-5, "Monodepth2: breaks ties in that mask")
@@ -190,18 +208,23 @@ def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
     model = checkpoint.build_trainable(options, data.usual_camera(splits["train"]))
     plan = training_plan(run, options, model)
     flags.check_training(options, model, plan)
+    choices.refuse_unused(options, model)
 
     # Data
-    frames = data.trainable(splits["train"], model.needs(), options.skip_bad_samples)
+    needs = model.needs()
+    frames = data.trainable(splits["train"], needs, options.skip_bad_samples, options.labels)
+    cache = Path(options.cache_dir).expanduser() if options.cache_dir else None
     train_set = data.TrainingSet(
         frames,
         model.config,
-        model.needs(),
+        needs,
         options.part(Augmentation),
-        cache=Path(options.cache_dir).expanduser() if options.cache_dir else None,
+        cache=cache,
         on_device=True,
         validation=splits["val"],
     )
+    if needs.hints:
+        train_set.hint_cache = cache or run.folder("depth_hints")
 
     # The export remembers the size of the images that its metres hold for.
     size = {TRAINING_SIZE: data.usual_size(frames, model.config.camera)}
@@ -231,14 +254,16 @@ def train(run: Run, options: Options, splits: dict[str, list[Frame]]) -> None:
             group["lr"] = 0.0  # for the log, until the stage begins
 
     # The loop. `stage.loss` is a function near the top of the method's file in smde/methods/:
-    #   monodepth2.py   photometric_loss, which pretrained.py shares
-    #   sdfa_net.py     self_distillation_loss
+    #   monodepth2.py   photometric_loss, which pretrained.py and all video methods share
     #   tio_depth.py    mono_loss, then stereo_loss, then refine_loss
+    # docs/depth_methods.md names the others.
     for step in run.steps(train_set, validation=validation.dataset):
         epoch = options.first_epoch + step.epoch
         for stage, optimizer in zip(stages, optimizers, strict=True):
             if epoch < stage.start:
                 continue
+            if stage.survey and step.batches:  # for what depends on the whole global batch
+                stage.survey(model, step.batches, step.concat)
             for batch in step:
                 run.backward(stage.loss(model, to_floats(batch), epoch))
             run.update(optimizer, stage.schedule(epoch, options.lr_drop_factor))
@@ -355,21 +380,32 @@ def predict(run: Run, options: Options) -> None:
 
 
 def training_plan(run: Run, options: Options, model: DepthModel) -> Plan:
-    """Return the settings of the method's stages, with VGG-19 if a loss term needs it."""
+    """Return the settings of the method's stages, with a perceptual network if a term needs it."""
     weights = read_weights(model.loss_weights, options.loss_weights)
 
-    # No checkpoint holds VGG-19, so the run keeps a copy to resume with.
-    kept = run.output_dir / "perceptual" / f"{digest([options.vgg])}.safetensors"
+    # No checkpoint holds that network, so the run keeps a copy to resume with.
+    flag = model.perceptual_option
+    source = getattr(options, flag)
+    kept = run.output_dir / "perceptual" / f"{digest([source])}.safetensors"
     resumed = options.resume_from and kept.is_file()
-    vgg = checkpoint.load_perceptual(str(kept) if resumed else options.vgg, weights, run.device)
-    if vgg is None:
+    network = checkpoint.load_perceptual(
+        str(kept) if resumed else source, weights, run.device, flag
+    )
+    if network is None:
+        options.refuse_flags([flag], "the loss has no perceptual term")
         return options.part(Plan, weights=weights)
 
     if not resumed:
-        run.provenance.facts["perceptual loss"] = checkpoint.describe_imagenet(options.vgg)
+        run.provenance.facts["perceptual loss"] = checkpoint.describe_imagenet(source)
         if run.is_main:
-            checkpoint.keep_perceptual(vgg, kept)
-    return options.part(Plan, weights=weights, perceptual=run.accelerator.autocast()(vgg.forward))
+            checkpoint.keep_perceptual(network, kept)
+
+    # Any batch norm in it is treated as the model's is.
+    network.train(not options.freeze_norm)
+    if options.sync_batchnorm:
+        synchronise_batchnorm(network, run.device)
+    compare = run.accelerator.autocast()(network.forward)
+    return options.part(Plan, weights=weights, perceptual=compare)
 
 
 def grid_is_due(step: int, every: int) -> bool:
@@ -377,6 +413,7 @@ def grid_is_due(step: int, every: int) -> bool:
 
 
 def read_for_training(run: Run, options: Options, source: str) -> dict[str, list[Frame]]:
+    checkpoint.require_trainable(find_method(options.method))
     splits = readers.read_splits(
         source,
         options.part(Reading),
@@ -449,13 +486,21 @@ def as_trained(
         size = model.config.height, model.config.width
         return data.EvaluationSet(data.readable_with_truth(frames), size, labelled=True)
 
-    frames = data.trainable(frames, model.needs(), skip_bad=True)
+    frames = data.trainable(frames, model.needs(), skip_bad=True, labels=options.labels)
     return data.TrainingSet(frames, model.config, model.needs(), options.part(Augmentation))
 
 
 def data_source(run: Run, options: Options) -> str:
     sizes = options.demo_train, options.demo_held_out, options.demo_frames
-    return run.data_source(demo.generate, *sizes)
+    source = run.data_source(demo.generate, *sizes)
+
+    if options.data == "demo" and options.method == "fsre_depth":
+        folder = run.output_dir / labels.FOLDER / Path(source).name
+        if run.is_main and not folder.is_dir():
+            with atomic(folder) as draft:
+                labels.generate_for_demo(draft, options.demo_train, options.demo_frames)
+        run.accelerator.wait_for_everyone()
+    return source
 
 
 @script

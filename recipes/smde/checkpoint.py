@@ -6,11 +6,11 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import files
 from common.errors import UserError
@@ -27,9 +27,11 @@ from common.weights import (
 
 from .camera import Camera
 from .inference import DepthEstimator
-from .loss import Perceptual
+from .loss import Perceptual, ResNetPerceptual
 from .methods import find_method, method_names, method_of
+from .methods.monodepth2 import NO_POSE, Monodepth2
 from .model import DepthModel
+from .resnet import trunk_of
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +40,15 @@ IMAGENET = {
     **{name: f"timm/{name}.tv_in1k" for name in ARCHITECTURES if name != "tiny"},
     "swin_t": f"{_SWIN}/swin_tiny_patch4_window7_224.pth",
     "swin_s": f"{_SWIN}/swin_small_patch4_window7_224.pth",
+    "hrnet_w18": "timm/hrnet_w18.ms_in1k",
     "vgg19": "https://download.pytorch.org/models/vgg19-dcbb9e9d.pth",
 }
 # Entries of a config that no weight depends on.
 _FREE = frozenset({"height", "width", "freeze_norm", "drop_path", "camera", "camera_height"})
 # Entries that training from --weights may change, although they add or remove weights.
-_CONTINUED = frozenset({"supervision", "learn_focal", "freeze_network"})
+_CONTINUED = frozenset({"supervision", "learn_focal", "freeze_network", "stage"})
+# Entries that follow from a backbone or a checkpoint, and that no user sets.
+_DERIVED = frozenset({"architecture", "network", "pose_architecture"})
 
 
 def build_model(options: RunOptions, camera: Camera | None = None) -> DepthEstimator:
@@ -53,19 +58,27 @@ def build_model(options: RunOptions, camera: Camera | None = None) -> DepthEstim
     """
     flags = options.as_dict()
     kind = find_method(flags["method"])
+    source = options.resume_from or options.weights
     extra = _read_settings(kind, flags)
     values = flags | extra | {"camera": camera}  # the option of that name is only a file
 
-    source = options.resume_from or options.weights
     if source:
         asked = {*options.given, *extra, "camera"}
         given = {name: values[name] for name in asked if values.get(name) is not None}
         model = open_model(source, **given)
         if options.mode == "train" and isinstance(model, DepthModel):
-            changes = {name: given[name] for name in _CONTINUED & given.keys()}
-            model = _continued(model, _entries(type(model), changes))
+            model = _for_training(model, given, values)
+        elif "supervision" not in given:
+            _warn_if_unidentified(model, source)
     else:
-        model = _from_backbone(kind, values)
+        # The options' defaults are Monodepth2's, and yield to another method's own.
+        defaults = {field.name: field.default for field in dataclasses.fields(options)}
+        chosen = {
+            name: value
+            for name, value in values.items()
+            if name in options.given or name in extra or value != defaults.get(name)
+        }
+        model = _from_backbone(kind, values, _entries(kind, chosen))
 
     decided = {"method": model.model_type} | dataclasses.asdict(model.config)
     del decided["camera"]
@@ -76,23 +89,51 @@ def build_model(options: RunOptions, camera: Camera | None = None) -> DepthEstim
     return model
 
 
-def _continued(model: DepthModel, entries: dict[str, Any]) -> DepthModel:
+def _warn_if_unidentified(model: DepthEstimator, source: str) -> None:
+    if type(model) is Monodepth2 and not model.has_motion and model.unit != "metres":
+        log.warning(
+            f"{Path(source).name} does not say that it has learned metres, so its depth is taken "
+            "as relative. Give --supervision stereo for a stereo Monodepth2, "
+            "or --method depth_hints, edge_of_depth or p2net"
+        )
+
+
+def _for_training(
+    model: DepthModel, given: Mapping[str, Any], values: Mapping[str, Any]
+) -> DepthModel:
+    """Return opened weights with the parts that this run adds or removes."""
+    require_trainable(type(model))
+    entries = _entries(type(model), {name: given[name] for name in _CONTINUED & given.keys()})
+    if getattr(model.config, "pose_architecture", None) == NO_POSE:
+        entries["pose_architecture"] = None
+        if type(model) is Monodepth2:  # pairs need no pose network, and will teach it metres
+            entries.setdefault("supervision", "stereo")
+
     if all(getattr(model.config, name) == value for name, value in entries.items()):
         return model
     if entries.get("supervision", "mono") != "mono":
         entries.setdefault("learn_focal", False)
-    return model.continued(**entries)
+    model = model.continued(**entries)
+    _start_pose_network(model, values)
+    return model
 
 
 def build_trainable(options: RunOptions, camera: Camera | None) -> DepthModel:
     model = build_model(options, camera)
-    if not isinstance(model, DepthModel):
-        raise _only_predicts(type(model))
-    return model
+    require_trainable(type(model))
+    return cast(DepthModel, model)
 
 
-def _only_predicts(kind: type[DepthEstimator]) -> UserError:
-    return UserError(f"{kind.model_type} cannot be trained; use --mode eval or --mode predict")
+def require_trainable(kind: type[DepthEstimator]) -> type[DepthModel]:
+    advice = "use --mode eval or --mode predict"
+    if not issubclass(kind, DepthModel):
+        raise UserError(f"{kind.model_type} cannot be trained; {advice}")
+    if kind.instead_of_training:
+        raise UserError(
+            f"{kind.model_type} cannot be trained by its authors' method, which the toolbox lacks "
+            f"too; {advice} with their --weights, or {kind.instead_of_training}"
+        )
+    return kind
 
 
 def open_model(source: str | Path, **settings: Any) -> DepthEstimator:
@@ -108,12 +149,16 @@ def open_model(source: str | Path, **settings: Any) -> DepthEstimator:
 
     folder = fetch_folder(str(source))
     kind = method_of(folder)
-    free = {name: value for name, value in settings.items() if name in _FREE}
+    free = {name: settings[name] for name in settings.keys() & (_FREE | kind.config_class.FREE)}
     return kind.from_pretrained(folder, **_entries(kind, free))
 
 
 def _open_niantic(path: Path, settings: dict[str, Any]) -> DepthEstimator:
     tensors, stored = _read_niantic(path if path.is_dir() else path.parent)
+    if settings.get("method", "monodepth2") != "monodepth2":  # the method knows its supervision
+        stored.pop("supervision", None)
+    if "pose/net.0.weight" not in tensors and "supervision" in stored:  # it outranks the options
+        settings = settings | {"supervision": stored["supervision"]}
     model = from_authors(tensors, path, **stored | settings)
     origin = f"{path.name}, in Niantic's layout (Niantic's own are non-commercial)"
     model.provenance.facts["weights"] = origin
@@ -134,8 +179,15 @@ def _open_toolbox(path: Path, settings: dict[str, Any]) -> DepthEstimator:
 def from_authors(
     tensors: Mapping[str, Tensor], source: str | Path, **settings: Any
 ) -> DepthEstimator:
-    """Return the model of the first method that recognises the tensors."""
-    for kind in map(find_method, method_names()):
+    """Return the model of the method that recognises the tensors.
+
+    Of several with one layout, that is the `method` of `settings`, or else the others' base.
+    """
+
+    def rank(kind: type[DepthEstimator]) -> tuple[bool, int]:
+        return kind.model_type != settings.get("method"), len(kind.__mro__)
+
+    for kind in sorted(map(find_method, method_names()), key=rank):
         converted = kind.from_authors(tensors, source)
         if converted is None:
             continue
@@ -145,30 +197,32 @@ def from_authors(
         if "camera" in settings:  # the data's camera outranks the authors'
             entries["camera"] = settings["camera"]
         model = kind(kind.config_class(**entries))
-
-        state = model.state_dict()
-        counters = {name: state[name] for name in state if name.endswith("num_batches_tracked")}
-        load_strictly(model, counters | ours, source)  # older files have no counters
+        model.load_authors(ours, source)
         return model.eval()
 
     raise UserError(f"{source}: not a checkpoint in the toolbox's or Niantic's layout")
 
 
 def load_perceptual(
-    source: str, weights: Mapping[str, float], device: torch.device
-) -> Perceptual | None:
-    """Return VGG-19 if a loss term needs it. Nothing ever stands in for a file that is missing."""
+    source: str, weights: Mapping[str, float], device: torch.device, option: str = "vgg"
+) -> nn.Module | None:
+    """Return the network of an `option` if a loss term needs it. Nothing stands in for its file."""
     if not any(weights.get(name) for name in Perceptual.TERMS):
         return None
 
+    tensors = _read_imagenet(f"--{option}", source)
+    if option != "vgg":
+        resnet = ResNetPerceptual()
+        resnet.load_trunk(trunk_of(tensors), source)
+        return resnet.to(device)
+
     network = Perceptual()
-    tensors = _read_imagenet("--vgg", source)
     used = {name: tensors[name] for name in network.state_dict() if name in tensors}
     load_strictly(network, used, source)
     return network.to(device)
 
 
-def keep_perceptual(network: Perceptual, path: Path) -> None:
+def keep_perceptual(network: nn.Module, path: Path) -> None:
     """Write the layers in use to a file that `load_perceptual` takes."""
     tensors = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
     with files.atomic(path) as draft:
@@ -185,7 +239,7 @@ def _read_settings(kind: type[DepthEstimator], flags: Mapping[str, Any]) -> dict
     defaults: dict[str, Any] = {
         field.name: field.default
         for field in dataclasses.fields(kind.config_class)
-        if field.name not in flags and field.name not in ("architecture", "network")
+        if field.name not in flags and field.name not in _DERIVED
     }
 
     settings = {}
@@ -215,17 +269,17 @@ def _entries(kind: type[DepthEstimator], values: Mapping[str, Any]) -> dict[str,
     return {name: values[name] for name in names if values.get(name) is not None}
 
 
-def _from_backbone(kind: type[DepthEstimator], values: Mapping[str, Any]) -> DepthModel:
-    if not issubclass(kind, DepthModel):
-        raise _only_predicts(kind)
+def _from_backbone(
+    method: type[DepthEstimator], values: Mapping[str, Any], settings: Mapping[str, Any]
+) -> DepthModel:
+    kind = require_trainable(method)
     backbone = values["backbone"] or kind.default_backbone
-    settings = _entries(kind, values)
 
     model = kind.from_library(backbone, values["pretrained_backbone"], settings)
     if model is not None:
         return model
 
-    if backbone == "tiny" or not values["pretrained_backbone"]:
+    if backbone == "tiny" or not values["pretrained_backbone"] or not kind.starts_from_imagenet:
         config = kind.config_class(backbone, **settings)
         log.info(f"backbone: {backbone} with random weights")
         model = kind(config)
@@ -238,7 +292,18 @@ def _from_backbone(kind: type[DepthEstimator], values: Mapping[str, Any]) -> Dep
     model.load_backbone(tensors, backbone)
     model.provenance.facts["backbone"] = describe_imagenet(backbone)
     log.info(f"backbone: {architecture} from {IMAGENET.get(backbone, backbone)}")
+    _start_pose_network(model, values)
     return model
+
+
+def _start_pose_network(model: DepthModel, values: Mapping[str, Any]) -> None:
+    """Load --pose_backbone, unless the depth encoder's weights have served the pose network too."""
+    if not model.awaits_pose_backbone:
+        return
+    source = values.get("pose_backbone", "resnet18")
+    model.load_pose_backbone(_read_imagenet("--pose_backbone", source), source)
+    model.provenance.facts["pose backbone"] = describe_imagenet(source)
+    log.info(f"pose backbone: {IMAGENET.get(source, source)}")
 
 
 def _read_imagenet(flag: str, source: str) -> dict[str, Tensor]:
@@ -266,10 +331,8 @@ def _read_niantic(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     for stem in stems:
         for name, tensor in read_tensors(folder / f"{stem}.pth").items():
             tensors[f"{stem}/{name}"] = tensor
-    if not has_pose and not content.get("use_stereo", True):  # or its depth would pass for metres
-        raise UserError(
-            f"{folder}: a model trained on video needs its pose_encoder.pth and pose.pth too"
-        )
 
     stored = {name: int(content[name]) for name in ("height", "width") if name in content}
-    return tensors, stored | {"supervision": "mono+stereo" if content.get("use_stereo") else "mono"}
+    if content.get("use_stereo"):
+        return tensors, stored | {"supervision": "mono+stereo" if has_pose else "stereo"}
+    return tensors, stored | ({"supervision": "mono"} if "use_stereo" in content else {})

@@ -11,6 +11,8 @@ from common.errors import UserError
 from . import checkpoint
 from .frame import Frame
 from .inference import TRAINED_FOR_NO_CAMERA, DepthEstimator
+from .methods import find_method
+from .model import DepthModel
 from .rig import with_guessed_camera
 from .truth import has_truth
 
@@ -27,7 +29,7 @@ def settle_training(options: Options, splits: dict[str, list[Frame]]) -> dict[st
         log.info(f"supervision: {options.supervision}")
 
     has_camera = any(frame.camera for frame in frames)
-    may_guess = options.method in ("monodepth2", "pretrained") and not has_camera
+    may_guess = getattr(find_method(options.method), "can_learn_focal", False) and not has_camera
     if may_guess and options.supervision == "mono" and "learn_focal" not in options.typed:
         log.warning(
             "there is no camera file, so the focal length is learned; see `focal` in the log"
@@ -38,6 +40,19 @@ def settle_training(options: Options, splits: dict[str, list[Frame]]) -> dict[st
     if may_guess and (options.learn_focal or options.supervision == "depth"):
         return {split: with_guessed_camera(frames) for split, frames in splits.items()}
     return splits
+
+
+def refuse_unused(options: Options, model: DepthModel) -> None:
+    """Refuse flags for the parts of other methods' training."""
+    unused = {"vgg", "perceptual_resnet"} - {model.perceptual_option} | model.config.UNUSED
+    if not model.needs().labels:
+        unused.add("labels")
+    if not model.starts_from_imagenet:
+        unused.add("pretrained_backbone")
+    options.refuse_flags(unused, f"{model.model_type} has no such setting")
+
+    if "pose backbone" not in model.provenance.facts:
+        options.refuse_flags(["pose_backbone"], "no pose network starts from a file of its own")
 
 
 def _best_supervision(frames: Sequence[Frame]) -> str:

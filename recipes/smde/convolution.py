@@ -11,6 +11,8 @@ from torch import Tensor
 
 from common.nn.convolution import Conv, convolve, has_cpu_route, is_plain, weight_gradient
 
+Padding = Literal["reflect", "zeros"]
+
 
 class Conv3x3(Conv):
     def __init__(
@@ -18,9 +20,10 @@ class Conv3x3(Conv):
         inputs: int,
         outputs: int,
         bias: bool = True,
-        padding: Literal["reflect", "zeros"] = "reflect",
+        padding: Padding = "reflect",
+        dilation: int = 1,
     ) -> None:
-        super().__init__(inputs, outputs, 3, padding=1, padding_mode=padding, bias=bias)
+        super().__init__(inputs, outputs, 3, 1, dilation, dilation, bias=bias, padding_mode=padding)
 
     def forward(
         self, input: Tensor, size: Sequence[int] | None = None, skip: Tensor | None = None
@@ -34,7 +37,7 @@ class Conv3x3(Conv):
             return super().forward(input)
 
         doubled = tuple(size) == (2 * input.shape[2], 2 * input.shape[3])
-        if not doubled or self.padding_mode != "reflect" or is_plain():
+        if not doubled or self.padding_mode != "reflect" or self.dilation != (1, 1) or is_plain():
             enlarged = F.interpolate(input, tuple(size))
             return super().forward(enlarged if skip is None else torch.cat([enlarged, skip], 1))
         if skip is None:

@@ -29,6 +29,8 @@ from . import sanity, transforms
 from .camera import Camera, rig_ratio
 from .config import DepthConfig
 from .frame import Frame, check, check_with_truth, inspect_pictures
+from .hints import load_hints, require_opencv
+from .labels import read_classes, with_labels
 from .model import Needs
 from .splits import FrameSplitter
 from .transforms import Augmentation, to_bytes, to_floats
@@ -80,11 +82,17 @@ def readable_with_truth(frames: Sequence[Frame]) -> list[Frame]:
     return check_all(frames, lambda frame: check_with_truth(frame, inspected), skip_bad=True)
 
 
-def trainable(frames: Sequence[Frame], needs: Needs, skip_bad: bool) -> list[Frame]:
+def trainable(
+    frames: Sequence[Frame], needs: Needs, skip_bad: bool, labels: str | None = None
+) -> list[Frame]:
     """Return the frames that have what a model needs. Every process must make the same call."""
+    if needs.hints:
+        require_opencv()
     if needs.measured:
         frames = _measured(frames, required=not needs.sources, skip_bad=skip_bad)
     frames = checked(frames, needs.sources, skip_bad)
+    if needs.labels:
+        frames = with_labels(frames, labels, skip_bad)
     if "other" in needs.sources:
         sanity.require_rectified(frames)
     if "next" in needs.sources:
@@ -161,6 +169,7 @@ class TrainingSet:
     cache: Path | None = None
     on_device: bool = False
     validation: Sequence[Frame] = ()
+    hint_cache: Path | None = None
 
     def __post_init__(self) -> None:
         self.names = [frame.name for frame in self.frames]
@@ -208,7 +217,7 @@ class TrainingSet:
         neighbours = digests("previous", "next") - held_out
 
         # A resume notices any change.
-        more = {frame.mask for frame in self.frames}
+        more = {path for frame in self.frames for path in (frame.mask, frame.labels)}
         if self.needs.measured:
             more |= {frame.truth.path for frame in self.frames if frame.truth}
         labels = sorted(filter(None, content_digests(sorted(filter(None, more)))))
@@ -271,9 +280,21 @@ class TrainingSet:
         sample |= self._rig(frame.camera, is_left, width)
 
         rows, columns = self.crop
-        for name, values in self._maps(frame, height, width).items():
+        maps = self._maps(frame, height, width)
+        if self.needs.hints:
+            disparity = load_hints(frame, paths["image"], paths["other"], self.hint_cache)
+            focal_baseline = frame.camera.fx * disparity.shape[1] * sample["baseline"].abs()
+            hints = torch.where(disparity > 0, focal_baseline / disparity, 0)
+            maps["hints"] = transforms.resize_map(hints, height, width, mirrored)
+        if frame.labels:
+            classes = read_classes(frame.labels)
+            maps["labels"] = transforms.resize_map(classes, height, width, mirrored)
+        for name, values in maps.items():
             values = values[None, top : top + rows, left : left + columns]
             sample[name] = values.flip(-1) if mirrored else values
+
+        if self.needs.draws:
+            sample["draws"] = torch.rand(self.needs.draws)
         if self.on_device:
             sample["recolouring"] = recolour
         return sample
@@ -365,6 +386,7 @@ class EvaluationSet:
     size: tuple[int, int]  # height, width
     sources: Sequence[str] = ()
     labelled: bool = False
+    keeps_size: bool = False  # add the image as `unresized`, if it nearly has the model's size
 
     def __post_init__(self) -> None:
         self.names = [frame.name for frame in self.frames]
@@ -379,6 +401,12 @@ class EvaluationSet:
         sample: dict[str, Any] = {"index": index}
         for name in ("image", *self.sources):
             sample[name] = self._load(frame, getattr(frame, name))
+
+        if self.keeps_size:
+            sample["unresized"] = sample["image"]
+            ratios = [rig_ratio(*pair) for pair in zip(frame.size[::-1], self.size, strict=True)]
+            if ratios == [1, 1]:
+                sample["unresized"] = to_bytes(frame.load(frame.image))
 
         sample["truth"] = torch.zeros(0)
         if self.labelled and frame.truth:
@@ -395,9 +423,9 @@ class EvaluationSet:
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    """Stack an `EvaluationSet`'s samples. `truth` stays a list, because its size varies."""
+    """Stack an `EvaluationSet`'s samples. Those whose size varies stay lists."""
     batch = {}
     for name in samples[0]:
         values = [sample[name] for sample in samples]
-        batch[name] = values if name == "truth" else default_collate(values)
+        batch[name] = values if name in ("truth", "unresized") else default_collate(values)
     return batch

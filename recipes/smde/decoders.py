@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +16,9 @@ from .geometry import move
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int, norm: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, norm: bool = False, **convolution: Any) -> None:
         super().__init__()
-        self.conv = Conv3x3(inputs, outputs)
+        self.conv = Conv3x3(inputs, outputs, **convolution)
         self.norm = nn.BatchNorm2d(outputs) if norm else nn.Identity()
 
     def forward(
@@ -27,25 +28,77 @@ class Block(nn.Module):
         return F.elu_(self.norm(self.conv(values, size, skip)))
 
 
+class Gate(nn.Module):
+    """Squeeze and excitation: weights each channel by what the whole map holds."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.squeeze = nn.Linear(width, width // 16, bias=False)
+        self.excite = nn.Linear(width // 16, width, bias=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        weights: Tensor = self.excite(self.squeeze(values.mean((2, 3))).relu()).sigmoid()
+        return values * weights[..., None, None]
+
+
+class Tail(nn.Module):
+    """From stride 2 to the image's size, at half the width."""
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.entry = Block(inputs, inputs // 2)
+        self.exit = Block(inputs // 2, inputs // 2)
+
+    def forward(self, values: Tensor, size: Sequence[int]) -> Tensor:
+        result: Tensor = self.exit(self.entry(values), size)
+        return result
+
+
+def skip_levels(skips: Sequence[int], widths: Sequence[int]) -> tuple[nn.ModuleList, nn.ModuleList]:
+    """Return each level's block before its enlargement, and the one that also reads its skip.
+
+    `skips` and `widths` run from the finest level to the coarsest.
+    """
+    inputs, extra = [*widths[1:], skips[-1]], [0, *skips[:-1]]
+    entries = nn.ModuleList(Block(a, b) for a, b in zip(inputs, widths, strict=True))
+    exits = nn.ModuleList(
+        Block(width + skip, width) for width, skip in zip(widths, extra, strict=True)
+    )
+    return entries, exits
+
+
+def skip_at(
+    level: int, features: list[Tensor], size: Sequence[int]
+) -> tuple[Sequence[int], Tensor | None]:
+    """Return the size that a level enlarges to, and the encoder's map of that size, if any."""
+    if level == 0:
+        return size, None
+    return features[level - 1].shape[-2:], features[level - 1]
+
+
+def sigmoid_heads(widths: Sequence[int]) -> nn.ModuleList:
+    return nn.ModuleList(Conv3x3(width, 1) for width in widths)
+
+
+def apply_heads(heads: nn.ModuleList, maps: Sequence[Tensor], scales: int) -> list[Tensor]:
+    """Maps from the finest on -> the first `scales` sigmoids [B, 1, h, w], in float32."""
+    return [heads[scale](maps[scale]).float().sigmoid() for scale in range(scales)]
+
+
 class SkipDecoder(nn.Module):
     """Monodepth2's U-Net half. `widths` and `skips` run from the finest level to the coarsest."""
 
     def __init__(self, skips: Sequence[int], widths: Sequence[int], scales: int) -> None:
         super().__init__()
-        inputs, extra = [*widths[1:], skips[-1]], [0, *skips[:-1]]
-        self.entries = nn.ModuleList(Block(a, b) for a, b in zip(inputs, widths, strict=True))
-        self.exits = nn.ModuleList(
-            Block(width + skip, width) for width, skip in zip(widths, extra, strict=True)
-        )
-        self.heads = nn.ModuleList(Conv3x3(width, 1) for width in widths[:scales])
+        self.entries, self.exits = skip_levels(skips, widths)
+        self.heads = sigmoid_heads(widths[:scales])
 
     def forward(self, features: list[Tensor], size: Sequence[int], scales: int) -> list[Tensor]:
         """The encoder's maps -> sigmoids [B, 1, H / 2^s, W / 2^s] for s below `scales`."""
         values, sigmoids = features[-1], []
         for level in reversed(range(len(self.entries))):
-            skip = features[level - 1] if level else None
             values = self.entries[level](values)
-            values = self.exits[level](values, size if skip is None else skip.shape[-2:], skip)
+            values = self.exits[level](values, *skip_at(level, features, size))
             if level < scales:
                 sigmoids.append(self.heads[level](values).float().sigmoid())
         return sigmoids[::-1]

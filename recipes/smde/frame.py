@@ -84,6 +84,7 @@ class Frame:
     unlisted: bool = False  # a benchmark's frame that no official split has placed
     mask: Path | None = None  # an image that is black where pixels are left out
     camera_assumed: bool = False  # it has no camera file, and was given the model's camera
+    labels: Path | None = None  # an image of Cityscapes' label ids
 
     # What `check` finds
     size: tuple[int, int] = (0, 0)  # width, height

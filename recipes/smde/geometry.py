@@ -66,11 +66,15 @@ class Warp:
         self.rays = rays.unflatten(2, (-1, width))
         self.origin = project[..., 3:, None]
 
-    def __call__(self, depth: Tensor) -> Tensor:
-        """The target's depth [B, 1, H, W] -> [B, C, H, W]."""
+    def grid(self, depth: Tensor) -> Tensor:
+        """The target's depth [B, 1, H, W] -> its places [B, H, W, 2] in the source, in -1 to 1."""
         plane, z = torch.addcmul(self.origin, self.rays, depth).split([2, 1], 1)
-        grid = (plane / (z + self.epsilon)).permute(0, 2, 3, 1)
-        return F.grid_sample(self.source, grid, padding_mode="border", align_corners=True)
+        return (plane / (z + self.epsilon)).permute(0, 2, 3, 1)
+
+    def __call__(self, depth: Tensor, aligned: bool = True) -> Tensor:
+        """The target's depth [B, 1, H, W] -> [B, C, H, W]. Not `aligned`, it is half a pixel off."""
+        grid = self.grid(depth)
+        return F.grid_sample(self.source, grid, padding_mode="border", align_corners=aligned)
 
 
 def move(features: Tensor, offsets: Tensor) -> Tensor:
@@ -99,8 +103,26 @@ def shift_rows(values: Tensor, shift: Tensor, zero_outside: bool = False) -> Ten
 
 def synthesise(image: Tensor, logits: Tensor, shifts: Tensor) -> Tensor:
     """Return the other view of image [B, 3, H, W], from logits [B, N, H, W] over shifts [B, N]."""
+    return blend_shifted(image, synthesis_weights(logits, shifts), shifts)
+
+
+def synthesis_weights(logits: Tensor, shifts: Tensor) -> Tensor:
+    """Logits [B, N, H, W] over shifts [B, N] -> the other view's distribution [B, N, H, W]."""
+    return shift_rows(logits, shifts[..., None, None], zero_outside=True).softmax(1)
+
+
+def coverage(distribution: Tensor, shifts: Tensor) -> Tensor:
+    """Return how much of a distribution [B, N, H, W] over shifts [B, N] lands on each pixel.
+
+    The result [B, 1, H, W] is near 0 where the distribution's own view cannot see the pixel.
+    """
+    moved = shift_rows(distribution.detach(), shifts[..., None, None], zero_outside=True)
+    return moved.sum(1, keepdim=True)
+
+
+def blend_shifted(image: Tensor, weights: Tensor, shifts: Tensor) -> Tensor:
+    """Return the mean of image [B, 3, H, W] at shifts [B, N], by weights [B, N, H, W]."""
     shifts = shifts[..., None, None]
-    weights = shift_rows(logits, shifts, zero_outside=True).softmax(1)
 
     def blend(weights: Tensor, channel: Tensor) -> Tensor:
         return (weights * shift_rows(channel, shifts)).sum(1)

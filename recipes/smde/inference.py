@@ -20,6 +20,7 @@ from .camera import Camera, rig_ratio
 from .config import DepthConfig
 from .lens import rectify_image
 from .metrics import resize
+from .resnet import load_with_counters
 from .transforms import to_bytes
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,10 @@ class DepthEstimator(Pretrained):
 
     config: DepthConfig
     outputs: ClassVar[tuple[str, ...]] = ("mono",)  # an output named "stereo" needs both views
+    # Its paper turns disparity into metres by each image's own calibration of the training rig.
+    follows_calibration: ClassVar[bool] = False
+    # Its paper scores images at their own size, where that is nearly the configured one.
+    keeps_size: ClassVar[bool] = False
 
     # What a model provides
 
@@ -97,6 +102,10 @@ class DepthEstimator(Pretrained):
         """
         return None
 
+    def load_authors(self, tensors: Mapping[str, Tensor], source: str | Path) -> None:
+        """Load what `from_authors` has returned."""
+        load_with_counters(self, tensors, source)
+
     # What every model gets
 
     def forward(self, image: Tensor, other: Tensor | None = None, output: str | None = None) -> Any:
@@ -104,6 +113,7 @@ class DepthEstimator(Pretrained):
         output = self.choose_output(output)
         if output == "stereo" and other is None:
             raise UserError("the stereo output needs the right view too")
+        self.config.require_size(*image.shape[-2:])
         return self.depth(image, other, output)
 
     @torch.no_grad()
@@ -224,7 +234,12 @@ def estimate(
     zoom = 1.0
     if post_processing == "multiscale":
         zoom = 2 / 3
-        mirrored = F.interpolate(mirrored, scale_factor=zoom, mode="bilinear", align_corners=True)
+        size = [int(zoom * side) for side in image.shape[-2:]]
+        multiple = model.config.SIDE_MULTIPLE
+        if multiple > 1:
+            size = [multiple * max(1, round(side / multiple)) for side in size]
+            zoom = size[1] / image.shape[-1]
+        mirrored = F.interpolate(mirrored, size, mode="bilinear", align_corners=True)
         if min(mirrored.shape[-2:]) < model.smallest_side:
             raise UserError(
                 "--post_processing multiscale shrinks the input by a third, too far for this size"
@@ -263,6 +278,11 @@ def camera_factor(
 
     found = camera.fx
     trained = model.camera.fx
+    if model.follows_calibration and camera.baseline and model.camera.baseline:
+        baselines = camera.baseline, model.camera.baseline
+        if rig_ratio(found, trained) == rig_ratio(*baselines) == 1:
+            return found * baselines[0] / (trained * baselines[1])
+
     if output == "stereo":
         if camera.baseline is None:
             raise UserError("for the stereo output, the camera file needs `baseline`")

@@ -22,13 +22,12 @@ class Lens(NamedTuple):
     fisheye: bool
 
 
-def opencv() -> Any:
+def opencv(reason: str = "this calibration has distortion or an unrectified pair") -> Any:
     try:
         import cv2
     except ImportError:
         raise UserError(
-            "this calibration has distortion or an unrectified pair, which needs OpenCV: "
-            "pip install opencv-python-headless"
+            f"{reason}, which needs OpenCV: pip install opencv-python-headless"
         ) from None
     cv2.setNumThreads(0)  # loader workers are the parallelism, and must not inherit a pool
     return cv2

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .resnet import ResNetEncoder
+
 _C1, _C2, _SSIM_SHARE = 0.01**2, 0.03**2, 0.85
 
 
@@ -112,7 +114,9 @@ def edge_smoothness(inverse_depth: Tensor, image: Tensor, over_all_pixels: bool)
     return torch.stack(means).sum()
 
 
-def disparity_smoothness(disparity: Tensor, image: Tensor) -> Tensor:
+def disparity_smoothness(
+    disparity: Tensor, image: Tensor, forgiveness: float = 2, weights: Tensor | None = None
+) -> Tensor:
     """FAL-Net's term for [B, 1, H, W]: steps to both sides, forgiven where the grey curves."""
     grey = 0.299 * image[:, :1] + 0.587 * image[:, 1:2] + 0.114 * image[:, 2:]
     parts = []
@@ -121,7 +125,9 @@ def disparity_smoothness(disparity: Tensor, image: Tensor) -> Tensor:
         steps = F.pad(disparity, padding, mode="replicate").diff(dim=axis).abs()
         both_sides = steps.narrow(axis, 0, size) + steps.narrow(axis, 1, size)
         curvature = F.pad(grey, padding, mode="replicate").diff(n=2, dim=axis).abs()
-        parts.append((both_sides * (-2 * curvature).exp()).mean())
+        if weights is not None:
+            both_sides = both_sides * weights
+        parts.append((both_sides * (-forgiveness * curvature).exp()).mean())
     return parts[0] + parts[1]
 
 
@@ -153,6 +159,28 @@ class Perceptual(nn.Module):
             if isinstance(layer, nn.MaxPool2d):
                 pooled.append(values)
         return pooled
+
+
+class ResNetPerceptual(ResNetEncoder):
+    """A frozen ResNet-18 up to stride 8. It normalises each batch by that batch's statistics."""
+
+    def __init__(self) -> None:
+        super().__init__("resnet18", stages=2)
+        self.requires_grad_(False)
+
+    def forward(self, image: Tensor, target: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+        """Two of [B, 3, H, W] -> the terms of `Perceptual`."""
+        found = super().forward(image.contiguous(memory_format=torch.channels_last))
+        wanted = super().forward(target.detach().contiguous(memory_format=torch.channels_last))
+        pairs = zip(Perceptual.TERMS, found, wanted, strict=True)
+        return {name: F.mse_loss(own, other) for name, own, other in pairs}
+
+
+def with_noise(error: Tensor, deviation: float) -> Tensor:
+    """Return an error with noise that breaks its ties with others."""
+    if not deviation:
+        return error
+    return error.add(torch.randn_like(error), alpha=deviation)
 
 
 def weighted(terms: dict[str, Tensor], weights: Mapping[str, float]) -> dict[str, Tensor]:

@@ -30,6 +30,9 @@ class Needs:
     crop_multiple: int = 1
     smallest_side: int = 1
     measured: bool = False  # its ground-truth depth
+    hints: bool = False  # depth by classical stereo matching
+    labels: bool = False  # each pixel's class
+    draws: int = 0  # random numbers in 0 to 1, which follow from the seed, epoch and sample
 
 
 class DepthModel(DepthEstimator):
@@ -41,6 +44,12 @@ class DepthModel(DepthEstimator):
     default_backbone: ClassVar[str]
     loss_weights: ClassVar[Mapping[str, float]]
     plan_settings: ClassVar[frozenset[str]] = OPTIONAL_SETTINGS  # those of them that it reads
+    starts_from_imagenet: ClassVar[bool] = True
+    perceptual_option: ClassVar[str] = "vgg"  # the option that names its perceptual network
+    can_learn_focal: ClassVar[bool] = False
+    instead_of_training: ClassVar[str] = ""  # if its training is not here: what is possible
+
+    awaits_pose_backbone = False  # it has a pose network that is still to start from ImageNet
 
     # What a method provides, besides `depth`
 
@@ -73,6 +82,9 @@ class DepthModel(DepthEstimator):
     ) -> Self | None:
         """Return a model on a network of timm or transformers, if `source` names one."""
         return None
+
+    def load_pose_backbone(self, tensors: Mapping[str, Tensor], source: str) -> None:
+        raise NotImplementedError
 
     def continued(self, **changes: Any) -> Self:
         """Return the model with config entries changed that add or remove some of its parts."""

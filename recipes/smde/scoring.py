@@ -54,6 +54,8 @@ class Evaluator:
 
         size = (model.config.height, model.config.width) if model else _SIZE_WITHOUT_MODEL
         self.dataset = data.EvaluationSet(self.frames, size, criteria.views, criteria.labelled)
+        if model and model.keeps_size and not (criteria.source or criteria.has_disparity):
+            self.dataset.keeps_size = True
         self.dataset.contents += [truth["content"] for truth in criteria.truths]
 
     def about(self) -> str:
@@ -110,6 +112,14 @@ class Evaluator:
         if model is None:
             maps = [open_stored(self.criteria.stored[frame.name], frame) for frame in frames]
             return [depth.to(image.device)[None] for depth in maps]
+
+        if "unresized" in batch:  # a narrower image has smaller disparities
+            post_processing, width = self.how.post_processing, model.config.width
+            return [
+                estimate(model, own[None] / 255, None, output, post_processing)[0]
+                * (own.shape[-1] / width)
+                for own in batch["unresized"]
+            ]
 
         # Mirrored, a right view is the left one of its pair, as the stereo output expects.
         is_turned = [output == "stereo" and not frame.is_left for frame in frames]

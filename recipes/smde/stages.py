@@ -14,6 +14,7 @@ from common.errors import UserError
 
 Batch = dict[str, Any]
 Terms = dict[str, Tensor]
+Gather = Callable[[Tensor], Tensor]  # each process's [N, ...] -> all of them, in order
 
 # The entries of a `Plan` that only some methods read.
 OPTIONAL_SETTINGS = frozenset(
@@ -61,6 +62,9 @@ class Stage:
 
     groups: list[Group]
     loss: Callable[[Any, Batch, int], Terms]  # (the prepared model, batch, epoch)
+    # Before any loss, this sees all of a step's micro-batches, and leaves in each what depends on
+    # the global batch. The loss is then the same however the hardware divides that batch.
+    survey: Callable[[Any, list[Batch], Gather], None] | None = None
 
     @property
     def start(self) -> int:

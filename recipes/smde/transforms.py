@@ -102,6 +102,15 @@ def move_measurements(depth: Tensor, height: int, width: int) -> Tensor:
     return moved.view(height, width)
 
 
+def resize_map(values: Tensor, height: int, width: int, to_be_mirrored: bool) -> Tensor:
+    """Resize [H, W] by picking pixels, from the side that will be the left one, as the toolbox does."""
+    if to_be_mirrored:
+        return resize_map(values.flip(-1), height, width, False).flip(-1)
+    rows = torch.arange(height) * values.shape[0] // height
+    columns = torch.arange(width) * values.shape[1] // width
+    return values[rows[:, None], columns]
+
+
 def to_bytes(image: Image.Image) -> Tensor:
     """Return [3, H, W] in uint8: a quarter of the traffic between loader and device."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()

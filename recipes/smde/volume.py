@@ -1,4 +1,4 @@
-"""The base of methods in which each pixel chooses between fixed disparities: Swin and SDFA."""
+"""What SDFA-Net and TiO-Depth share: Swin, and a decoder with a raw and a distilled branch."""
 
 from __future__ import annotations
 
@@ -14,13 +14,10 @@ from common.errors import UserError
 from common.weights import load_strictly, rename
 
 from .decoders import FusionDecoder
-from .geometry import synthesise
-from .loss import Perceptual
-from .model import DepthConfig, DepthModel
-from .stages import Batch, Plan, Terms, show
+from .disparities import SYNTHESIS_WEIGHTS, DisparityConfig, DisparityModel
 from .swin import ARCHITECTURES, SwinEncoder, convert_swin
 
-SYNTHESIS_WEIGHTS = {"synthesis": 1.0, **dict.fromkeys(Perceptual.TERMS, 0.01), "smooth": 0.0008}
+__all__ = ["SYNTHESIS_WEIGHTS", "VolumeConfig", "VolumeModel"]
 
 _LAYER_NAMES: dict[str, str | None] = {
     r"\.conv\.conv\.": ".conv.",
@@ -30,13 +27,10 @@ _LAYER_NAMES: dict[str, str | None] = {
 
 
 @dataclass(frozen=True)
-class VolumeConfig(DepthConfig):
+class VolumeConfig(DisparityConfig):
     architecture: str = "swin_t"
     height: int = 384
     width: int = 1280
-    levels: int = 49
-    min_disparity: float = 2.0
-    max_disparity: float = 300.0
     drop_path: float = 0.3
 
     def __post_init__(self) -> None:
@@ -45,22 +39,16 @@ class VolumeConfig(DepthConfig):
             raise UserError(f"this method's encoder must be one of {', '.join(ARCHITECTURES)}")
         if min(self.height, self.width) <= 16:
             raise UserError("height and width must be above 16")
-        if self.levels < 2:
-            raise UserError("levels must be at least 2")
-        if not 0 < self.min_disparity < self.max_disparity:
-            raise UserError("min_disparity must be above 0 and below max_disparity")
         if self.drop_path >= 1:
             raise UserError("drop_path must be below 1")
 
 
-class VolumeModel(DepthModel):
+class VolumeModel(DisparityModel):
     config_class = VolumeConfig
     default_backbone = "swin_t"
 
     config: VolumeConfig
     trained: Tensor
-    disparities: Tensor
-    mean: Tensor
 
     authors_names: ClassVar[Mapping[str, str | None]]  # from the toolbox's `1._convs.` on
     authors_mark: ClassVar[str]  # a tensor that only this method's checkpoints have
@@ -68,18 +56,12 @@ class VolumeModel(DepthModel):
     def __init__(
         self, config: VolumeConfig, mean: Sequence[float], widths: Sequence[int], style: str
     ) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config, mean)
         self.widths = (32, 32, 16, 16) if config.architecture == "tiny" else widths
 
         encoder = SwinEncoder(config.architecture, config.drop_path)
         self.encoder = encoder
         self.decoder = FusionDecoder(encoder.channels, self.widths, config.levels, style)
-
-        steps = torch.linspace(-1, 0, config.levels, dtype=torch.float64)
-        disparities = config.max_disparity * (config.max_disparity / config.min_disparity) ** steps
-        self.register_buffer("disparities", disparities.float(), persistent=False)
-        self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)
 
         # Which outputs training has reached. It is saved, so that an early export does not answer
         # with a random head.
@@ -106,43 +88,6 @@ class VolumeModel(DepthModel):
         """One view's features -> logits [B, N, H, W] of the raw or the distilled branch."""
         logits: Tensor = self.decoder([features], size, distilled)[0][0]
         return logits
-
-    def expectation(self, probabilities: Tensor) -> Tensor:
-        """[B, N, H, W] -> disparity [B, 1, H, W]."""
-        return (probabilities * self.disparities[:, None, None]).sum(1, keepdim=True)
-
-    def disparity_of(self, logits: Tensor) -> Tensor:
-        return self.expectation(logits.float().softmax(1))
-
-    def depth(self, image: Tensor, other: Tensor | None, output: str) -> Tensor:
-        return self.focal_baseline / self.disparity_of(self.logits(image, other, output))
-
-    def logits(self, image: Tensor, other: Tensor | None, output: str) -> Tensor:
-        """[B, 3, H, W] -> [B, N, H, W]."""
-        raise NotImplementedError
-
-    def synthesis_terms(
-        self,
-        source: Tensor,
-        target: Tensor,
-        logits: Tensor,
-        rho: Tensor,
-        batch: Batch,
-        plan: Plan,
-        offset: Any = 0,
-    ) -> Terms:
-        """Rebuild `target` from `source` and its logits. A disparity d moves rho [B] * d pixels."""
-        rebuilt = synthesise(source, logits, rho[:, None] * self.disparities)
-        error = (rebuilt - target).abs()
-        show(batch, "rgb", rebuilt=rebuilt)
-        show(batch, "error", error=error[:1].mean(1, keepdim=True))
-        perceptual = plan.perceptual(rebuilt - offset, target - offset) if plan.perceptual else {}
-        return {"synthesis": error.mean(), **perceptual}
-
-    def show_disparity(self, batch: Batch, output: str, disparity: Tensor, view: Tensor) -> None:
-        show(batch, "disparity", **{"disparity": disparity, f"{output}_disparity": disparity})
-        show(batch, "depth", depth=self.focal_baseline / disparity[:1].detach())
-        show(batch, "rgb", seen=view)
 
     @classmethod
     def read_backbone(

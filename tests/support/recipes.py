@@ -56,3 +56,17 @@ RECIPES = [
     Recipe(_NARRATION, (), _preset("image_text"), "image_text", released=False),
     Recipe(_DEPTH, (), _preset("pretrained"), "pretrained_depth", released=False),
 ]
+
+# Depth's further methods have a test of their own, in tests/recipes/test_depth_methods.py.
+# Each preset runs alone. `smoke_fal_net_stage2` is not here, as it needs --weights.
+DEPTH_METHOD_PRESETS = [
+    "smoke_hr_depth",
+    "smoke_diffnet",
+    "smoke_packnet",
+    "smoke_r_msfm",
+    "smoke_fsre_depth",
+    "smoke_depth_hints",
+    "smoke_epc_depth",
+    "smoke_fal_net",
+    "smoke_ocfd_net",
+]

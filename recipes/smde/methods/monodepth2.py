@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -18,16 +18,23 @@ from common import backbones
 from common.errors import UserError
 from common.nn.convolution import Conv
 from common.nn.resnet import ARCHITECTURES, architecture_of
-from common.weights import load_strictly, rename
+from common.weights import rename
 
 from ..camera import NIANTIC_CAMERA, Camera
 from ..decoders import SkipDecoder
 from ..encoders import LibraryEncoder
 from ..geometry import Warp, rigid_motion, sideways_motion
 from ..ground import distance_to_ground
-from ..loss import ColourError, differentiated, edge_smoothness, mask_statistics, weighted
+from ..loss import (
+    ColourError,
+    differentiated,
+    edge_smoothness,
+    mask_statistics,
+    weighted,
+    with_noise,
+)
 from ..model import DepthConfig, DepthModel, Needs
-from ..resnet import ResNetEncoder, trunk_of
+from ..resnet import TOOLBOX_RESNET, ResNetEncoder, load_with_counters, trunk_of
 from ..stages import Batch, Group, Plan, Stage, Terms, show
 
 SCALES = 4
@@ -35,21 +42,29 @@ SCALES = 4
 SOURCES = {"mono": ("previous", "next"), "stereo": ("other",), "depth": (), "auto": ()}
 _FOCAL_LR_FACTOR = 10  # at the network's learning rate, it would take thousands of steps to move
 
-_AUTHORS_NAMES: dict[str, str | None] = {
+NO_POSE = "none"  # the `pose_architecture` of weights that came without their pose network
+
+
+def decoder_names(theirs: str, entries: str, exits: str) -> dict[str, str | None]:
+    """Return the rules that rename the ten blocks of a `SkipDecoder`, numbered as they run."""
+    return {
+        rf"^{theirs}\.{k}\.conv\.": f"{exits if k % 2 else entries}.{4 - k // 2}."
+        for k in range(10)
+    }
+
+
+# The encoder and the pose network, in the toolbox's layout and in Niantic's
+TRUNK_NAMES: dict[str, str | None] = {
     r"encoder\.fc\.": None,
     r"^(0\.|encoder/encoder\.)": "encoder.",
     r"^(2\.|pose_encoder/encoder\.)": "pose_encoder.",
-    r"\.layers0\.0\.": ".conv1.",
-    r"\.layers0\.1\.": ".bn1.",
-    r"\.layers1\.1\.": ".layer1.",
-    r"\.layers(\d)\.": r".layer\1.",
-    r"^(1\._convs|depth/decoder)\.": "decoder.",
-    **{
-        rf"^decoder\.{k}\.conv\.": f"decoder.{'exits' if k % 2 else 'entries'}.{4 - k // 2}."
-        for k in range(10)
-    },
-    r"^decoder\.1(\d)\.conv\.": r"decoder.heads.\1.",
+    **TOOLBOX_RESNET,
     **{rf"^(3\.|pose/)net\.{k}\.": f"pose_head.{2 * k}." for k in range(4)},
+}
+DECODER_NAMES: dict[str, str | None] = {
+    r"^(1\._convs|depth/decoder)\.": "decoder.",
+    **decoder_names("decoder", "decoder.entries", "decoder.exits"),
+    r"^decoder\.1(\d)\.conv\.": r"decoder.heads.\1.",
 }
 
 
@@ -65,23 +80,47 @@ class Monodepth2Config(DepthConfig):
     learn_focal: bool = False
     camera_height: float = 0.0
     network: dict[str, Any] | None = None  # describes a network of timm or transformers
+    pose_architecture: str | None = None  # of the pose encoder, if a checkpoint has decided it
+
+    ENCODERS: ClassVar[Collection[str]] = ARCHITECTURES
+    SUPERVISIONS: ClassVar[Collection[str]] = SOURCES
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.network is None and self.architecture not in ARCHITECTURES:
-            raise UserError(f"Monodepth2's encoder must be one of {', '.join(ARCHITECTURES)}")
+        if self.network is None and self.architecture not in self.ENCODERS:
+            raise UserError(f"this method's encoder must be one of {', '.join(self.ENCODERS)}")
         if min(self.height, self.width) <= 32:
             raise UserError("height and width must be above 32")
         if not self.parts <= SOURCES.keys():
             raise UserError("supervision must be mono, stereo or depth, or several joined by +")
+        if not self.parts.issubset(self.SUPERVISIONS):
+            known = " or ".join(self.SUPERVISIONS)
+            raise UserError(f"this method's supervision is {known}, and not {self.supervision}")
         if self.learn_focal and self.parts != {"mono"}:
             raise UserError("--learn_focal is for training on video alone: --supervision mono")
-        if not 0 < self.min_depth < self.max_depth:
+        if self.min_depth <= 0 or not 0 <= self.far < self.near:
             raise UserError("min_depth must be above 0 and below max_depth")
 
     @property
     def parts(self) -> set[str]:
         return set(self.supervision.split("+"))
+
+    @property
+    def near(self) -> float:
+        """The greatest inverse depth."""
+        return 1 / self.min_depth
+
+    @property
+    def far(self) -> float:
+        """The least. A `max_depth` of 0 sets no limit."""
+        return 1 / self.max_depth if self.max_depth else 0.0
+
+
+@dataclass(frozen=True)
+class RelativeConfig(Monodepth2Config):
+    """Of a method that the toolbox builds on its Monodepth2."""
+
+    variant: str = "toolbox"
 
 
 def photometric_loss(
@@ -99,6 +138,7 @@ def photometric_loss(
         terms["measured"] = measured_loss(method, outputs["sigmoids"], batch)
     if method.learns_focal:
         terms["range"] = range_loss(outputs["sigmoids"])
+    terms |= method.further_terms(outputs, batch)
     return weighted({name: term for name, term in terms.items() if name != "loss"}, plan.weights)
 
 
@@ -157,7 +197,7 @@ def photometric_terms(
     for scale, sigmoid in enumerate(outputs["sigmoids"]):
         # Every scale's depth rebuilds the image at full size.
         enlarged = sigmoid
-        if scale > 0:
+        if sigmoid.shape[-2:] != target.shape[-2:]:
             enlarged = F.interpolate(sigmoid, target.shape[-2:], mode="bilinear")
         depth = method.to_depth(enlarged)
         rebuilt = [warp(depth) for warp in warps]
@@ -165,7 +205,7 @@ def photometric_terms(
 
         # Pixels that match best without any warp are static, or move with the camera.
         if plan.automask:
-            still = _over_sources([_with_noise(plain, plan.tie_noise) for plain in unwarped], plan)
+            still = _over_sources([with_noise(plain, plan.tie_noise) for plain in unwarped], plan)
             kept = error < still
             error = torch.where(kept, error, still if niantic else 0.0)
             if scale == 0:
@@ -187,14 +227,14 @@ def photometric_terms(
         geometry = [tensor for warp in warps for tensor in (warp.rays, warp.origin)]
         photometric.append(differentiated(error.mean(), [depth, *geometry]))
 
-        image = batch[f"image_{scale}"] if scale > 0 else target
+        image = target if enlarged is sigmoid else batch[f"image_{scale}"]
         smoothness.append(edge_smoothness(sigmoid, image, not niantic))
 
     # Niantic averages the scales, and the toolbox adds them.
     weight = 1 / len(photometric) if niantic else 1
-    terms["photometric"] = weight * torch.stack(photometric).sum()
-    attenuated = [term / 2**scale for scale, term in enumerate(smoothness)]
-    terms["smoothness"] = weight * torch.stack(attenuated).sum()
+    for name, by_scale in {"photometric": photometric, "smoothness": smoothness}.items():
+        parts = [method.scale_weight(name, scale) * term for scale, term in enumerate(by_scale)]
+        terms[name] = weight * torch.stack(parts).sum()
 
     batch["by_scale"] = {
         "photometric": torch.stack(photometric).detach(),
@@ -210,17 +250,14 @@ def _over_sources(errors: list[Tensor], plan: Plan) -> Tensor:
     return torch.stack(errors).mean(0)
 
 
-def _with_noise(error: Tensor, deviation: float) -> Tensor:
-    if not deviation:
-        return error
-    return error.add(torch.randn_like(error), alpha=deviation)
-
-
 class Monodepth2(DepthModel):
     config: Monodepth2Config
+    decoder: nn.Module
+    pose_encoder: nn.Module
+    pose_head: nn.Module
 
     model_type = "monodepth2"
-    config_class = Monodepth2Config
+    config_class: ClassVar[type[Monodepth2Config]] = Monodepth2Config
     paper = "Monodepth2"
     default_backbone = "resnet18"
     plan_settings = frozenset({"automask", "min_reprojection", "tie_noise", "mask"})
@@ -230,6 +267,12 @@ class Monodepth2(DepthModel):
         "measured": 1.0,
         "range": 0.1,
     }
+    can_learn_focal = True
+
+    takes_any_backbone: ClassVar[bool] = True  # of timm or transformers
+    authors_names: ClassVar[Mapping[str, str | None]] = TRUNK_NAMES | DECODER_NAMES
+    # Tensors that, together, only this method's checkpoints have in the toolbox's layout
+    authors_marks: ClassVar[tuple[str, ...]] = "0.layers0.0.weight", "1._convs.10.conv.weight"
 
     def __init__(self, config: Monodepth2Config) -> None:
         super().__init__()
@@ -239,31 +282,60 @@ class Monodepth2(DepthModel):
             self.log_zoom = nn.Parameter(torch.zeros(1))
 
         if self.has_motion:
-            architecture = config.architecture if config.network is None else "resnet18"
-            width = 32 if architecture == "tiny" else 256
-            self.pose_encoder = ResNetEncoder(architecture, frames=2)
-            self.pose_head = nn.Sequential(
-                Conv(self.pose_encoder.channels[-1], width, 1),
-                nn.ReLU(inplace=True),
-                Conv(width, width, 3, padding=1),
-                nn.ReLU(inplace=True),
-                Conv(width, width, 3, padding=1),
-                nn.ReLU(inplace=True),
-                nn.Conv2d(width, 12, 1),  # released weights have twelve outputs; six are used
-            )
+            self.build_pose_network()
 
     def build_depth_network(self) -> None:
+        self.decoder = SkipDecoder(self.build_encoder(), self.widths, SCALES)
+
+    def build_encoder(self) -> list[int]:
+        """Set `encoder`, and return the channels of its maps."""
         config = self.config
         encoder = (
             LibraryEncoder(config.network) if config.network else ResNetEncoder(config.architecture)
         )
-        widths = (8, 16, 16, 32, 64) if config.architecture == "tiny" else (16, 32, 64, 128, 256)
         self.encoder = encoder
-        self.decoder = SkipDecoder(encoder.channels, widths, SCALES)
+        return encoder.channels
+
+    def build_pose_network(self) -> None:
+        encoder = ResNetEncoder(self.pose_architecture, frames=2)
+        width = 32 if self.is_tiny else 256
+        self.pose_encoder = encoder
+        self.pose_head = nn.Sequential(
+            Conv(encoder.channels[-1], width, 1),
+            nn.ReLU(inplace=True),
+            Conv(width, width, 3, padding=1),
+            nn.ReLU(inplace=True),
+            Conv(width, width, 3, padding=1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(width, 12, 1),  # released weights have twelve outputs; six are used
+        )
+        self.awaits_pose_backbone = self.config.network is None and not self.is_tiny
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.config.architecture == "tiny"
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the decoder's levels, from the finest."""
+        return (8, 16, 16, 32, 64) if self.is_tiny else (16, 32, 64, 128, 256)
+
+    @property
+    def pose_architecture(self) -> str:
+        """Monodepth2's follows its depth encoder, and its relatives keep to ResNet-18."""
+        config = self.config
+        if config.pose_architecture:
+            return config.pose_architecture
+        follows = config.network is None and not isinstance(config, RelativeConfig)
+        return config.architecture if follows or self.is_tiny else "resnet18"
+
+    @property
+    def has_twin_encoders(self) -> bool:
+        return self.encoder.state_dict().keys() == self.pose_encoder.state_dict().keys()
 
     @property
     def has_motion(self) -> bool:
-        return "mono" in self.config.parts
+        return "mono" in self.config.parts and self.config.pose_architecture != NO_POSE
 
     @property
     def learns_focal(self) -> bool:
@@ -293,17 +365,33 @@ class Monodepth2(DepthModel):
             tuple(view for part, views in SOURCES.items() if part in parts for view in views),
             pyramid=pyramid,
             chained_pyramid=self.config.variant == "niantic",
+            crop_multiple=self.config.SIDE_MULTIPLE,
             smallest_side=33,
             measured="depth" in parts,
         )
 
     def sigmoids(self, image: Tensor, scales: int = SCALES) -> list[Tensor]:
         """[B, 3, H, W] -> [B, 1, H / 2^s, W / 2^s] for each scale s."""
-        features = self.encoder(image if self.config.network else _normalise(image))
-        return self.decoder(features, image.shape[-2:], scales)
+        sigmoids: list[Tensor] = self.decoder(self.encode(image), image.shape[-2:], scales)
+        return sigmoids
+
+    def encode(self, image: Tensor) -> list[Tensor]:
+        features: list[Tensor] = self.encoder(image if self.config.network else normalise(image))
+        return features
+
+    def depth_pass(self, image: Tensor) -> dict[str, Any]:
+        """Return the `sigmoids`, and whatever else `further_terms` reads."""
+        return {"sigmoids": self.sigmoids(image)}
+
+    def further_terms(self, outputs: dict[str, Any], batch: Batch) -> Terms:
+        return {}
+
+    def scale_weight(self, term: str, scale: int) -> float:
+        """Return the factor on one sigmoid's `photometric` or `smoothness` term."""
+        return 0.5**scale if term == "smoothness" else 1.0
 
     def to_depth(self, sigmoid: Tensor) -> Tensor:
-        far, near = 1 / self.config.max_depth, 1 / self.config.min_depth
+        far, near = self.config.far, self.config.near
         return (far + (near - far) * sigmoid).reciprocal()
 
     def depth(self, image: Tensor, other: Tensor | None, output: str) -> Tensor:
@@ -330,7 +418,7 @@ class Monodepth2(DepthModel):
         in_order = [source, target] if source_is_earlier else [target, source]
         pair = torch.cat(in_order, 1)
         if self.config.variant == "niantic":
-            pair = _normalise(pair)
+            pair = normalise(pair)
         else:  # the toolbox's released pose networks were trained on raw pixels
             pair = pair.to(memory_format=torch.channels_last)
 
@@ -347,7 +435,7 @@ class Monodepth2(DepthModel):
             name: self.motion(image, frame, name == "previous")
             for name, frame in neighbours.items()
         }
-        outputs = {"sigmoids": self.sigmoids(image), "motions": motions}
+        outputs = self.depth_pass(image) | {"motions": motions}
         return outputs | ({"zoom": self.log_zoom.exp()} if self.learns_focal else {})
 
     def stages(self, plan: Plan) -> list[Stage]:
@@ -368,15 +456,17 @@ class Monodepth2(DepthModel):
     def fit(self, batch: Batch) -> None:
         """Start at the usual measured depth. From far off, the sigmoids overshoot and stick."""
         usual = float(batch["measured"][batch["measured"] > 0].median())
-        near, far = self.config.min_depth, self.config.max_depth
-        wanted = (self.depth_scale / usual - 1 / far) / (1 / near - 1 / far)
+        near, far = self.config.min_depth, self.config.max_depth or math.inf
+        span = self.config.near - self.config.far
+        wanted = (self.depth_scale / usual - self.config.far) / span
         if not 0 < wanted < 1:
             limits = f"{near * self.depth_scale:g} to {far * self.depth_scale:g} m"
             raise UserError(
                 f"the measured depth is usually {usual:.3g} m, but the model spans {limits}: "
                 "check --depth_scale, or change --min_depth and --max_depth"
             )
-        for head, sigmoid in zip(self.decoder.heads, self.sigmoids(batch["image"]), strict=True):
+        heads = self.get_submodule("decoder.heads").children()
+        for head, sigmoid in zip(heads, self.sigmoids(batch["image"]), strict=False):
             head.get_parameter("bias").add_(math.log(wanted / (1 - wanted)))
             head.get_parameter("bias").sub_(sigmoid.median().logit(1e-6))
 
@@ -385,8 +475,10 @@ class Monodepth2(DepthModel):
         model.provenance = self.provenance
 
         # A new pose network starts from the depth encoder, as it would from ImageNet.
-        if model.has_motion and not self.has_motion and self.config.network is None:
-            model.load_backbone(self.encoder.state_dict(), "--weights")
+        if self.has_motion:
+            model.awaits_pose_backbone = False
+        elif model.awaits_pose_backbone and model.has_twin_encoders:
+            model.load_pose_backbone(self.encoder.state_dict(), "--weights")
         kept = {name: t for name, t in self.state_dict().items() if name in model.state_dict()}
         model.load_state_dict(kept, strict=False)
         return model
@@ -395,7 +487,7 @@ class Monodepth2(DepthModel):
     def from_library(
         cls, source: str, pretrained: bool, settings: Mapping[str, Any]
     ) -> Self | None:
-        if backbones.is_resnet(source):
+        if not cls.takes_any_backbone or backbones.is_resnet(source):
             return None
         found = backbones.find_backbone(source, pretrained)
         name = found.description["architecture"]
@@ -411,41 +503,56 @@ class Monodepth2(DepthModel):
         return architecture_of(tensors, source), trunk_of(tensors)
 
     def load_backbone(self, tensors: Mapping[str, Tensor], source: str) -> None:
-        state = self.encoder.state_dict()
-        counters = {name: state[name] for name in state if name.endswith("num_batches_tracked")}
-        complete = counters | dict(tensors)  # older files have no counters
-        load_strictly(self.encoder, complete, source)
-        if not self.has_motion:
-            return
+        assert isinstance(self.encoder, ResNetEncoder)
+        self.encoder.load_trunk(tensors, source)
+        if self.has_motion and self.pose_architecture == self.config.architecture:
+            self.load_pose_backbone(tensors, source)
+
+    def load_pose_backbone(self, tensors: Mapping[str, Tensor], source: str) -> None:
+        trunk = trunk_of(tensors)
+        if architecture_of(trunk, source) != self.pose_architecture:
+            raise UserError(f"{source}: the pose network needs a {self.pose_architecture}")
 
         # The pose encoder sees two frames. The toolbox leaves its first layer random.
         if self.config.variant == "niantic":
-            stem = tensors["conv1.weight"].repeat(1, 2, 1, 1) / 2
+            stem = trunk["conv1.weight"].repeat(1, 2, 1, 1) / 2
         else:
-            stem = self.pose_encoder.conv1.weight.detach()
-        load_strictly(self.pose_encoder, complete | {"conv1.weight": stem}, source)
+            stem = self.pose_encoder.get_parameter("conv1.weight").detach()
+        load_with_counters(self.pose_encoder, trunk | {"conv1.weight": stem}, source)
+        self.awaits_pose_backbone = False
 
     @classmethod
     def from_authors(
         cls, tensors: Mapping[str, Tensor], source: str | Path
     ) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-        niantic = "encoder/encoder.conv1.weight" in tensors
-        if not niantic and "0.layers0.0.weight" not in tensors:
+        has_our_network = cls.authors_marks == Monodepth2.authors_marks
+        niantic = has_our_network and "encoder/encoder.conv1.weight" in tensors
+        if not niantic and not all(mark in tensors for mark in cls.authors_marks):
             return None
-        ours = rename(tensors, _AUTHORS_NAMES)
-        trunk = {name.removeprefix("encoder."): tensor for name, tensor in ours.items()}
-        facts: dict[str, Any] = {
-            "architecture": architecture_of(trunk, source),
-            "variant": "toolbox",
-        }
-        if not any(name.startswith("pose_") for name in ours):
-            facts["supervision"] = "stereo"
+
+        ours = rename(tensors, cls.authors_names)
+        facts = cls.implied_by(ours, source) | {"variant": "toolbox"}
         if niantic:
             facts |= {"variant": "niantic", "camera": NIANTIC_CAMERA}
+
+        # Without a pose network, the weights may still have learned from video.
+        if "pose_encoder.conv1.weight" in ours:
+            facts["pose_architecture"] = architecture_of(part_of(ours, "pose_encoder"), source)
+        elif not any(name.startswith("pose_") for name in ours):
+            facts["pose_architecture"] = NO_POSE
         return ours, facts
 
+    @classmethod
+    def implied_by(cls, tensors: Mapping[str, Tensor], source: str | Path) -> dict[str, Any]:
+        """Return the config entries that the depth network's renamed tensors decide."""
+        return {"architecture": architecture_of(part_of(tensors, "encoder"), source)}
 
-def _normalise(image: Tensor) -> Tensor:
+
+def part_of(tensors: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
+    return rename(tensors, {rf"^(?!{module}\.)": None, rf"^{module}\.": ""})
+
+
+def normalise(image: Tensor) -> Tensor:
     # Released weights depend on one mean and deviation for all channels.
     return ((image - 0.45) / 0.225).contiguous(memory_format=torch.channels_last)
 

@@ -86,7 +86,7 @@ class PretrainedDepth(Monodepth2):
             return [relative.clamp(min=0.01 * relative.mean((2, 3), keepdim=True) + 1e-6)]
 
         inverse = self.log_scale.exp() * (relative / self.typical + self.shift)
-        return [inverse.clamp(1 / self.config.max_depth, 1 / self.config.min_depth)]
+        return [inverse.clamp(max(self.config.far, 1e-6), self.config.near)]
 
     def to_depth(self, sigmoid: Tensor) -> Tensor:
         return sigmoid.reciprocal()
@@ -120,7 +120,8 @@ class PretrainedDepth(Monodepth2):
     @classmethod
     def from_library(cls, source: str, pretrained: bool, settings: Mapping[str, Any]) -> Self:
         description, size = _tiny() if source == "tiny" else _describe(source)
-        entries = {"height": size[0], "width": size[1], **settings, "network": description}
+        defaults = {"height": size[0], "width": size[1], "supervision": "mono"}
+        entries: dict[str, Any] = {**defaults, **settings, "network": description}
         model = cls(PretrainedConfig(description["config"]["model_type"], **entries))
         _require_usable_size(model, source)
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ..disparities import KITTI_MEAN
 from ..geometry import in_view, shift_rows, visibility
 from ..loss import ColourError, disparity_smoothness, mask_statistics, weighted
 from ..model import Needs
@@ -96,9 +97,7 @@ class SdfaNet(VolumeModel):
     authors_mark = "1._convs.1.delta_gen3.0.weight"
 
     def __init__(self, config: VolumeConfig) -> None:
-        super().__init__(
-            config, mean=(0.411, 0.432, 0.45), widths=(256, 128, 64, 64), style="sdfa_net"
-        )
+        super().__init__(config, mean=KITTI_MEAN, widths=(256, 128, 64, 64), style="sdfa_net")
 
     def needs(self) -> Needs:
         return Needs(("other",), left_first=True, smallest_side=17)

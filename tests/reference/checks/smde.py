@@ -20,7 +20,7 @@ def _batch(inputs):
     for name, value in inputs.items():
         view, bar, rest = name.partition("_")
         batch["intrinsics" if name == "K" else _VIEWS.get(view, view) + bar + rest] = value
-    return batch | {"baseline_ratio": torch.ones(len(batch["image"]))}
+    return {"baseline_ratio": torch.ones(len(batch["image"]))} | batch
 
 
 def _stages(network, inputs, **settings):
@@ -33,6 +33,22 @@ def _stages(network, inputs, **settings):
 
 def _norm(parameters):
     return torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+
+
+def _gradient(network, *prefixes):
+    return _norm(p for name, p in network.named_parameters() if name.startswith(prefixes))
+
+
+def _poses(network):
+    """Return a dictionary that the network's next pass fills with its 4x4 motions."""
+    poses, corner = {}, F.pad(torch.ones(1, 1), (3, 0, 3, 0))
+
+    def note(module, arguments, outputs):
+        for name, motion in outputs["motions"].items():
+            poses[f"pose_{name[:4]}"] = F.pad(motion, (0, 0, 0, 1)) + corner
+
+    network.register_forward_hook(note)
+    return poses
 
 
 def _thinned(maps):
@@ -91,22 +107,12 @@ def monodepth2_forward(config, weights, inputs):
 @torch.no_grad()
 def monodepth2_loss(config, weights, inputs):
     assert config["frames"] == ["prev", "next", "other"]
-    network, batch, seen = (
-        _network(config, weights, supervision="mono+stereo").train(),
-        _batch(inputs),
-        {},
-    )
-    network.register_forward_hook(
-        lambda module, arguments, outputs: seen.update(outputs["motions"])
-    )
+    network = _network(config, weights, supervision="mono+stereo").train()
+    batch, poses = _batch(inputs), _poses(network)
     (stage,) = network.stages(
         Plan(network.loss_weights | {"smoothness": config["smoothness_weight"]}, tie_noise=0)
     )
     total = stage.loss(network, batch, 1)["loss"]
-    corner = F.pad(torch.ones(1, 1), (3, 0, 3, 0))
-    poses = {
-        f"pose_{name[:4]}": F.pad(motion, (0, 0, 0, 1)) + corner for name, motion in seen.items()
-    }
     return poses | batch["by_scale"] | {"total": total}
 
 

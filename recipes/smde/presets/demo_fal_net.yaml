@@ -1,0 +1,4 @@
+# accelerate launch recipes/depth_estimation.py --config demo_fal_net
+# A small FAL-Net learns the demo's scenes.
+extends: demo_sdfa_net
+method: fal_net
