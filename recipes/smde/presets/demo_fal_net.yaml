@@ -2,3 +2,6 @@
 # A small FAL-Net learns the demo's scenes.
 extends: demo_sdfa_net
 method: fal_net
+demo_train: 240
+epochs: 7
+lr_drops: [5, 6]

@@ -2,7 +2,6 @@
 # A small FAL-Net, in stage 2, learns the demo's scenes.
 extends: demo_fal_net
 stage: 2
-epochs: 2
-lr: 2.5e-4
-lr_drops: [1]
+epochs: 1
+lr: 1e-4
 eval_first: true

@@ -3,3 +3,5 @@
 extends: demo_video
 method: r_msfm
 recurrent_steps: 3
+epochs: 9
+lr_drops: [8]
