@@ -82,7 +82,9 @@ class Options(RunOptions):
     camera: str | None = option(None, "your images' camera file (default: the nearest camera.yaml)")
     undistort: bool = option(True, "false: the images are undistorted and rectified already")
     mask: str | None = option(None, "an image that is black where pixels are to be left out")
-    depth_scale: float = option(256.0, "a depth PNG's value for one metre; 1000 for millimetres")
+    depth_scale: float | None = option(
+        None, "a depth PNG's value for one metre, such as 1000 (default: the camera file's)"
+    )
     frame_stride: int = option(1, "frames from an image to its neighbours, or between predictions")
     kitti_camera: Literal["niantic", "fixed", "corrected", "calibrated"] = option(
         "niantic", "whose intrinsics and baseline KITTI gets; see the manual"
@@ -180,7 +182,7 @@ class Options(RunOptions):
     HAS_DEFAULT_MODEL = True
     FREE_ON_RESUME = RunOptions.FREE_ON_RESUME | {"split", "cache_dir", "picture_every"}
     FREE_ON_RESUME |= {"picture_tiles", "save_depth", "save_depth_png"}
-    IN_FORMAT_1: ClassVar = {"train_on_test_drives": True}
+    IN_FORMAT_1: ClassVar = {"train_on_test_drives": True, "depth_scale": 256.0}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,11 +25,11 @@ log = logging.getLogger(__name__)
 Reader = Callable[[Path], np.ndarray]
 
 
-def described(frame: Frame, depth_scale: float, mask: str | None) -> Frame:
+def described(frame: Frame, depth_scale: float | None, mask: str | None) -> Frame:
     """Return the frame with its mask, and with ground truth in metres that fits its image."""
     if mask:
         frame = dataclasses.replace(frame, mask=Path(mask).expanduser())
-    if frame.truth and frame.protocol == "plain" and depth_scale != 256:
+    if frame.truth and frame.protocol == "plain" and depth_scale is not None:
         reader = functools.partial(read_depth_file, per_metre=depth_scale)
         frame = _with_reader(frame, reader, str(depth_scale))
     if frame.truth and frame.mask:
