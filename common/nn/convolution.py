@@ -57,10 +57,18 @@ def convolve(
 
     margin = dilation * (weight.shape[2] // 2)
     if reflect:
-        return F.conv2d(
-            F.pad(maps, [margin] * 4, mode="reflect"), weight, bias, stride, 0, dilation
-        )
+        return F.conv2d(pad_sides(maps, margin, "reflect"), weight, bias, stride, 0, dilation)
     return F.conv2d(maps, weight, bias, stride, margin, dilation)
+
+
+def pad_sides(maps: Tensor, margin: int, mode: str) -> Tensor:
+    """`F.pad` on all four sides of [N, C, H, W], which keeps channels-last on a GPU too."""
+    if maps.is_cpu or is_plain() or maps.stride(1) != 1:
+        return F.pad(maps, [margin] * 4, mode=mode)
+
+    # CUDA's padding gives a contiguous tensor, so it is told that the channels are the last axis.
+    padded = F.pad(maps.permute(0, 2, 3, 1), [0, 0, *[margin] * 4], mode=mode)
+    return padded.permute(0, 3, 1, 2)
 
 
 class Conv(nn.Conv2d):

@@ -9,7 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.nn.convolution import Conv, convolve, has_cpu_route, is_plain, weight_gradient
+from common.nn.convolution import (
+    Conv,
+    convolve,
+    has_cpu_route,
+    is_plain,
+    pad_sides,
+    weight_gradient,
+)
 
 Padding = Literal["reflect", "zeros"]
 
@@ -52,7 +59,7 @@ def _convolve_doubled(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     kernel = F.pad(weight.flip(2, 3).transpose(0, 1), [1] * 4)
     kernel = kernel[..., 1:] + kernel[..., :-1]
     kernel = kernel[..., 1:, :] + kernel[..., :-1, :]
-    padded = F.pad(maps, [1] * 4, mode="replicate")  # what reflection comes to, after doubling
+    padded = pad_sides(maps, 1, "replicate")  # what reflection comes to, after doubling
     result: Tensor = (_Spread.apply if has_cpu_route(padded) else _spread)(padded, kernel, bias)
     return result
 

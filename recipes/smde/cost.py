@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -16,7 +17,12 @@ from .inference import DepthEstimator
 
 
 @torch.no_grad()
-def measure_cost(model: DepthEstimator, output: str, most_seconds: float) -> dict[str, float]:
+def measure_cost(
+    model: DepthEstimator,
+    output: str,
+    most_seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Timing ends after 1,000 runs, after `most_seconds`, or once 100 runs vary by under 0.5%."""
     device = next(model.parameters()).device
     image = torch.rand(1, 3, model.config.height, model.config.width, device=device)
@@ -35,9 +41,9 @@ def measure_cost(model: DepthEstimator, output: str, most_seconds: float) -> dic
     parameters = [own for module in used for own in module.parameters(recurse=False)]
 
     def run() -> float:
-        start = time.perf_counter()
+        start = clock()
         model(image, image, output).sum().item()  # reading a number waits for the device
-        return time.perf_counter() - start
+        return clock() - start
 
     run()  # a warm-up
     times = [run()]

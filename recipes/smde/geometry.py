@@ -72,7 +72,7 @@ class Warp:
         return (plane / (z + self.epsilon)).permute(0, 2, 3, 1)
 
     def __call__(self, depth: Tensor, aligned: bool = True) -> Tensor:
-        """The target's depth [B, 1, H, W] -> [B, C, H, W]. Not `aligned`, it is half a pixel off."""
+        """The target's depth [B, 1, H, W] -> [B, C, H, W]. Unaligned, it is half a pixel off."""
         grid = self.grid(depth)
         return F.grid_sample(self.source, grid, padding_mode="border", align_corners=aligned)
 

@@ -1,4 +1,4 @@
-"""Depth hints (Watson et al., ICCV 2019): disparity by classical matching, made when first needed."""
+"""Depth hints (Watson et al., ICCV 2019): disparity by classical matching, made on demand."""
 
 from __future__ import annotations
 

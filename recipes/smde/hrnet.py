@@ -42,7 +42,7 @@ class HrNetEncoder(nn.Module):
                 module.__class__ = Conv
 
     def forward(self, images: Tensor) -> list[list[Tensor]]:
-        """[B, 3, H, W] -> for each stride from 2 to 32, its maps in the order that they are made."""
+        """[B, 3, H, W] -> for each stride from 2 to 32, its maps from the first made."""
         part = self.get_submodule
         first = part("bn1")(part("conv1")(images)).relu_()
         second = part("bn2")(part("conv2")(first)).relu_()

@@ -24,9 +24,23 @@ class ColourError:
         self.variance_term = _box_mean(self.target.square()) - self.mean.square() + _C2
 
     def __call__(self, image: Tensor) -> Tensor:
-        """[B, 3, H, W] -> [B, 1, H, W]."""
-        error: Tensor = _ColourError.apply(image, self)
-        return error
+        """[B, 3, H, W] -> [B, 1, H, W]. Several batches may be stacked along the first axis."""
+        images = image.unflatten(0, (-1, len(self.target)))
+        if torch.compiler.is_compiling():
+            return self._plainly(images).flatten(0, 1)
+        error: Tensor = _ColourError.apply(images, self)
+        return error.flatten(0, 1)
+
+    def _plainly(self, image: Tensor) -> Tensor:
+        """What `_ColourError` computes, for a compiler to fuse and differentiate."""
+        mean = _box_mean(image)
+        covariance = 2 * (_box_mean(image * self.target) - mean * self.mean) + _C2
+        variance = _box_mean(image.square()) - mean.square() + self.variance_term
+        numerator = (2 * mean * self.mean + _C1) * covariance
+        ssim = numerator / ((mean.square() + self.mean_term) * variance)
+
+        error = _SSIM_SHARE * (1 - ssim.clamp(-1, 1)) / 2
+        return (error + (1 - _SSIM_SHARE) * (image - self.target).abs()).mean(-3, keepdim=True)
 
 
 class _ColourError(torch.autograd.Function):
@@ -45,7 +59,7 @@ class _ColourError(torch.autograd.Function):
         ctx.save_for_backward(image, mean, covariance, variance)
         error = ssim.clamp_(-1, 1).sub_(1).mul_(-_SSIM_SHARE / 2)
         error.add_((image - fixed.target).abs_(), alpha=1 - _SSIM_SHARE)
-        return error.mean(1, keepdim=True)
+        return error.mean(-3, keepdim=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -57,7 +71,7 @@ class _ColourError(torch.autograd.Function):
         c = torch.addcmul(fixed.mean_term, mean, mean)
 
         # The gradients at the three local means: of image * target, image ** 2 and the image.
-        gradient = gradient / image.shape[1]
+        gradient = gradient / image.shape[-3]
         scale = (gradient * -_SSIM_SHARE) / (c * d)
         by_product = a * scale
         weighted = by_product * b
@@ -73,7 +87,20 @@ class _ColourError(torch.autograd.Function):
 
 
 def _box_mean(values: Tensor, transposed: bool = False) -> Tensor:
-    """The 3x3 mean under reflection, or its transpose. A CPU sums slices faster than it pools."""
+    """The 3x3 mean under reflection, or its transpose."""
+    if values.is_cpu and not torch.compiler.is_compiling():
+        return _box_mean_by_slices(values, transposed)
+
+    planes = values.flatten(0, -4)
+    if not transposed:
+        return F.avg_pool2d(F.pad(planes, [1] * 4, mode="reflect"), 3, 1).view_as(values)
+    spread = F.avg_pool2d(F.pad(planes, [2] * 4), 3, 1)
+    folded: Tensor = torch.ops.aten.reflection_pad2d_backward(spread, planes, [1] * 4)
+    return folded.view_as(values)
+
+
+def _box_mean_by_slices(values: Tensor, transposed: bool) -> Tensor:
+    """A CPU sums slices faster than it pools. To a GPU they are five times the launches."""
     for axis in (-1, -2):
         last = values.shape[axis] - 1
         before, after = values.narrow(axis, 0, last), values.narrow(axis, 1, last)

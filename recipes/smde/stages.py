@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from common.errors import UserError
 
 Batch = dict[str, Any]
 Terms = dict[str, Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
 Gather = Callable[[Tensor], Tensor]  # each process's [N, ...] -> all of them, in order
 
 # The entries of a `Plan` that only some methods read.
@@ -21,6 +23,11 @@ OPTIONAL_SETTINGS = frozenset(
     {"automask", "min_reprojection", "tie_noise", "mask"}
     | {"stereo_epoch", "stereo_lr_drops", "distill_epoch", "distill_lr_drops", "shared_lr_factor"}
 )
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
 
 
 @dataclass
@@ -38,6 +45,11 @@ class Plan:
     automask: bool = True
     min_reprojection: bool = True
     tie_noise: float = 1e-5
+    compile: bool = False
+
+    def fused(self, function: Function) -> Function:
+        """Return a part of a loss as it is, or under --compile, compiled."""
+        return cast(Function, _compiled(function)) if self.compile else function
 
     def drops_from(self, start: int, own: Sequence[int]) -> Sequence[int]:
         """Return a later stage's `own` drops, or else the common ones from its start on."""

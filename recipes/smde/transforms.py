@@ -103,7 +103,7 @@ def move_measurements(depth: Tensor, height: int, width: int) -> Tensor:
 
 
 def resize_map(values: Tensor, height: int, width: int, to_be_mirrored: bool) -> Tensor:
-    """Resize [H, W] by picking pixels, from the side that will be the left one, as the toolbox does."""
+    """Resize [H, W] by picking pixels, counted from the side that will be the left one."""
     if to_be_mirrored:
         return resize_map(values.flip(-1), height, width, False).flip(-1)
     rows = torch.arange(height) * values.shape[0] // height
@@ -123,8 +123,21 @@ def to_floats(batch: Batch) -> Batch:
             batch[name] = values / 255
 
     recolouring = batch.pop("recolouring", None)
-    if recolouring is not None:
-        for name in VIEWS:
-            if name in batch:
-                batch[f"{name}_aug"] = recolouring.apply(batch[name])
+    if recolouring is None:
+        return batch
+
+    for names in in_passes([name for name in VIEWS if name in batch], batch["image"]):
+        draws = Recolouring(*(stacked([draw] * len(names)) for draw in recolouring))
+        recoloured = draws.apply(stacked([batch[name] for name in names]))
+        for name, view in zip(names, recoloured.chunk(len(names)), strict=True):
+            batch[f"{name}_aug"] = view
     return batch
+
+
+def in_passes(views: list[str], like: Tensor) -> list[list[str]]:
+    """Group views: one by one they fit a CPU's cache, and all at once they save a GPU launches."""
+    return [[name] for name in views] if like.is_cpu else [views]
+
+
+def stacked(batches: list[Tensor]) -> Tensor:
+    return torch.cat(batches) if len(batches) > 1 else batches[0]

@@ -73,7 +73,14 @@ def test_fal_nets_teacher_is_the_first_stage_even_after_a_resume(tmp_path):
 )
 def test_what_a_method_cannot_do_is_refused(flags, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        run(*flags, "--data", layouts.pairs(tmp_path / "data", 12), "--val_size", 3, output=tmp_path / "run")
+        run(
+            *flags,
+            "--data",
+            layouts.pairs(tmp_path / "data", 12),
+            "--val_size",
+            3,
+            output=tmp_path / "run",
+        )
 
 
 @pytest.fixture(scope="module")
@@ -119,5 +126,7 @@ def test_ddp_gives_the_run_of_one_process_and_resumes_to_the_same_bits(preset, l
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", DEPTH_METHOD_PRESETS)
 def test_each_demo_learns_to_well_under_the_baseline(preset, tmp_path):
-    results = read(run("--config", preset.replace("smoke", "demo"), output=tmp_path), "results.json")
+    results = read(
+        run("--config", preset.replace("smoke", "demo"), output=tmp_path), "results.json"
+    )
     assert results["metrics"]["abs_rel"] < 0.7 * results["baseline"]["abs_rel"]

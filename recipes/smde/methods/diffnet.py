@@ -1,4 +1,4 @@
-"""DIFFNet (Zhou, Greenwood and Taylor, BMVC 2021): every stage of an HRNet feeds a gated decoder."""
+"""DIFFNet (Zhou, Greenwood and Taylor, BMVC 2021): all of an HRNet's stages feed its decoder."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class GatedDecoder(nn.Module):
         self.heads = sigmoid_heads([widths[0] // 2, *widths[:3]])
 
     def forward(self, features: list[Any], size: Sequence[int], scales: int) -> list[Tensor]:
-        """The encoder's maps by stride -> sigmoids [B, 1, H / 2^s, W / 2^s] for s below `scales`."""
+        """The encoder's maps -> sigmoids [B, 1, H / 2^s, W / 2^s] for s below `scales`."""
         maps = [features[-1][0]]
         for level in reversed(range(4)):
             maps.insert(0, self.levels[level](maps[0], *features[level]))

@@ -72,7 +72,7 @@ def label_windows(labels: Tensor, scale: int) -> tuple[Tensor, Tensor]:
 
 
 def triplet_losses(features: Tensor, same: Tensor) -> Tensor:
-    """[B, C, h, w] -> [B, h, w]: how far a pixel's class is from being a margin nearer than others."""
+    """[B, C, h, w] -> [B, h, w]: how far a pixel's class misses being nearest by a margin."""
     features = F.normalize(features.float(), dim=1)
     height, width = features.shape[2:]
     reach = _WINDOW // 2

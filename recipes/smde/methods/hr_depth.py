@@ -16,7 +16,7 @@ from common.nn.convolution import Conv
 from ..decoders import Block, Gate, Tail, apply_heads, sigmoid_heads
 from .monodepth2 import TRUNK_NAMES, Monodepth2, RelativeConfig
 
-# Node (row, column) has stride 2^(row + 1). Column 0 is the encoder; the others are in running order.
+# Node (row, column) has stride 2^(row + 1). Column 0 is the encoder; these run in order.
 NODES = [(row, column) for column in range(1, 5) for row in range(5 - column)]
 
 

@@ -36,6 +36,7 @@ from ..loss import (
 from ..model import DepthConfig, DepthModel, Needs
 from ..resnet import TOOLBOX_RESNET, ResNetEncoder, load_with_counters, trunk_of
 from ..stages import Batch, Group, Plan, Stage, Terms, show
+from ..transforms import in_passes, stacked
 
 SCALES = 4
 # The views that each part of a supervision, such as mono+stereo, warps.
@@ -175,7 +176,7 @@ def photometric_terms(
     niantic = method.config.variant == "niantic"
     target = batch["image"]
 
-    # One warp for each source view. The step to a pair's other camera is known.
+    # The warps of the source views. The step to a pair's other camera is known.
     motions = dict(outputs["motions"])
     if "other" in method.needs().sources:
         motions["other"] = sideways_motion(batch["baseline"] / method.depth_scale)
@@ -184,10 +185,14 @@ def photometric_terms(
     if "zoom" in outputs:  # the learned factor on the focal lengths
         is_focal = F.pad(torch.eye(2, device=target.device), (0, 1, 0, 1))
         intrinsics = intrinsics * outputs["zoom"] ** is_focal
-    warps = [Warp(batch[name], intrinsics, motion, epsilon) for name, motion in motions.items()]
+    warps = []
+    for names in in_passes(list(motions), target):
+        sources = stacked([batch[name] for name in names])
+        motion = stacked([motions[name] for name in names])
+        warps.append(Warp(sources, stacked([intrinsics] * len(names)), motion, epsilon))
 
     error_of = ColourError(target)
-    unwarped = [error_of(warp.source) for warp in warps] if plan.automask else []
+    unwarped = [error_of(warp.source) for warp in warps if plan.automask]
 
     terms: Terms = {}
     if "zoom" in outputs:
@@ -200,12 +205,12 @@ def photometric_terms(
         if sigmoid.shape[-2:] != target.shape[-2:]:
             enlarged = F.interpolate(sigmoid, target.shape[-2:], mode="bilinear")
         depth = method.to_depth(enlarged)
-        rebuilt = [warp(depth) for warp in warps]
-        error = _over_sources([error_of(image) for image in rebuilt], plan)
+        error, rebuilt = plan.fused(_rebuild)(warps, depth, error_of, plan.min_reprojection)
 
         # Pixels that match best without any warp are static, or move with the camera.
         if plan.automask:
-            still = _over_sources([with_noise(plain, plan.tie_noise) for plain in unwarped], plan)
+            noisy = [with_noise(plain, plan.tie_noise) for plain in unwarped]
+            still = _over_sources(noisy, len(target), plan.min_reprojection)
             kept = error < still
             error = torch.where(kept, error, still if niantic else 0.0)
             if scale == 0:
@@ -216,9 +221,9 @@ def photometric_terms(
             error = error * batch["usable"]
 
         if scale == 0:
-            difference = (rebuilt[-1][:1] - target[:1]).mean(1, keepdim=True)
+            difference = (rebuilt[:1] - target[:1]).mean(1, keepdim=True)
             show(batch, "depth", depth=depth)
-            show(batch, "rgb", rebuilt=rebuilt[-1])
+            show(batch, "rgb", rebuilt=rebuilt)
             show(batch, "signed", difference=difference)
             show(batch, "error", error=error)
 
@@ -228,7 +233,7 @@ def photometric_terms(
         photometric.append(differentiated(error.mean(), [depth, *geometry]))
 
         image = target if enlarged is sigmoid else batch[f"image_{scale}"]
-        smoothness.append(edge_smoothness(sigmoid, image, not niantic))
+        smoothness.append(plan.fused(edge_smoothness)(sigmoid, image, not niantic))
 
     # Niantic averages the scales, and the toolbox adds them.
     weight = 1 / len(photometric) if niantic else 1
@@ -243,9 +248,20 @@ def photometric_terms(
     return weighted(terms, plan.weights)
 
 
-def _over_sources(errors: list[Tensor], plan: Plan) -> Tensor:
-    """Join the sources' errors [B, 1, H, W]. The minimum skips a view that hides the pixel."""
-    if plan.min_reprojection:
+def _rebuild(
+    warps: list[Warp], depth: Tensor, error_of: ColourError, takes_minimum: bool
+) -> tuple[Tensor, Tensor]:
+    """Depth [B, 1, H, W] -> its error over all sources, and the last source as warped."""
+    count = len(depth)
+    rebuilt = [warp(stacked([depth] * (len(warp.source) // count))) for warp in warps]
+    error = _over_sources([error_of(images) for images in rebuilt], count, takes_minimum)
+    return error, rebuilt[-1][-count:].detach()
+
+
+def _over_sources(stacks: list[Tensor], count: int, takes_minimum: bool) -> Tensor:
+    """Join the sources' errors [count, 1, H, W]. The minimum skips a view that hides the pixel."""
+    errors = [error for stack in stacks for error in stack.split(count)]
+    if takes_minimum:
         return functools.reduce(torch.minimum, errors)
     return torch.stack(errors).mean(0)
 

@@ -14,6 +14,7 @@ import torchvision
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
+from common.colour import jitter_of
 from common.errors import UserError
 from common.nn.convolution import plainly
 from recipes.depth_estimation import Options
@@ -27,7 +28,7 @@ from recipes.smde.model import DepthModel, Needs
 from recipes.smde.readers import Reading, read_data
 from recipes.smde.scoring import Evaluator
 from recipes.smde.stages import Plan
-from recipes.smde.transforms import Augmentation
+from recipes.smde.transforms import Augmentation, Recolouring, to_floats
 from tests.reference import seeded
 
 from . import layouts
@@ -213,8 +214,8 @@ def test_hints_are_in_the_metres_that_the_warp_uses(mirror, crop, tmp_path):
     for sample in (samples[0] for _ in range(8)):
         known = sample["hints"][0] > 0
         disparity = sample["intrinsics"][0, 0] * sample["baseline"].abs() / sample["hints"][0]
-        zoomed_width = sample["intrinsics"][0, 0] / frames[0].camera.fx
-        assert disparity[known].median() == pytest.approx(4 * zoomed_width / 96, rel=0.02)
+        zoomed_width = sample["intrinsics"][0, 0].item() / frames[0].camera.fx
+        assert disparity[known].median().item() == pytest.approx(4 * zoomed_width / 96, rel=0.02)
         if not crop:
             assert known.float().mean() > 0.7
             assert not known[:, 0 if sample["baseline"] < 0 else -1].any()
@@ -236,7 +237,9 @@ def test_grafting_spans_the_global_batch_and_keeps_each_side():
         draws[0, :2] = torch.tensor([cut, 0.9])
         whole = {"draws": draws, "baseline": torch.tensor([-1.0, 1] * 4)}
         whole["image"] = whole["hints"] = torch.arange(8.0).view(8, 1, 1, 1).expand(8, 1, 10, 2)
-        batches = [{name: t[part] for name, t in whole.items()} for part in torch.arange(8).split(sizes)]
+        batches = [
+            {name: t[part] for name, t in whole.items()} for part in torch.arange(8).split(sizes)
+        ]
         graft_batches(None, batches, lambda rows: rows)
         assert all(torch.equal(batch["image"], batch["hints"]) for batch in batches)
         return torch.cat([batch["image"] for batch in batches])[:, 0, :, 0]
@@ -281,7 +284,7 @@ def test_unusable_labels_are_refused(content, message, tmp_path):
     if content is not None:
         layouts.save(content, tmp_path / "labels" / "left" / "0.png")
     with pytest.raises(UserError, match=message):
-        labels.with_labels(frames, content and str(tmp_path / "labels"), False)
+        labels.with_labels(frames, None if content is None else str(tmp_path / "labels"), False)
 
 
 def test_unlabelled_pixels_teach_nothing():
@@ -316,7 +319,9 @@ def test_fal_net_is_scored_at_each_images_size_with_its_own_calibration(tmp_path
     model = tiny("fal_net", 40, 98, camera=kitti_camera((98, 40), 0.54))
     (frame,) = frames_of(layouts.pairs(tmp_path, 1))
     with torch.no_grad():
-        disparity = model.disparity_of(model.logits(data.to_bytes(frame.load(frame.image))[None] / 255))
+        disparity = model.disparity_of(
+            model.logits(data.to_bytes(frame.load(frame.image))[None] / 255)
+        )
     np.save(tmp_path / "truth.npy", (721.54 * 0.5454 / disparity)[0, 0].numpy())
     truth = Truth(tmp_path / "truth.npy", read_depth_file)
     frame = dataclasses.replace(frame, camera=kitti_camera((96, 40), 0.5454), truth=truth)
@@ -325,3 +330,27 @@ def test_fal_net_is_scored_at_each_images_size_with_its_own_calibration(tmp_path
     with torch.no_grad():
         (row,) = evaluator.score(model, data.collate([evaluator.dataset[0]]))
     assert row["scores"]["mono"]["abs_rel"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_gpus_route_has_the_cpus_loss_and_gradients():
+    """Off the CPU, views are stacked, means are pooled, and padding keeps channels-last."""
+    model = tiny("monodepth2", supervision="mono+stereo").train()
+    names = "image", "previous", "next", "other", "image_1", "image_2", "image_3"
+    sides = 64, 64, 64, 64, 32, 16, 8
+    sample = {n: torch.rand(2, 3, s, s) for n, s in zip(names, sides, strict=True)}
+    sample["intrinsics"] = model.config.camera.matrix(64, 64).repeat(2, 1, 1)
+    sample["baseline"] = torch.tensor([-0.54, 0.54])
+    draws = [[("hue", 0.1), ("contrast", 1.2)], [("brightness", 0.8)]]
+    sample["recolouring"] = Recolouring(torch.stack(list(map(jitter_of, draws))), torch.ones(2, 5))
+    (stage,) = model.stages(Plan(model.loss_weights, automask=False, min_reprojection=False))
+
+    def gradients():
+        loss = stage.loss(model, to_floats(dict(sample)), 1)["loss"]
+        parts = torch.autograd.grad(loss, list(model.parameters()))
+        return loss, torch.cat([part.flatten() for part in parts])
+
+    loss, expected = gradients()
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        other_loss, found = gradients()
+    assert other_loss.item() == pytest.approx(loss.item(), rel=1e-5)
+    assert 0 < (found - expected).norm() < 1e-3 * expected.norm()
