@@ -193,6 +193,10 @@ class PackNet(Monodepth2):
                 nn.init.xavier_uniform_(module.weight)
                 nn.init.zeros_(module.get_parameter("bias"))
 
+        # That gives a first turn of about a degree, which skews depth for longer than a demo runs.
+        if self.is_tiny and self.has_motion:
+            nn.init.xavier_uniform_(self.pose_head.get_parameter("weight"), gain=0.03)
+
     def build_depth_network(self) -> None:
         size = SIZES[self.config.architecture]
         self.encoder = PackingEncoder(size)

@@ -2,3 +2,5 @@
 # A small PackNet learns the demo's scenes.
 extends: demo_hr_depth
 method: packnet
+min_depth: 0.03
+max_depth: 0
