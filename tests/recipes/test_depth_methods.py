@@ -84,11 +84,14 @@ def test_what_a_method_cannot_do_is_refused(flags, message, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    """Return the output folders of one process, and of one DDP launch for all the methods."""
+def launched(tmp_path_factory, request):
+    """Return the output folders of one process, and of one DDP launch for the selected methods."""
     first_stage = run("--config", "smoke_fal_net", output=tmp_path_factory.mktemp("first"))
     alone, together = {}, {}
-    for preset in PRESETS:
+    selected = [
+        item for item in request.session.items if item.originalname.startswith("test_ddp_gives")
+    ]
+    for preset in (item.callspec.params["preset"] for item in selected):
         flags = ("--config", preset, "--log_with", "none")
         if preset == SECOND_STAGE:
             flags += ("--weights", first_stage / "final")
@@ -99,7 +102,7 @@ def launched(tmp_path_factory):
         together[f"{preset}/sgd"] = [call(MODULE, *divided, plain_sgd=True)]
 
         noisy = (*flags, "--freeze_norm", "false", "--eval_every", 6)
-        if not preset.startswith(("smoke_epc", "smoke_fal", "smoke_ocfd")):  # these draw no noise
+        if not preset.startswith(("smoke_epc", "smoke_fal", "smoke_ocfd", "smoke_packnet")):
             noisy += ("--tie_noise", 0.01)
         together[f"{preset}/unbroken"] = [call(MODULE, *noisy, "--max_steps", 6)]
         together[f"{preset}/resumed"] = [call(MODULE, *noisy, "--max_steps", n) for n in (4, 6)]

@@ -4,3 +4,5 @@ extends: smoke_depth_hints
 method: epc_depth
 height: 64
 width: 64
+min_depth: 2.5  # no window then leaves the image, where round-off would pick the best output
+max_depth: 50

@@ -2,3 +2,4 @@
 # Six steps of a tiny PackNet, to compare runs number for number.
 extends: smoke_hr_depth
 method: packnet
+automask: false  # with a pose near rest, round-off would decide it
