@@ -6,3 +6,4 @@ height: 64
 width: 64
 min_depth: 2.5  # no window then leaves the image, where round-off would pick the best output
 max_depth: 50
+loss_weights: [distill=0.1]  # untrained outputs still tie at a few pixels
