@@ -23,6 +23,7 @@ from .kitti import Kitti, is_kitti
 from .rig import described
 from .splits import FrameSplitter
 from .table import read_frames
+from .truth import require_units
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,9 @@ class Reading:
     skip_bad_samples: bool = False
     train_on_test_drives: bool = True
     undistort: bool = True
-    depth_scale: float = 256
+    depth_scale: float | None = 256  # None leaves it to the camera file
     mask: str | None = None
+    mode: str = "train"
 
 
 def read_data(source: str, how: Reading, scratch: Path) -> dict[str, list[Frame]]:
@@ -187,12 +189,19 @@ def _read(
         )
     else:
         footage = Footage(
-            scratch, how.camera, how.frame_stride, how.skip_bad_samples, how.undistort
+            scratch,
+            how.camera,
+            how.frame_stride,
+            how.skip_bad_samples,
+            how.undistort,
+            has_depth_unit=how.depth_scale is not None,
         )
         splits = footage.read_splits(root)
 
     if not any(splits.values()):
         raise UserError(f"{source}: holds no images where its layout should have them")
+    if how.mode == "check" and how.depth_scale is None:
+        require_units(frame for frames in splits.values() for frame in frames)
     return {
         split: [described(frame, how.depth_scale, how.mask) for frame in frames]
         for split, frames in splits.items()

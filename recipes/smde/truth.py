@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -13,14 +15,45 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.inspecting import inspect_all
-from common.samples import digest
+from common.samples import digest, refuse
 
 from . import metrics
-from .frame import Frame, Truth
+from .frame import Frame, Truth, read_depth_file
 
 _FITTED_ON = 200  # training frames; the median of more would hardly differ
 _BANDS = 32  # of rows, in the baseline by row
+_NO_UNIT = "no unit"
 _turns = threading.Semaphore(2)  # eight threads with a large map each would take gigabytes
+
+
+def own_truth(path: Path, depth_scale: float | None) -> Truth:
+    """Return the ground truth in a user's file: `.npy` in metres, or a PNG in a stated unit."""
+    if path.suffix.lower() == ".npy":
+        return Truth(path, read_depth_file)
+    if depth_scale is None:
+        return Truth(path, _refuse_to_guess, also_from=(_NO_UNIT,))
+    reader = functools.partial(read_depth_file, per_metre=depth_scale)
+    return Truth(path, reader, also_from=(str(depth_scale),))
+
+
+def require_units(frames: Iterable[Frame]) -> None:
+    """Name a PNG without a unit, whichever split has it: a later evaluation would stop there."""
+    truths = (frame.truth for frame in frames if frame.truth and has_truth(frame))
+    unclear = next((truth for truth in truths if _NO_UNIT in truth.also_from), None)
+    try:
+        if unclear:
+            unclear.read()
+    except UserError as error:
+        refuse(error)
+
+
+def _refuse_to_guess(path: Path) -> np.ndarray:
+    values = read_depth_file(path, per_metre=1)
+    raise UserError(
+        f"{path}: a depth PNG does not tell its unit, and this one has values up to "
+        f"{values.max():g}. State its value for one metre, as `depth_scale: 1000` in the camera "
+        "file or as --depth_scale 1000: that is for millimetres, and 256 is for KITTI's unit"
+    )
 
 
 def has_truth(frame: Frame) -> bool:

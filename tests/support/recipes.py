@@ -55,6 +55,7 @@ RECIPES = [
     Recipe(_GROUNDING, ("--flip", "0.5"), _preset("detector"), "detector", released=False),
     Recipe(_NARRATION, (), _preset("image_text"), "image_text", released=False),
     Recipe(_DEPTH, (), _preset("pretrained"), "pretrained_depth", released=False),
+    Recipe("recipes.action_recognition", _DROPOUT, _preset("sensors"), "sensors", released=False),
 ]
 
 # Depth's further methods have a test of their own, in tests/recipes/test_depth_methods.py.
