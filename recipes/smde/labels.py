@@ -60,31 +60,31 @@ def with_labels(frames: Sequence[Frame], folder: str | None, skip_bad: bool) -> 
 
 def _places(frames: Sequence[Frame], root: Path | None) -> dict[Path, Path]:
     """Return the folder of labels for each folder of images."""
-    places: dict[Path, Path] = {}
-    for frame in frames:
-        images = frame.image.parent
-        if images in places:
-            continue
-        place = _find(images.absolute(), root, frame.protocol == "kitti")
-        if place in places.values():
-            raise UserError(f"{place} cannot hold the labels of both {images} and another folder")
-        places[images] = place
-    return places
+    is_kitti = {frame.image.parent: frame.protocol == "kitti" for frame in frames}
+    owners: dict[Path, Path] = {}
+    for images in is_kitti:
+        # KITTI's labels are in image_02/, and not in image_02/data/.
+        place = _find((images.parent if is_kitti[images] else images).absolute(), root)
+        if owners.setdefault(place, images) != images:
+            raise UserError(
+                f"{place} cannot hold the labels of both {owners[place]} and {images}: "
+                "it must repeat the data's folders"
+            )
+    return {images: place for place, images in owners.items()}
 
 
-def _find(images: Path, root: Path | None, is_kitti: bool) -> Path:
+def _find(images: Path, root: Path | None) -> Path:
     """Return the folder that repeats the most of the images' path, in `root` or a `FOLDER`."""
-    if is_kitti:  # its labels are in image_02/, and not in image_02/data/
-        images = images.parent
+    if root and images.is_relative_to(root):
+        raise UserError(f"{images} is in --labels, and is read as images: keep the two apart")
+
     for above in reversed([images, *images.parents]):
-        labels = root or above / FOLDER
-        if images.is_relative_to(labels) and labels.is_dir():
-            raise UserError(f"{labels} is being read as images: keep labels outside --data")
-        if (labels / images.relative_to(above)).is_dir():
-            return labels / images.relative_to(above)
+        place = (root or above / FOLDER) / images.relative_to(above)
+        if place.is_dir():
+            return place
     raise UserError(
-        f"{images}: no semantic labels. Give --labels, a folder that repeats the data's folders "
-        "and has a PNG of Cityscapes' label ids for each image"
+        f"{images}: no semantic labels. Give --labels, a folder outside --data that repeats its "
+        "folders, with a PNG of Cityscapes' label ids for each image"
     )
 
 

@@ -253,7 +253,7 @@ def test_grafting_spans_the_global_batch_and_keeps_each_side():
 
 
 def test_kittis_labels_are_found_and_follow_the_mirroring(tmp_path):
-    root = layouts.kitti(tmp_path / "data")  # the toolbox drops every "data" from the path
+    root = layouts.kitti(tmp_path / "segmentation" / "data")  # names that mean something below it
     ids = np.full(layouts.SIZE[::-1], 26, np.uint8)
     ids[:, :48], ids[0] = 7, 0
     layouts.save(Image.fromarray(ids), root / f"segmentation/{layouts.DRIVE}/image_02/{1:010d}.png")
