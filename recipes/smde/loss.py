@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .resnet import ResNetEncoder
+
 _C1, _C2, _SSIM_SHARE = 0.01**2, 0.03**2, 0.85
 
 
@@ -22,9 +24,23 @@ class ColourError:
         self.variance_term = _box_mean(self.target.square()) - self.mean.square() + _C2
 
     def __call__(self, image: Tensor) -> Tensor:
-        """[B, 3, H, W] -> [B, 1, H, W]."""
-        error: Tensor = _ColourError.apply(image, self)
-        return error
+        """[B, 3, H, W] -> [B, 1, H, W]. Several batches may be stacked along the first axis."""
+        images = image.unflatten(0, (-1, len(self.target)))
+        if torch.compiler.is_compiling():
+            return self._plainly(images).flatten(0, 1)
+        error: Tensor = _ColourError.apply(images, self)
+        return error.flatten(0, 1)
+
+    def _plainly(self, image: Tensor) -> Tensor:
+        """What `_ColourError` computes, for a compiler to fuse and differentiate."""
+        mean = _box_mean(image)
+        covariance = 2 * (_box_mean(image * self.target) - mean * self.mean) + _C2
+        variance = _box_mean(image.square()) - mean.square() + self.variance_term
+        numerator = (2 * mean * self.mean + _C1) * covariance
+        ssim = numerator / ((mean.square() + self.mean_term) * variance)
+
+        error = _SSIM_SHARE * (1 - ssim.clamp(-1, 1)) / 2
+        return (error + (1 - _SSIM_SHARE) * (image - self.target).abs()).mean(-3, keepdim=True)
 
 
 class _ColourError(torch.autograd.Function):
@@ -43,7 +59,7 @@ class _ColourError(torch.autograd.Function):
         ctx.save_for_backward(image, mean, covariance, variance)
         error = ssim.clamp_(-1, 1).sub_(1).mul_(-_SSIM_SHARE / 2)
         error.add_((image - fixed.target).abs_(), alpha=1 - _SSIM_SHARE)
-        return error.mean(1, keepdim=True)
+        return error.mean(-3, keepdim=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -55,7 +71,7 @@ class _ColourError(torch.autograd.Function):
         c = torch.addcmul(fixed.mean_term, mean, mean)
 
         # The gradients at the three local means: of image * target, image ** 2 and the image.
-        gradient = gradient / image.shape[1]
+        gradient = gradient / image.shape[-3]
         scale = (gradient * -_SSIM_SHARE) / (c * d)
         by_product = a * scale
         weighted = by_product * b
@@ -71,7 +87,20 @@ class _ColourError(torch.autograd.Function):
 
 
 def _box_mean(values: Tensor, transposed: bool = False) -> Tensor:
-    """The 3x3 mean under reflection, or its transpose. A CPU sums slices faster than it pools."""
+    """The 3x3 mean under reflection, or its transpose."""
+    if values.is_cpu and not torch.compiler.is_compiling():
+        return _box_mean_by_slices(values, transposed)
+
+    planes = values.flatten(0, -4)
+    if not transposed:
+        return F.avg_pool2d(F.pad(planes, [1] * 4, mode="reflect"), 3, 1).view_as(values)
+    spread = F.avg_pool2d(F.pad(planes, [2] * 4), 3, 1)
+    folded: Tensor = torch.ops.aten.reflection_pad2d_backward(spread, planes, [1] * 4)
+    return folded.view_as(values)
+
+
+def _box_mean_by_slices(values: Tensor, transposed: bool) -> Tensor:
+    """A CPU sums slices faster than it pools. To a GPU they are five times the launches."""
     for axis in (-1, -2):
         last = values.shape[axis] - 1
         before, after = values.narrow(axis, 0, last), values.narrow(axis, 1, last)
@@ -112,7 +141,9 @@ def edge_smoothness(inverse_depth: Tensor, image: Tensor, over_all_pixels: bool)
     return torch.stack(means).sum()
 
 
-def disparity_smoothness(disparity: Tensor, image: Tensor) -> Tensor:
+def disparity_smoothness(
+    disparity: Tensor, image: Tensor, forgiveness: float = 2, weights: Tensor | None = None
+) -> Tensor:
     """FAL-Net's term for [B, 1, H, W]: steps to both sides, forgiven where the grey curves."""
     grey = 0.299 * image[:, :1] + 0.587 * image[:, 1:2] + 0.114 * image[:, 2:]
     parts = []
@@ -121,7 +152,9 @@ def disparity_smoothness(disparity: Tensor, image: Tensor) -> Tensor:
         steps = F.pad(disparity, padding, mode="replicate").diff(dim=axis).abs()
         both_sides = steps.narrow(axis, 0, size) + steps.narrow(axis, 1, size)
         curvature = F.pad(grey, padding, mode="replicate").diff(n=2, dim=axis).abs()
-        parts.append((both_sides * (-2 * curvature).exp()).mean())
+        if weights is not None:
+            both_sides = both_sides * weights
+        parts.append((both_sides * (-forgiveness * curvature).exp()).mean())
     return parts[0] + parts[1]
 
 
@@ -153,6 +186,28 @@ class Perceptual(nn.Module):
             if isinstance(layer, nn.MaxPool2d):
                 pooled.append(values)
         return pooled
+
+
+class ResNetPerceptual(ResNetEncoder):
+    """A frozen ResNet-18 up to stride 8. It normalises each batch by that batch's statistics."""
+
+    def __init__(self) -> None:
+        super().__init__("resnet18", stages=2)
+        self.requires_grad_(False)
+
+    def forward(self, image: Tensor, target: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+        """Two of [B, 3, H, W] -> the terms of `Perceptual`."""
+        found = super().forward(image.contiguous(memory_format=torch.channels_last))
+        wanted = super().forward(target.detach().contiguous(memory_format=torch.channels_last))
+        pairs = zip(Perceptual.TERMS, found, wanted, strict=True)
+        return {name: F.mse_loss(own, other) for name, own, other in pairs}
+
+
+def with_noise(error: Tensor, deviation: float) -> Tensor:
+    """Return an error with noise that breaks its ties with others."""
+    if not deviation:
+        return error
+    return error.add(torch.randn_like(error), alpha=deviation)
 
 
 def weighted(terms: dict[str, Tensor], weights: Mapping[str, float]) -> dict[str, Tensor]:
