@@ -5,7 +5,7 @@ A recipe's `original_flags.yaml` lies beside its presets, and has:
   accepted:  flag -> our words for the same thing, which its values follow
   replaced:  flag -> what to do in its place; `{}` stands for its values
   is_config: a regular expression that tells the original's config files, by name and text
-  configs:   such an expression -> the matching preset
+  configs:   such an expression -> the matching preset. The last one is empty, and matches all
 """
 
 from __future__ import annotations
@@ -68,9 +68,12 @@ def refuse_original_config(name: str, presets: object) -> None:
     table = read_table(presets)
     if not table["is_config"] or not re.search(table["is_config"], f"{name}\n{text}"):
         return
-    for pattern, preset in table["configs"].items():
-        if re.search(pattern, f"{name}\n{text}"):
-            raise UserError(
-                f"{name} is a config of the original script: use --config {preset}, "
-                "and give your own changes as flags"
-            ) from None
+    preset = next(
+        preset
+        for pattern, preset in table["configs"].items()
+        if re.search(pattern, f"{name}\n{text}")
+    )
+    raise UserError(
+        f"{name} is a config of the original script: use --config {preset}, "
+        "and give your own changes as flags"
+    ) from None

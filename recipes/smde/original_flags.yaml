@@ -21,6 +21,23 @@ is_config: '(?m)^(_base|train_dataset|test_dataset|loss_options|model):|\A.*(_ki
 configs:
   '(?i)tio.?depth': tio_depth
   '(?i)sdfa': sdfa_net
+  '(?i)hr.?depth': hr_depth
+  '(?i)diffnet.*(1024|320)': diffnet_large
+  '(?i)diffnet': diffnet
+  '(?i)packnet': packnet
+  '(?i)r.?msfm.?3': r_msfm3
+  '(?i)r.?msfm.?6.?x': r_msfm6x
+  '(?i)r.?msfm': r_msfm6
+  '(?i)fsre': fsre_depth
+  '(?i)depth.?hints.*(1024|320)': depth_hints_large
+  '(?i)depth.?hints': depth_hints
+  '(?i)epc.?depth': epc_depth
+  '(?i)fal.?net.*stage.?2': fal_net_stage2
+  '(?i)fal.?net': fal_net
+  '(?i)ocfd': ocfd_net
+  '(?i)manydepth': manydepth
+  '(?i)p2net': p2net
+  '(?i)edge.?of.?depth': edge_of_depth
   '(?i)monodepth2.*(1024|320)': toolbox_large
   '(?i)monodepth2.*[-_]S[-_.]': toolbox_stereo
   '': toolbox_mono

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.launching import complete
 from tests.support.outputs import read
-from tests.support.recipes import RECIPES
+from tests.support.recipes import DEPTH_METHOD_PRESETS, RECIPES
 
 pytestmark = [
     pytest.mark.slow,
@@ -17,6 +17,7 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="make test-gpu has a real one"),
 ]
 CASES = {recipe.name: (recipe.module, recipe.flags) for recipe in RECIPES}
+CASES |= {name: ("recipes.depth_estimation", ("--config", name)) for name in DEPTH_METHOD_PRESETS}
 
 
 @pytest.fixture(scope="module")

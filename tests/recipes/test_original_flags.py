@@ -134,6 +134,7 @@ def test_one_error_is_enough_to_mend_a_command(name):
             None,
             "toolbox_stereo",
         ),
+        ("depth_estimation", "--exp_opts", "HRDepth/train/a.yaml", None, "hr_depth"),
         ("depth_estimation", "--exp_opts", "SDFA-Net/train/a.yaml", None, "sdfa_net"),
         ("depth_estimation", "--config", "mine.yaml", "train_dataset:\n  type: x", "toolbox_mono"),
     ],
