@@ -354,10 +354,10 @@ class Run:
         with plain_model as model, torch.no_grad(), self.backend.autocast():
             if self._step is None:
                 yield model
-                return
-            with watching_for_copies(model) as copies:
-                yield model
-            self._exports.scored = copies[0] if copies else None
+            else:
+                with watching_for_copies(model) as copies:
+                    yield model
+                self._exports.scored = copies[0] if copies else None
         self._is_evaluating = False
 
     def predictions(

@@ -28,7 +28,7 @@ def describe_launch(backend: Backend) -> dict[str, Any]:
     device, launcher = backend.accelerator.device, launcher_arguments()
     return {
         "date": datetime.now().astimezone().isoformat(timespec="seconds"),
-        **_software(),
+        **(_software() if backend.accelerator.is_main_process else {}),
         "command": list(sys.argv),
         "seed": backend.options.seed,
         "hardware": {

@@ -180,10 +180,8 @@ def _refuse_unconnected_copies() -> None:
 
 def _refuse_unusable_gpu() -> None:
     """With a driver that is too old for this PyTorch, a GPU's run would crawl on the CPU."""
-    wants_cpu = _is_set("ACCELERATE_USE_CPU") or os.environ.get("CUDA_VISIBLE_DEVICES") in (
-        "",
-        "-1",
-    )
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")  # the last: SLURM
+    wants_cpu = hidden or _is_set("ACCELERATE_USE_CPU")
     if wants_cpu or torch.version.cuda is None or torch.cuda.is_available():
         return
     if not shutil.which("nvidia-smi"):

@@ -42,6 +42,7 @@ def translated(words: Sequence[str], presets: object, known: Collection[str]) ->
 
     table = read_table(presets)
     ours: list[str] = []
+    renamed: list[str] = []  # they go last, so that --swav_backbone outranks any --backbone
     advice: list[str] = []
     for phrase in phrases:
         flag, *values = *phrase[0].split("=", 1), *phrase[1:]
@@ -49,7 +50,7 @@ def translated(words: Sequence[str], presets: object, known: Collection[str]) ->
         if flag in known:
             ours += phrase
         elif name in table["accepted"]:
-            ours += [*table["accepted"][name].split(), *values]
+            renamed += [*table["accepted"][name].split(), *values]
         elif name in table["replaced"]:
             advice.append(f"{flag}: {table['replaced'][name].replace('{}', ' '.join(values))}")
         elif flag not in _FROM_LAUNCHERS:
@@ -58,7 +59,7 @@ def translated(words: Sequence[str], presets: object, known: Collection[str]) ->
     if advice:
         listed = ". ".join(advice)
         raise UserError(f"the original script's flags differ here (docs/migration.md). {listed}")
-    return ours
+    return ours + renamed
 
 
 def refuse_original_config(name: str, presets: object) -> None:

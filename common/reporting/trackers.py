@@ -103,7 +103,7 @@ class Trackers:
             Ledger(self.home).claim(name)
             return kind(name, str(self.home), purge_step=None if step is None else step + 1)
         if name == "mlflow":  # Accelerate reads MLflow's variables
-            if known and "MLFLOW_RUN_ID" not in os.environ:
+            if known and "MLFLOW_RUN_ID" not in os.environ and _mlflow_has(known):
                 return kind(project, run_id=known)
             return kind(project, run_name=run_name)
         if name == "wandb":
@@ -136,6 +136,16 @@ class Trackers:
         in_tensorboard = type(failure.thread).__module__.startswith("tensorboard")
         if not (in_tensorboard and isinstance(failure.exc_value, OSError)):
             self._thread_hook(failure)
+
+
+def _mlflow_has(run_id: str) -> bool:
+    """The run may have been deleted there, or its folder moved to a cluster with another store."""
+    import mlflow
+
+    try:
+        return bool(mlflow.get_run(run_id).info.lifecycle_stage == "active")
+    except mlflow.MlflowException:
+        return False
 
 
 def _installed(names: list[str], folder: Path) -> list[str]:

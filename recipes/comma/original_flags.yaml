@@ -3,7 +3,6 @@ shared: [caption_root, optimizer, batch_size, num_frames, warmup_steps, min_time
 accepted:
   train_csv: --data
   video_path: --video_root
-  checkpoint_eval: --weights
   pretrained_path: --encoders
   num_class: --width
   num_candidates: --candidates
@@ -12,8 +11,9 @@ accepted:
   video_size: --image_size
   random_flip: --flip
   word2vec_path: --word2vec
-  evaluate: --eval_first
 replaced:
+  checkpoint_eval: use `--mode eval --weights {}`, with YouCook2's folder as --data
+  evaluate: remove it, as training always evaluates
   checkpoint_dir: a run has one folder, so use `--output_dir runs/{}`
   checkpoint_root: remove it, as --output_dir names the run's whole folder
   log_root: remove it, as --output_dir holds the log

@@ -131,12 +131,13 @@ class FusionLevel(nn.Module):
     def forward(self, values: Tensor, skip: Tensor, distilled: bool) -> tuple[Tensor, Tensor]:
         """The coarser map and the encoder's [B, C, h, w] -> [B, width, h, w], and the offsets."""
         values, skip = self.entry(values), self.skip(skip)
-        if self.sdfa_style:
-            up = F.interpolate(values, skip.shape[-2:], mode="bilinear", align_corners=True)
-            both = torch.cat([skip, up], 1)
-        else:
-            up = F.interpolate(values, skip.shape[-2:])
-            both = torch.cat([up, skip], 1)
+        with torch.autocast("cuda", enabled=False):  # which would make the largest maps fp32
+            if self.sdfa_style:
+                up = F.interpolate(values, skip.shape[-2:], mode="bilinear", align_corners=True)
+                both = torch.cat([skip, up], 1)
+            else:
+                up = F.interpolate(values, skip.shape[-2:])
+                both = torch.cat([up, skip], 1)
         offsets = (self.distilled_offset if distilled else self.raw_offset)(both)
         fused = move(up, self.up_offset(both)) + move(skip, offsets)
         return self.exit(fused.contiguous(memory_format=torch.channels_last)), offsets.detach()

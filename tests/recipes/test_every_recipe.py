@@ -1,14 +1,17 @@
 """What all scripts have in common: help, checking data, and being copied."""
 
+import importlib
 import subprocess
 import sys
 
 import pytest
 from PIL import Image
 
+from common.errors import UserError
 from recipes import __main__ as command
 from tests.support import jobs
 from tests.support.outputs import read, weights
+from tests.support.recipes import RECIPES
 
 every_recipe = pytest.mark.parametrize("name", command.SCRIPTS)
 
@@ -50,6 +53,19 @@ def test_check_passes_good_data_without_training(name, tmp_path):
     assert not (tmp_path / "checkpoints").exists()
     with Image.open(tmp_path / "contact_sheet.png") as sheet:
         assert len(sheet.getcolors(1 << 24)) > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
+def test_training_can_end_with_the_test_split(recipe, tmp_path):
+    main = importlib.import_module(recipe.module).main
+    flags = [*recipe.flags, "--max_steps", 1, "--test", "--output_dir", tmp_path]
+    if recipe.module.endswith(("narration_grounding", "classification")):
+        with pytest.raises(UserError, match="demo has no test split"):
+            main(flags)
+    else:
+        scores = main(flags)["tests"]["test"]
+        assert (scores["split"], scores["samples"], scores["weights_step"]) == ("test", 11, 1)
 
 
 def test_the_list_has_recipes_presets_and_hardware(tmp_path):

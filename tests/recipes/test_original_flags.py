@@ -58,8 +58,8 @@ FLAGS = {
 # A usual command, and the same after following its error, with some of the options that it gives.
 COMMANDS = {
     "object_counting": (
-        "--model_name=loca --data_path=d --model_path=m --swav_backbone --emb_dim=128 --pre_norm",
-        "--output_dir runs/loca --data_path=d --swav_backbone --emb_dim=128 --pre_norm",
+        "--model_name=l --data_path=d --swav_backbone --backbone=resnet50 --emb_dim=128",
+        "--output_dir runs/l --data_path=d --swav_backbone --backbone=resnet50 --emb_dim=128",
         {"data": "d", "backbone": "swav", "width": 128},
     ),
     "visual_grounding": (
