@@ -64,7 +64,7 @@ class ImageTable:
     ) -> None:
         self._run = run
         self._options = options
-        if options.mode == "predict":
+        if options.mode in ("predict", "export"):  # neither reads --data
             self._source = str(options.input)
             self._columns, self._files = [], []
         else:

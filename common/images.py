@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 import logging
+import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,6 +34,7 @@ _UNREAD_SUFFIXES = frozenset(
     | {".czi", ".nd2", ".lif", ".lsm", ".svs", ".ndpi", ".dcm"}
 )
 MOST_PIXELS = 175_000_000
+_MOST_CHANNELS = 16  # of an array; more are taken for a mistake in its axes
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Checks decode in several threads, which take turns at images of more pixels than this.
 _LARGE = 20_000_000
@@ -45,6 +47,15 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 # What Pillow's plugins and imagecodecs raise for a damaged file
 _DAMAGE = (OSError, SyntaxError, ValueError, RuntimeError, EOFError, LookupError, TypeError)
+
+
+class Array(Protocol):
+    """A NumPy array or a tensor."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+ImageLike = str | os.PathLike[str] | Image.Image | Array
 
 
 class ImageSource(Protocol):
@@ -203,13 +214,47 @@ def _on_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
     return white
 
 
-def as_image(picture: str | Path | Image.Image) -> Image.Image:
-    """Return an RGB image from a path, or from one that is open already."""
-    if isinstance(picture, Image.Image):
-        if picture.mode.startswith(("I", "F")):  # Pillow would clip at 255
+def as_image(picture: ImageLike, chosen: Sequence[int] = ()) -> Image.Image:
+    """Return a path, a PIL image, an array or a tensor in RGB, scaled as such a file would be.
+
+    `chosen` are the channels to use, from 1.
+    """
+    if isinstance(picture, str | os.PathLike):
+        with channels.choosing_channels(chosen) if chosen else nullcontext():
+            return open_image(Path(picture).expanduser())
+
+    # An image in memory may have been through a run's --channels already.
+    with channels.choosing_channels(chosen):
+        if isinstance(picture, Image.Image):
             return _decoded(picture, "the image")
-        return picture.convert("RGB")
-    return open_image(Path(picture).expanduser())
+        return _from_planes(_planes_of(picture), "the image")
+
+
+def _planes_of(array: Any) -> Planes:
+    """Take [H, W], [H, W, C] or [C, H, W], where the channels are the shorter of the two ends."""
+    is_tensor = hasattr(array, "detach")
+    if is_tensor:
+        array = array.detach().cpu()
+        array = array.float() if array.is_floating_point() else array  # NumPy has no bfloat16
+    elif not hasattr(array, "__array__"):
+        raise UserError(
+            f"an image is a path, a PIL image, an array or a tensor, not a {type(array).__name__}"
+        )
+
+    values = np.asarray(array)
+    shape = list(values.shape)
+    if values.dtype.kind not in "buif":
+        raise UserError(f"an image holds numbers, but this array holds {values.dtype}")
+    if values.ndim == 2:
+        values = values[None]
+    elif values.ndim == 3 and (shape[2] < shape[0] or (shape[2] == shape[0] and not is_tensor)):
+        values = np.moveaxis(values, 2, 0)
+    if values.ndim != 3 or not values.size or len(values) > _MOST_CHANNELS:
+        raise UserError(
+            f"an array of shape {shape} is no image: expected [H, W], [H, W, C] or [C, H, W], "
+            f"with up to {_MOST_CHANNELS} channels"
+        )
+    return Planes(values, len(values) in (3, 4), len(values) == 4, 1)
 
 
 def with_mask(image: Image.Image, mask: Image.Image) -> Image.Image:

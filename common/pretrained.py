@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from . import files
 from .errors import UserError, first_line, printable
 from .provenance import SAMPLES_FILE, Provenance
-from .weights import fetch_folder, load_strictly, read_tensors
+from .weights import fetch_folder, is_foreign_file, load_strictly, read_tensors
 
 FORMAT_VERSION = 1
 
@@ -83,6 +83,18 @@ class Pretrained(nn.Module):
         )
         model.provenance = Provenance.read(folder)
         return model.eval()
+
+
+def open_export(source: str | Path, task: str, *kinds: type[Pretrained]) -> Any:
+    """Open an export or a Hub id as whichever of a task's `kinds` of model it holds."""
+    if is_foreign_file(Path(source).expanduser()):
+        raise UserError(f"{source} is no export's folder; the script's --weights takes such files")
+    path = fetch_folder(str(source)) / "config.json"
+    stored = files.read_json(path)
+    for kind in kinds:
+        if isinstance(stored, dict) and stored.get("model_type") == kind.model_type:
+            return kind.from_pretrained(source)
+    raise UserError(f"{path}: not the config of an exported {task} model")
 
 
 def export(

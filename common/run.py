@@ -428,6 +428,13 @@ class Run:
         if self.is_main:
             self._outcome.write_predictions(rows, pictures, result)
 
+    def write_details(
+        self, name: str, rows_of: Callable[[dict[str, Any]], Iterable[dict[str, Any]]]
+    ) -> None:
+        """After the predictions, write a CSV file of the `rows_of` each, such as its objects."""
+        if self.is_main:
+            self._outcome.write_details(name, rows_of)
+
     def write_check(self, problems: Sequence[str], pictures: Sequence[Picture]) -> None:
         """Finish `--mode check`: write problems.txt, contact_sheet.png and a report."""
         if self.is_main:

@@ -21,6 +21,7 @@ from common.config import parse_options
 from common.errors import UserError, script
 from common.hub_models import open_unfilled, open_whole, opening, uncropped
 from common.image_table import ImageTable, RowDataset, TableOptions
+from common.onnx_export import Graph, ProcessorInput, export_onnx
 from common.options import option
 from common.results import Evaluation
 from common.run import Predictions, Run
@@ -130,6 +131,20 @@ def classify(run: Run, dataset: RowDataset) -> Predictions:
     return out
 
 
+def export(run: Run, options: Options) -> None:
+    model, processor = open_classifier(run, options, labels=[])
+    given = ProcessorInput(processor)
+
+    def forward(images: torch.Tensor) -> torch.Tensor:
+        return logits_of(model, {"pixels": given.pixels(images)}).softmax(-1)
+
+    inputs = {"images": given.input("resized whole (or cropped, if `image_processor` says so)")}
+    outputs = {"probabilities": "of each of `classes`"}
+    classes = [name for _, name in sorted(model.config.id2label.items())]
+    notes = {"classes": classes, **given.notes}
+    export_onnx(run, {"model": Graph(model, forward, inputs, outputs, notes)})
+
+
 def logits_of(model: Any, batch: dict[str, Any]) -> torch.Tensor:
     """Pixels [B, 3, H, W] -> [B, classes]."""
     pixels = batch["pixels"]
@@ -221,6 +236,8 @@ def main() -> None:
             case "check":
                 augment = augmentation(options)
                 table.check(lambda image, label: (augment(image), label))
+            case "export":
+                export(run, options)
 
 
 if __name__ == "__main__":

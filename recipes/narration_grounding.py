@@ -23,12 +23,14 @@ from common.cache import ArrayCache
 from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
+from common.onnx_export import export_onnx
 from common.options import RunOptions, option
 from common.results import Evaluation
 from common.run import Run
 from recipes.comma import (
     data,
     demo,
+    export,
     flags,
     inference,
     methods,
@@ -424,6 +426,9 @@ def main() -> None:
                 source = data_source(run, options)
                 read = partial(selection.read_splits, options, source, transcribe)
                 check_data(run, read, partial(selection.as_trained, options), draw_sample)
+            case "export":
+                model = load_model(run, options)
+                export_onnx(run, export.graphs(model), partial(export.write_words, model))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.images import open_image
+from common.onnx_export import export_onnx
 from common.options import RunOptions, option
 from common.results import Evaluation, example_pictures
 from common.run import Run
@@ -32,9 +33,9 @@ from common.samples import digest, require_split, usable
 from common.splits import fitted
 from common.step import Step
 from common.tables import is_table
-from recipes.loca import data, demo, pictures
+from recipes.loca import data, demo, export, pictures
 from recipes.loca.baselines import fit_baselines, hits_of, score_baselines
-from recipes.loca.counts import Count
+from recipes.loca.counts import Count, object_rows
 from recipes.loca.loss import counting_loss, squared_errors
 from recipes.loca.methods import choose_method, trainable
 from recipes.loca.methods.base import Method, Trainable
@@ -297,6 +298,7 @@ def evaluate(run: Run, options: Options, method: Method, source: str) -> None:
     result = Evaluator(run, options, method, scenes, training).evaluate(run, chosen.split)
     result.protocol = f"class {counted}" if counted else ""
     run.report(result)
+    run.write_details("objects.csv", object_rows)
 
 
 def predict(run: Run, options: Options, method: Method) -> None:
@@ -341,6 +343,7 @@ def predict(run: Run, options: Options, method: Method) -> None:
     for row in islice(out.rows(), 20):
         log.info(f"{row['image']}: {round(row['count'], 1)}")
     run.write_predictions(out.rows(), out.pictures())
+    run.write_details("objects.csv", object_rows)
 
 
 def row_of(
@@ -442,7 +445,7 @@ def main() -> None:
     refuse_idle_flags(options)
     with Run(options) as run:
         kind = choose_method(options)
-        if options.mode != "predict":
+        if options.mode not in ("predict", "export"):
             source = run.data_source(demo.generate, options.demo_train, options.demo_held_out)
 
         match options.mode:
@@ -457,6 +460,8 @@ def main() -> None:
                 read = functools.partial(read_splits, options, source)
                 build = functools.partial(as_trained, options)
                 check_data(run, read, build, trainable(options).draw)
+            case "export":
+                export_onnx(run, export.graphs(kind(options)))
 
 
 if __name__ == "__main__":

@@ -23,10 +23,12 @@ from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.monitor import describe
+from common.onnx_export import export_onnx
 from common.options import RunOptions, option
 from common.results import Evaluation, example_pictures
 from common.run import Run
-from recipes.vltvg import data, demo, flags, methods
+from recipes.vltvg import data, demo, export, flags, methods
+from recipes.vltvg.answer import box_rows
 from recipes.vltvg.boxes import overlap
 from recipes.vltvg.grounder import Grounder, summarise
 from recipes.vltvg.groups import PRETRAINED, idle_modules
@@ -350,6 +352,7 @@ def predict(run: Run, options: Options, method: Method) -> None:
     for row in rows[:20]:
         log.info(f"{row['image']}, {row['phrase']}: {summarise(row)}")
     run.write_predictions(rows, out.pictures())
+    run.write_details("objects.csv", box_rows)
 
 
 def row_of(query: Query, best: dict[str, Any]) -> dict[str, Any]:
@@ -428,6 +431,9 @@ def main() -> None:
             case "check":
                 read = partial(splits_to_check, options, data_source(run, options))
                 check_data(run, read, partial(as_trained, options, method), draw_sample)
+            case "export":
+                model = method.open_model(run, options)
+                export_onnx(run, export.graphs(model), partial(export.write_words, model))
 
 
 if __name__ == "__main__":

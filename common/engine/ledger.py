@@ -31,6 +31,7 @@ RESULT = (
     "objects.csv",
     "onnx",
     "moments.jsonl",
+    "moments.csv",
     "unfinished",
     "pictures",
     "depth",
@@ -44,7 +45,7 @@ SCORE = ("results.json", "report.html")
 LAUNCH = ("config.yaml", "log.txt", "environment.jsonl")
 TESTS = "test_scores"  # with an output folder for each split that `--test` scores
 # Beside a result of format 1, these are files that its user made.
-_NOT_IN_FORMAT_1 = {"predictions.csv", "objects.csv", "onnx"}
+_NOT_IN_FORMAT_1 = {"predictions.csv", "objects.csv", "moments.csv", "onnx"}
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

@@ -95,10 +95,10 @@ class FrozenNormResNet(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3, H, W] -> the four stages' maps, at strides 4, 8, 16 and 32 (16 if dilated)."""
         images = images.contiguous(memory_format=torch.channels_last)
-        count = len(images)
+        batches = [images]
         if is_cpu_fp32(images):
-            count = max(1, _CPU_PIXELS // images[0, 0].numel())
-        parts = [self._first_stage(part) for part in images.split(count)]
+            batches = list(images.split(max(1, _CPU_PIXELS // images[0, 0].numel())))
+        parts = [self._first_stage(batch) for batch in batches]
         stages = [torch.cat(parts) if len(parts) > 1 else parts[0]]
         del parts
         for stage in range(2, 5):

@@ -7,7 +7,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -131,6 +131,16 @@ class Outcome:
             log.info(f"report: {self.path / 'report.html'}")
         files.remove(self.path / UNFINISHED)
         self.folder.ledger.release(UNFINISHED)
+
+    def write_details(
+        self, name: str, rows_of: Callable[[dict[str, Any]], Iterable[dict[str, Any]]]
+    ) -> None:
+        def rows() -> Iterator[dict[str, Any]]:
+            for row in self._predictions():
+                yield from rows_of(row)
+
+        write_csv(self.path / name, rows)
+        log.info(f"details: {self.path / name}")
 
     def write_check(self, problems: Sequence[str], pictures: Sequence[Picture]) -> None:
         beside_training = self.folder.holds_training()

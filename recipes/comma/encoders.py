@@ -35,7 +35,7 @@ class FrameNetwork(nn.Module):
         (maps,) = self.network(_normalised(video, self.settings))
         if getattr(self.network, "output_fmt", "NCHW") != "NHWC":
             maps = maps.permute(0, 2, 3, 1)
-        return _over_runs(maps, len(video), self.settings)
+        return _over_runs(maps, video.shape[0], self.settings)
 
 
 class FrameBackbone(nn.Module):
@@ -50,7 +50,7 @@ class FrameBackbone(nn.Module):
 
     def forward(self, video: Tensor) -> Tensor:
         (maps,) = self.network(_normalised(video, self.settings)).feature_maps
-        return _over_runs(maps.permute(0, 2, 3, 1), len(video), self.settings)
+        return _over_runs(maps.permute(0, 2, 3, 1), video.shape[0], self.settings)
 
 
 def _normalised(video: Tensor, settings: Mapping[str, Any]) -> Tensor:

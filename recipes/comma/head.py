@@ -163,7 +163,7 @@ class FactoredAttention(nn.Module):
 
 def _twice(vectors: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
     """Apply two square weights in turn. For many vectors, multiplying them first is cheaper."""
-    if vectors.shape[:-1].numel() > len(first):
+    if torch.compiler.is_exporting() or vectors.shape[:-1].numel() > len(first):
         return F.linear(vectors, second @ first, bias)
     return F.linear(F.linear(vectors, first), second, bias)
 
@@ -197,7 +197,7 @@ def _attend(
     mask: Tensor,
     scale: float,
 ) -> _Weights:
-    clips, (sentences, length), count = len(regions), mask.shape, region_logits.shape[1]
+    clips, (sentences, length), count = regions.shape[0], mask.shape, region_logits.shape[1]
     padding = torch.zeros_like(mask, dtype=words.dtype).masked_fill(~mask, -math.inf)
     products = (words.flatten(0, 1) * scale) @ regions.flatten(0, 1).T
     # Four [clips, sentences, L, R]: words and what attending to them adds, against regions and what
@@ -237,6 +237,11 @@ def pooled_streams(
     pooled = from_regions + torch.einsum("csky,syd->cskd", of_words, words)
     video, text = pooled.unbind(2)
     return video, text
+
+
+def score_at_once(clips: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
+    """`AttentionHead.score` in one block, of any size."""
+    return _score(*unpack(clips), *unpack(sentences), mask)
 
 
 def _score(*pair: Tensor) -> Tensor:

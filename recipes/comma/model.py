@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -18,10 +17,9 @@ from common.nn.recompute import norm_layers
 from common.pretrained import Pretrained
 from common.samples import digest
 from common.text_models import TOKENIZER_FILE
-from common.video import duration
 from common.weights import fetch_folder
 
-from . import clips, heat, text
+from . import answer, text
 from .contract import Sentences
 from .encoders import FrameBackbone, FrameNetwork, TextModel, TinyText, TinyVideo, WordVectors
 from .head import AttentionHead, DotProductHead
@@ -142,6 +140,7 @@ class NarrationModel(Pretrained):
     def watch(self, video: Tensor) -> Tensor:
         """[B, T, H, W, 3], uint8 or in 0..1 -> [B, t, h, w, C]."""
         whole = torch.is_grad_enabled() or self.video_encoder.training
+        whole = whole or torch.compiler.is_exporting()  # where the batch has no fixed size
         parts = [video] if whole else video.split(_CLIPS_AT_ONCE)
         return torch.cat([self.video_encoder(part) for part in parts])
 
@@ -180,9 +179,11 @@ class NarrationModel(Pretrained):
         embeddings = []
         for first in range(0, len(tokens), _SENTENCES_AT_ONCE):
             part = slice(first, first + _SENTENCES_AT_ONCE)
-            words = self.text_encoder(tokens[part], mask[part])
-            embeddings.append(self.head.encode_sentences(words, mask[part]))
+            embeddings.append(self.encode_sentences(tokens[part], mask[part]))
         return Sentences(torch.cat(embeddings), mask)
+
+    def encode_sentences(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        return self.head.encode_sentences(self.text_encoder(tokens, mask), mask)
 
     def score(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
         """Return how well each clip matches each sentence of `read`: [B, N], in fp32."""
@@ -200,26 +201,9 @@ class NarrationModel(Pretrained):
             maps = self.head.locate(embeddings.float(), sentences.float(), mask)
         return maps.transpose(0, 1).unflatten(-1, grid.shape[1:4])
 
-    @torch.no_grad()
-    def point(self, video: str | Path, sentence: str) -> list[tuple[float, int, int]]:
-        """Return the time, x and y of what a sentence describes, at the model's frame rate."""
-        config = self.config
-        path = Path(video).expanduser()
-        embeddings, mask = self.read([sentence])
-
-        def windows() -> Iterator[heat.Window]:
-            shape = config.fps, config.num_frames, config.image_size
-            for number in range(math.ceil(duration(path) / config.seconds - 1e-6)):
-                clip = clips.read(path, number * config.seconds, *shape, "squash")
-                grid = self.watch(clip.frames[None].to(embeddings.device))
-                maps = self.locate(grid, embeddings, mask)
-                yield heat.Window(maps[0, 0], clip.count, clip.size)
-
-        frames = heat.frame_by_frame(windows(), config.num_frames)
-        return [
-            (number / config.fps, *heat.peak(cells, size))
-            for number, (cells, size) in enumerate(frames)
-        ]
+    def point(self, video: Any, sentence: str, fps: float | None = None) -> Any:
+        """Return the `Track` of what a sentence describes, in a file or in frames at `fps`."""
+        return answer.point(self, video, sentence, fps)
 
     def preprocessing(self) -> dict[str, Any]:
         config = self.config
@@ -242,7 +226,7 @@ class NarrationModel(Pretrained):
             "It points at what a sentence describes in a video, and ranks clips.\n\n"
             "```\npython recipes/narration_grounding.py --mode predict --weights THIS_FOLDER "
             '--input VIDEO --phrase "..."\n```\n\n'
-            "In Python, `recipes.comma.model.NarrationModel.from_pretrained` opens this folder. "
+            "In Python, `recipes.comma.load` opens this folder. "
             "The licences of the encoders and data that it was trained from apply.\n"
         )
 

@@ -15,6 +15,7 @@ from common import files
 from common.errors import UserError
 from common.results import Picture
 from common.run import Run
+from common.spreadsheets import write_csv
 
 from . import moments, pictures, retrieval
 from .contract import Grounder
@@ -70,7 +71,9 @@ class Search:
                 drawn += self._show(brief(phrase), found, clips[0])
 
         files.write_rows(run.output_dir / "moments.jsonl", moment_rows)
-        log.info(f"moments: {run.output_dir / 'moments.jsonl'}")
+        flat = [{"phrase": row["phrase"]} | one for row in moment_rows for one in row["moments"]]
+        write_csv(run.output_dir / "moments.csv", lambda: flat)
+        log.info(f"moments: {run.output_dir / 'moments.jsonl'} and moments.csv")
         return clip_rows, drawn
 
     def _collect(

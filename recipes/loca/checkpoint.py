@@ -14,7 +14,7 @@ from common.errors import UserError
 from common.nn.attention import split_stacked_projections
 from common.nn.resnet import architecture_of, convert_resnet
 from common.options import RunOptions
-from common.weights import is_foreign_file, load_strictly, read_tensors, rename
+from common.weights import describe_source, is_foreign_file, load_strictly, read_tensors, rename
 
 from .model import AnyBackboneConfig, Loca, LocaConfig
 
@@ -94,6 +94,9 @@ def from_authors(tensors: Mapping[str, Tensor], source: str | Path, **settings: 
 
     model = Loca(LocaConfig(**settings))
     load_strictly(model, ours, source)
+    model.provenance.facts["weights"] = (
+        f"{describe_source(source)}. LOCA's authors train on {describe_source('SwAV')}"
+    )
     return model.eval()
 
 

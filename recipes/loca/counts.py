@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,15 @@ class Count:
             "points": self.points.astype(float).round(2).tolist(),
             "confidences": self.confidences.astype(float).round(3).tolist(),
         }
+
+
+def object_rows(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return a flat row for each object of a row of predictions.jsonl."""
+    names = {name: row[name] for name in ("image", "category") if name in row}
+    return [
+        names | {"x": x, "y": y, "confidence": confidence}
+        for (x, y), confidence in zip(row["points"], row["confidences"], strict=True)
+    ]
 
 
 def match(found: np.ndarray, truth: np.ndarray, radius: float) -> np.ndarray:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from torchvision.ops import roi_align
 from common import colour
 from common.backbones import Backbone
 from common.errors import UserError
+from common.given import Images
 from common.images import IMAGENET_MEAN, IMAGENET_STD
 from common.nn.attention import Attention
 from common.nn.convolution import Conv, convolve
@@ -27,9 +27,10 @@ from common.nn.dropout import Dropout
 from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
 
 from . import tiles, transforms
+from .answer import count_each
 from .counts import Count
 from .scale import ScaledModel, Size, side_of, view_by_exemplars, view_by_training
-from .scene import centres, given_boxes, given_image
+from .scene import centres
 
 THRESHOLD = 0.5  # of the density around a peak, above which the peak is listed as a point
 _TILE_PIXELS = 2**19  # of the model's inputs in one batch of tiles
@@ -171,7 +172,7 @@ class Loca(ScaledModel):
         exemplars: from `describe`, in place of boxes, when many images share them.
         auxiliary: return [B, steps, H, W]: the main map, then those after steps 1, 2, ...
         """
-        batch = len(images)
+        batch = images.shape[0]
         if references is not None:
             images = torch.cat([images, references])
         features = self.encode(images)
@@ -196,32 +197,28 @@ class Loca(ScaledModel):
                 maps.append(head(self._match(planes, tokens)))
         return torch.cat(maps, 1)
 
-    @torch.no_grad()
-    def count(
-        self, picture: str | Path | Image.Image, boxes: ArrayLike = ()
-    ) -> tuple[float, Tensor]:
-        """Return the count and the density of one image, from boxes [K, 4] in its pixels.
+    def count(self, picture: Images, boxes: ArrayLike = ()) -> Any:
+        """Return an image's `Counted`, from boxes [K, 4] in its pixels; for several, a list.
 
         The density is [S, S] if the model sees the image whole, and [H, W] if in tiles.
         """
-        image = given_image(picture)
-        corners = given_boxes(boxes, image.size)
-        if self.config.zero_shot and len(corners):
-            raise UserError("this model is zero-shot and takes no boxes")
-        if not self.config.zero_shot and not len(corners):
-            raise UserError("this model needs example boxes")
+        return count_each(self, picture, boxes, not self.config.zero_shot, self._count)
 
-        object_size = side_of(corners) if len(corners) else None
-        view = self.view_for(image.size, object_size)
-        if view is None:
-            pixels, scaled = self._input(image, corners)
-            density = self(pixels[None], scaled[None])[0, 0]
-            return float(density.sum()), density
+    @torch.no_grad()
+    def _count(self, image: Image.Image, boxes: np.ndarray) -> Count:
+        given_size = side_of(boxes) if len(boxes) else None
+        object_size = given_size or self.learned_size
+        view = self.view_for(image.size, given_size)
+        if view is not None:
+            exemplars = self.describe_at(image, boxes, view) if len(boxes) else None
+            summed = tiles.DensitySum(image.size, view, THRESHOLD, keep_density=True)
+            return self.count_tiles(image, summed, exemplars, object_size)
 
-        exemplars = self.describe_at(image, corners, view) if len(corners) else None
-        summed = tiles.DensitySum(image.size, view, THRESHOLD, keep_density=True)
-        found = self.count_tiles(image, summed, exemplars, object_size or self.learned_size)
-        return found.total, torch.as_tensor(found.density)
+        pixels, scaled = self._input(image, boxes)
+        density = self(pixels[None], scaled[None])[0, 0]
+        summed = tiles.DensitySum(image.size, image.size, THRESHOLD, keep_density=False)
+        summed.add(density.cpu().numpy(), (0, 0), (0, 0, *image.size), object_size)
+        return replace(summed.count(), total=float(density.sum()), density=density)
 
     def view_for(self, size: Size, object_size: float | None) -> Size | None:
         """Return the size of the tiles to count an image in, or None to see it whole."""
@@ -329,8 +326,11 @@ class Loca(ScaledModel):
 
         `planes` [1, B * C, h, w] are all images' features, so that one grouped convolution serves.
         """
-        batch = len(prototypes)
+        batch = prototypes.shape[0]
         side = self.config.kernel
+        if torch.compiler.is_exporting():
+            return _match_by_shifts(planes[0].unflatten(0, (batch, -1)), prototypes, side)
+
         # [K, B * C, side, side]
         kernels = prototypes.unflatten(1, (-1, side, side)).permute(1, 0, 4, 2, 3).flatten(1, 2)
         responses = (
@@ -359,7 +359,7 @@ class Loca(ScaledModel):
             f"# LOCA object counter ({kind}, {self.config.architecture})\n\n"
             "The model of arXiv 2211.08217. It predicts a density map whose sum is the count.\n\n"
             f"```\npython recipes/object_counting.py {flags}\n```\n\n"
-            "In Python, `recipes.loca.model.Loca.from_pretrained` opens this folder. "
+            "In Python, `recipes.loca.load` opens this folder. "
             "The terms of the backbone and data that it was trained from apply.\n"
         )
 
@@ -373,6 +373,18 @@ def position_encoding(channels: int, rows: int, columns: int, device: torch.devi
         cells = torch.cartesian_prod(torch.arange(1.0, rows + 1), torch.arange(1.0, columns + 1))
         angles = cells[:, :, None] * frequencies
         return torch.stack([angles.sin(), angles.cos()], -1).flatten(1).to(device)
+
+
+def _match_by_shifts(features: Tensor, prototypes: Tensor, side: int) -> Tensor:
+    """`Loca._match` on features [B, C, h, w] for ONNX, where a convolution's groups are fixed."""
+    rows, columns = features.shape[2:]
+    padded = F.pad(features, [side // 2] * 4)[:, None]
+    kernels = prototypes.unflatten(1, (-1, side, side))[..., None, None]  # [B, K, s, s, C, 1, 1]
+    terms = (
+        kernels[:, :, y, x] * padded[..., y : y + rows, x : x + columns]
+        for y, x in itertools.product(range(side), repeat=2)
+    )
+    return functools.reduce(torch.add, terms).amax(1)
 
 
 def _resize(maps: Tensor, size: tuple[int, int]) -> Tensor:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
+from torch import Tensor
 
 from common.errors import UserError
-from common.images import ImageSource, as_image, open_image, read_source
+from common.images import ImageSource, open_image, read_source
 from common.inspecting import inspect_all
 from common.samples import digest
 
@@ -66,16 +65,14 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
     return [items[number * len(items) // count] for number in range(count)]
 
 
-def given_image(image: str | Path | Image.Image) -> Image.Image:
-    """Return a Python caller's image in RGB. One that is already is not copied: it may be huge."""
-    if isinstance(image, Image.Image) and image.mode == "RGB":
-        return image
-    return as_image(image)
-
-
 def given_boxes(boxes: ArrayLike, size: tuple[int, int]) -> np.ndarray:
     """Return a Python caller's exemplars as [K, 4], checked against an image of `size`."""
-    corners = np.reshape(np.asarray(boxes, float), (-1, 4))
+    if isinstance(boxes, Tensor):
+        boxes = boxes.detach().cpu().double()
+    try:
+        corners = np.reshape(np.asarray(boxes, float), (-1, 4))
+    except (TypeError, ValueError):
+        raise UserError("boxes: they must be a list of [x1, y1, x2, y2] numbers") from None
     require_few_exemplars(len(corners), "boxes")
     require_inside(to_array(corners, 4, "boxes", "they"), np.zeros((0, 2)), size, "boxes")
     return corners

@@ -20,7 +20,7 @@ Box = tuple[int, int, int, int]  # x1, y1, x2, y2
 _CORE = 768  # the most zoomed pixels of a tile's side, without its margins
 _GRID = 16  # tiles start on the grid of a backbone's features
 _FLAT = 2  # grey levels: a tile with no more contrast than this shows nothing
-_GREY = (124, 116, 104)  # ImageNet's mean
+GREY = (124, 116, 104)  # ImageNet's mean
 
 # Cutting
 
@@ -51,8 +51,8 @@ def paint_outside(tile: np.ndarray, box: Box, size: tuple[int, int]) -> None:
     """Make all of a tile grey that lies past an image of `size`, so that its border shows."""
     columns = np.arange(box[0], box[2])
     rows = np.arange(box[1], box[3])
-    tile[:, (columns < 0) | (columns >= size[0])] = _GREY
-    tile[(rows < 0) | (rows >= size[1])] = _GREY
+    tile[:, (columns < 0) | (columns >= size[0])] = GREY
+    tile[(rows < 0) | (rows >= size[1])] = GREY
 
 
 def is_flat(tile: np.ndarray | Image.Image) -> bool:

@@ -23,7 +23,7 @@ def resize(image: Image.Image, boxes: np.ndarray, size: int) -> tuple[Tensor, Te
     """Return the image as [3, size, size] in 0..1, and its boxes [K, 4] in those pixels."""
 
     def stretched(part: Image.Image) -> Tensor:
-        return _stretch(v2.functional.pil_to_tensor(part).float().div_(255), size)
+        return stretch(v2.functional.pil_to_tensor(part).float().div_(255), size)
 
     if image.width * image.height > _HUGE:
         pixels = torch.cat([stretched(image.getchannel(channel)) for channel in range(3)])
@@ -91,9 +91,9 @@ class Layout:
 
         size = density.shape[-1]
         width, height = (int(size * count) for count in self.tiles)
-        image = _stretch(self._mosaic(copies)[:, :height, :width], size)
+        image = stretch(self._mosaic(copies)[:, :height, :width], size)
         in_view = self._mosaic([density] * 4)[:, :height, :width]
-        shrunk = _stretch(in_view, size)
+        shrunk = stretch(in_view, size)
         return image, shrunk * (in_view.sum() / shrunk.sum().clamp(min=1e-20))
 
     def _mosaic(self, copies: Sequence[Tensor]) -> Tensor:
@@ -146,11 +146,12 @@ def augment(
     return images[0], densities[0], layout.move(boxes, image.shape[-1])
 
 
-def _stretch(maps: Tensor, size: int) -> Tensor:
+def stretch(maps: Tensor, size: int) -> Tensor:
+    """[..., C, H, W] -> [..., C, size, size], for one image or a batch."""
+    if maps.ndim == 3:
+        return stretch(maps[None], size)[0]
     # Released weights depend on the square stretch, without aligned corners or antialiasing.
-    return F.interpolate(
-        maps[None], (size, size), mode="bilinear", align_corners=False, antialias=False
-    )[0]
+    return F.interpolate(maps, (size, size), mode="bilinear", align_corners=False, antialias=False)
 
 
 def _mirror(boxes: Tensor, width: int) -> Tensor:

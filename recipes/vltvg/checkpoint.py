@@ -147,6 +147,9 @@ def from_authors(
     settings["backbone"] = architecture_of(_trunk(tensors), source)
     model = Vltvg(VltvgConfig(**settings), tokenizer)
     load_strictly(model, convert(tensors), source)
+    model.provenance.facts["weights"] = (
+        f"{describe_source(source)}. VLTVG's authors have published no licence for theirs"
+    )
     return model.eval()
 
 

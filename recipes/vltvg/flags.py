@@ -37,6 +37,7 @@ def check(options: Options, method: str) -> None:
         _check_prediction(options)
     else:
         options.refuse_flags(["phrase", "top", "threshold", "nms_iou"], "it is for --mode predict")
+    if options.mode not in ("predict", "export"):
         _check_data(options)
 
     if options.mode == "train":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from common import text_models
 from common.errors import UserError
-from common.images import IMAGENET_MEAN, IMAGENET_STD, as_image
+from common.given import Images
+from common.images import IMAGENET_MEAN, IMAGENET_STD
 from common.nn.attention import Attention
 from common.nn.convolution import Conv
 from common.nn.dropout import Dropout
@@ -23,7 +24,8 @@ from common.nn.resnet import ARCHITECTURES, FrozenNormResNet
 from common.pretrained import Pretrained
 from common.weights import fetch_folder
 
-from . import phrases, text, transforms
+from . import text, transforms
+from .answer import Scored, locate_each
 from .boxes import to_picture
 from .positions import LEARNED_CELLS, LearnedPositions, RelativeAttention, SinePositions
 
@@ -149,22 +151,27 @@ class Vltvg(Pretrained):
         words = self.read(tokens, token_mask, frozen)
         return self.ground(cells, words, token_mask).boxes
 
+    def locate(self, picture: Images, phrase: str | Sequence[str]) -> Any:
+        """Return the box that `phrase` names as a `Located`: x1, y1, x2, y2 in the image's pixels.
+
+        Several phrases give a dictionary of those, and several images a list.
+        """
+        return locate_each(self, picture, phrase, self._find)
+
     @torch.no_grad()
-    def locate(self, picture: str | Path | Image.Image, phrase: str) -> list[float]:
-        """Return the box that `phrase` names, as x1, y1, x2, y2 in the picture's own pixels."""
-        if phrases.is_empty(phrase):
-            raise UserError("the phrase is empty")
-
-        image = as_image(picture)
+    def _find(self, image: Image.Image, phrases: list[str]) -> list[Scored]:
         side = self.config.image_size
-        canvas, region = transforms.centre(image, side)
-        ids = text.tokenize(self.tokenizer, [phrase], self.config.max_tokens)
-
         device = self.pixel_mean.device
-        tokens = torch.tensor(ids, device=device)
-        token_mask = torch.ones_like(tokens).bool()
-        boxes = self(canvas[None].to(device), region[None].to(device), tokens, token_mask)
-        return to_picture(boxes[-1, 0].cpu(), torch.tensor(image.size), region, side).tolist()
+        canvas, region = transforms.centre(image, side)
+        cells = self.encode(canvas[None].to(device), region[None].to(device))
+
+        found: list[Scored] = []
+        for ids in text.tokenize(self.tokenizer, phrases, self.config.max_tokens):
+            tokens = torch.tensor([ids], device=device)
+            token_mask = torch.ones_like(tokens).bool()
+            boxes = self.ground(cells, self.read(tokens, token_mask), token_mask).boxes[-1]
+            found.append((to_picture(boxes.cpu(), torch.tensor(image.size), region, side), None))
+        return found
 
     def normalise(self, images: Tensor, regions: Tensor) -> tuple[Tensor, Tensor]:
         """Return the backbone's input [B, 3, H, W], and a mask [B, 1, H, W], true on the image."""
@@ -289,7 +296,7 @@ class Encoder(nn.Module):
         x = self.projection(maps).flatten(2).mT
         for layer in self.layers:
             x = layer(x, positions.flatten(1, 2), mask)
-        return self.norm(x).unflatten(1, grid), positions.expand(len(maps), -1, -1, -1)
+        return self.norm(x).unflatten(1, grid), positions.expand(maps.shape[0], -1, -1, -1)
 
 
 class EncoderLayer(nn.Module):
@@ -387,7 +394,7 @@ class Decoder(nn.Module):
         attention: bool,
     ) -> tuple[Tensor, list[Tensor]]:
         """Return each stage's state, [stages, B, C], and if asked its attention, [B, N] each."""
-        state = torch.zeros(len(words), 1, words.shape[-1], device=words.device)
+        state = torch.zeros(words.shape[0], 1, words.shape[-1], device=words.device)
         states, looks = [], []
         for stage in cast("Iterable[DecoderStage]", self.stages):
             state, query = stage(

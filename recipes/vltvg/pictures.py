@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from common.images import open_image
 
+from .answer import Scored
 from .inference import Answer
 from .phrases import mirror
 from .query import Query
@@ -21,6 +24,7 @@ _SIDE = 512  # pixels of the image's long side
 _GAP = 4
 _LINE = 22
 _FOUND = "#ff2d55"
+_COLOURS = (_FOUND, "#00b0ff", "#ffd800", "#c060ff", "#ff8c00", "#00e0c0")
 _TRUE = "#20e070"
 
 
@@ -38,18 +42,38 @@ def draw_boxes(query: Query, boxes: Tensor, scores: Tensor | None) -> Image.Imag
     picture = _with_boxes(original, query, boxes, _scaled(original.size, _SIDE))
 
     if scores is not None:
-        pen = ImageDraw.Draw(picture)
-        zoom = picture.width / original.width
-        for box, score in reversed(list(zip(boxes.tolist(), scores.tolist(), strict=True))):
-            corner = min(box[0] * zoom + _GAP, picture.width - 40), box[1] * zoom + _GAP
-            pen.text(
-                corner, f"{score:.2g}", "white", _font(15), stroke_width=2, stroke_fill="black"
-            )
+        _label(picture, boxes, [f"{score:.2g}" for score in scores.tolist()], original.size)
 
     title = query.phrase if len(boxes) else f"not found: {query.phrase}"
     sheet, top = _titled(title, picture.width, picture.height)
     sheet.paste(picture, (0, top))
     return sheet
+
+
+def draw_phrases(image: Image.Image, found: Mapping[str, Scored]) -> Image.Image:
+    """Return an image under its phrases, with each one's boxes in a colour of their own."""
+    picture = image.resize(_scaled(image.size, _SIDE), Image.Resampling.BILINEAR)
+    for (phrase, (boxes, scores)), colour in zip(found.items(), itertools.cycle(_COLOURS)):
+        for box in boxes.tolist():
+            _outline(picture, box, image.size, colour)
+        name = textwrap.shorten(phrase, 30) if len(found) > 1 else ""
+        numbers = [""] * len(boxes) if scores is None else [f"{s:.2g}" for s in scores.tolist()]
+        _label(picture, boxes, [f"{name} {number}".strip() for number in numbers], image.size)
+
+    titles = [key if len(boxes) else f"not found: {key}" for key, (boxes, _) in found.items()]
+    sheet, top = _titled("; ".join(titles), picture.width, picture.height)
+    sheet.paste(picture, (0, top))
+    return sheet
+
+
+def _label(picture: Image.Image, boxes: Tensor, labels: list[str], size: tuple[int, int]) -> None:
+    """Write into the corners of boxes [N, 4] of an image of `size`. The first ends on top."""
+    pen = ImageDraw.Draw(picture)
+    zoom = picture.width / size[0]
+    for box, label in reversed(list(zip(boxes.tolist(), labels, strict=True))):
+        room = picture.width - _font(15).getlength(label) - _GAP
+        corner = min(box[0] * zoom + _GAP, room), box[1] * zoom + _GAP
+        pen.text(corner, label, "white", _font(15), stroke_width=2, stroke_fill="black")
 
 
 def explain(query: Query, answer: Answer, canvas: int) -> Image.Image:

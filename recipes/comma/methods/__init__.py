@@ -44,7 +44,7 @@ def _means_image_text(options: Any) -> bool:
         return True
     if options.image_text_model is not None and "model" not in options.given:
         return True
-    if options.mode not in ("eval", "predict"):
+    if options.mode not in ("eval", "predict", "export"):
         return False
 
     # The default model never stands in for one that the user has named.

@@ -25,7 +25,7 @@ from common.pretrained import Pretrained
 from common.samples import digest
 from common.weights import describe_source, download, is_foreign_file, looks_like_hub_id
 
-from .. import text
+from .. import answer, text
 from ..contract import Sentences
 from ..head import DotProductHead
 from .towers import NEEDED, Towers
@@ -137,7 +137,15 @@ class ImageTextModel(Pretrained):
         device = self.head.weight.device
         tokens, mask = text.tokenise(self.tokenizer, sentences, self.config.max_words, True)
         tokens, mask = tokens.to(device), mask.to(device)
-        return Sentences(self.head(self.towers.sentences(tokens, mask)), mask)
+        return Sentences(self.encode_sentences(tokens, mask), mask)
+
+    def encode_sentences(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        embeddings: Tensor = self.head(self.towers.sentences(tokens, mask))
+        return embeddings
+
+    def point(self, video: Any, sentence: str, fps: float | None = None) -> Any:
+        """Return the `Track` of what a sentence describes, in a file or in frames at `fps`."""
+        return answer.point(self, video, sentence, fps)
 
     def embed(self, video: Tensor) -> Tensor:
         """[B, 1, S, S, 3], uint8 -> unit vectors [B, D]."""
@@ -150,7 +158,7 @@ class ImageTextModel(Pretrained):
 
     def score(self, grid: Tensor, sentences: Tensor, mask: Tensor) -> Tensor:
         """Return the model's own logits [B, N]."""
-        frames = grid.reshape(len(grid), -1, grid.shape[-1])[:, 0, -self.towers.width :]
+        frames = grid.reshape(grid.shape[0], -1, grid.shape[-1])[:, 0, -self.towers.width :]
         with torch.autocast(grid.device.type, enabled=False):
             cosines = F.normalize(frames.float(), dim=-1) @ sentences.float().T
         return self.scale * cosines + self.bias

@@ -67,6 +67,8 @@ class Towers:
         """[N, L] -> unit vectors [N, D]."""
         # SigLIP was trained on text that is padded to its full length, with no attention mask.
         padded = tokens.where(mask, self.tokenizer.pad_token_id)
+        if torch.compiler.is_exporting():  # the batch has no fixed size to split by
+            return _unit(self._encode_sentences(padded))
         if not padded.is_cpu:  # a look in the cache would make each step wait for the GPU
             return torch.cat(
                 [_unit(self._encode_sentences(part)) for part in padded.split(_AT_ONCE)]
@@ -90,7 +92,7 @@ class Towers:
         else:
             patches = vision.head(output.last_hidden_state.flatten(0, 1)[:, None])
 
-        patches = patches.reshape(len(frames), self.cells, self.cells, -1)
+        patches = patches.reshape(frames.shape[0], self.cells, self.cells, -1)
         return _unit(patches), _unit(pooled)
 
     def _see(self, frames: Tensor, **settings: Any) -> Any:

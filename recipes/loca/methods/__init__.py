@@ -27,7 +27,7 @@ def choose_method(options: Any) -> type[Method]:
     source = options.resume_from or options.weights
     if source:
         options.adopt({"method": _model_type(source)}, source)
-    elif options.mode in ("eval", "predict"):
+    elif options.mode in ("eval", "predict", "export"):
         _require_no_other_model(options)
         options.method = "matching"
 

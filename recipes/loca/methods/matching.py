@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,14 @@ from torch import Tensor
 from torchvision.ops import roi_align
 
 from common.backbones import Backbone, as_input, find_backbone
-from common.errors import UserError
+from common.given import Images
 from common.images import open_image
 
 from .. import data, tiles
+from ..answer import count_each
 from ..counts import Count
 from ..scale import ScaledModel, side_of
-from ..scene import Scene, given_boxes, given_image, require_few_exemplars, spread
+from ..scene import Scene, require_few_exemplars, spread
 from .base import SMALL_BACKBONE, Method, Settings
 
 log = logging.getLogger(__name__)
@@ -72,16 +72,14 @@ class Matcher(ScaledModel):
         model.provenance.facts["backbone"] = found.origin
         return model.eval()
 
-    def locate(
-        self, image: str | Path | Image.Image, boxes: ArrayLike, threshold: float = THRESHOLD
-    ) -> Count:
-        """Return the objects that look like those in boxes [K, 4], in pixels of the image."""
-        opened = given_image(image)
-        corners = given_boxes(boxes, opened.size)
-        if not len(corners):
-            raise UserError("this model needs example boxes")
-        templates = self.describe([(opened, corners)], side_of(corners))
-        return self.find(opened, templates, threshold)
+    def count(self, picture: Images, boxes: ArrayLike = (), threshold: float = THRESHOLD) -> Any:
+        """Return the `Counted` of all that looks like boxes [K, 4]; for several images, a list."""
+
+        def count_one(image: Image.Image, corners: np.ndarray) -> Count:
+            templates = self.describe([(image, corners)], side_of(corners))
+            return self.find(image, templates, threshold)
+
+        return count_each(self, picture, boxes, True, count_one)
 
     @torch.no_grad()
     def describe(

@@ -5,28 +5,30 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor, nn
 
 from common.backbones import Backbone, as_input, find_backbone
 from common.cache import ArrayCache
 from common.errors import UserError
+from common.given import Images
 from common.images import IMAGENET_MEAN, IMAGENET_STD, open_image
 from common.run import Run
 from common.samples import digest
 
 from .. import data, tiles
+from ..answer import count_each
 from ..counts import Count
 from ..pictures import marked
 from ..scale import Scale, ScaledModel
-from ..scene import Scene, given_image, spread
+from ..scene import Scene, spread
 from ..views import MARGIN, SIDE, Views
 from .base import SMALL_BACKBONE, Settings, Trainable
 
@@ -113,20 +115,34 @@ class PointCounter(ScaledModel):
     @torch.no_grad()
     def encode(self, pixels: np.ndarray) -> list[Tensor]:
         """Return the frozen features of bytes [H, W, 3]: [1, C, H / stride, W / stride] each."""
-        images = as_input(pixels, self.output.weight.device)
+        return self.features(as_input(pixels, self.output.weight.device))
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        """The same of normalised images [B, 3, H, W]."""
         features: list[Tensor] = self.backbone(images)
         if self.sees_pixels:
             features.append(F.pixel_unshuffle(images, _CELL))
         return features
 
-    @torch.no_grad()
-    def locate(
+    def count(
         self,
-        image: str | Path | Image.Image,
+        picture: Images,
+        boxes: ArrayLike = (),
         threshold: float = THRESHOLD,
         object_size: float | None = None,
-    ) -> Count:
-        """Return an image's objects. Give their size in pixels if it is not that of training."""
+    ) -> Any:
+        """Return an image's `Counted`; for several, a list. It takes no `boxes`.
+
+        Give the objects' size in pixels if it is not that of training.
+        """
+
+        def count_one(image: Image.Image, corners: np.ndarray) -> Count:
+            return self.find(image, threshold, object_size)
+
+        return count_each(self, picture, boxes, False, count_one)
+
+    @torch.no_grad()
+    def find(self, image: Image.Image, threshold: float, object_size: float | None) -> Count:
         if self.scale is None:
             raise UserError("this model has not been trained, so it knows no scale")
 
@@ -134,9 +150,8 @@ class PointCounter(ScaledModel):
             heat, hit = self(self.encode(tile))[0].float().sigmoid().cpu().numpy()
             return heat, hit
 
-        opened = given_image(image)
         zoom = zoom_for(self.scale) / self.scale.magnification(object_size)
-        return tiles.locate(opened, zoom, respond, threshold, MARGIN, grey_outside=True)
+        return tiles.locate(image, zoom, respond, threshold, MARGIN, grey_outside=True)
 
     def preprocessing(self) -> dict[str, Any]:
         return super().preprocessing() | {
@@ -153,8 +168,8 @@ class PointCounter(ScaledModel):
             f"# Point counter ({self.config.backbone['architecture']})\n\n"
             "A small head on a frozen backbone. It gives a point for each object.\n\n"
             f"```\npython recipes/object_counting.py {flags}\n```\n\n"
-            "In Python, `recipes.loca.methods.points.PointCounter.from_pretrained` opens this "
-            "folder. The terms of the backbone and data that it was trained from apply.\n"
+            "In Python, `recipes.loca.load` opens this folder. "
+            "The terms of the backbone and data that it was trained from apply.\n"
         )
 
 
@@ -268,7 +283,7 @@ class PointMethod(Trainable):
 
     def count(self, model: PointCounter, samples: list[Scene], shared: None) -> list[Count]:
         return [
-            model.locate(open_image(scene.image), self.threshold, self.object_size)
+            model.find(open_image(scene.image), self.threshold, self.object_size)
             for scene in samples
         ]
 

@@ -12,6 +12,7 @@ from common.weights import is_foreign_file
 from ..checkpoint import stored_config
 from ..flags import VLTVG_MODEL
 from ..grounder import Grounder
+from ..model import Vltvg
 from ..query import Query
 from ..readers import Splits
 from ..transforms import Augmentation
@@ -25,6 +26,9 @@ class Method(Protocol):
     """A file of this folder."""
 
     NAME: str
+
+    def open_model(self, run: Run, options: Options) -> Vltvg | Detector:
+        """Return the model that the options describe, on the CPU."""
 
     def open_for_use(self, run: Run, options: Options) -> Grounder:
         """Put the model on the device. Evaluation and prediction know it only as a `Grounder`."""

@@ -79,7 +79,7 @@ class DetectorGrounder(Grounder):
 
 
 def open_for_use(run: Run, options: Options) -> Grounder:
-    model = _build(run, options)
+    model = open_model(run, options)
     return _grounder(run, options, run.prepare(model))
 
 
@@ -90,7 +90,7 @@ def for_training(
     if "eval_first" not in options.given:
         options.eval_first = True
 
-    model = _build(run, options)
+    model = open_model(run, options)
     grounder = _grounder(run, options, model)
     val_set = grounder.dataset(val_queries)
     groups = [_group("ranker", model.ranker, options.lr)]
@@ -131,7 +131,7 @@ def holds_network(weights: str) -> bool:
     return isinstance(settings, dict) and bool(settings.get("network"))
 
 
-def _build(run: Run, options: Options) -> Detector:
+def open_model(run: Run, options: Options) -> Detector:
     """Return the model that the options describe, and write back what its weights decide."""
     source = options.resume_from or options.weights
     if source is None:

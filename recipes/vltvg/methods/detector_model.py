@@ -16,12 +16,12 @@ from torchvision.ops import nms
 
 from common import text_models
 from common.errors import UserError
-from common.images import as_image
+from common.given import Images
 from common.pretrained import Pretrained
 from common.weights import describe_source, fetch_folder
 
+from ..answer import locate_each
 from ..boxes import Detections
-from ..phrases import is_empty
 from .detector_networks import (
     DEFAULT_DETECTOR,
     Candidates,
@@ -62,16 +62,21 @@ class Ranked(NamedTuple):
         """Return one phrase's distinct boxes, in the pixels of an image of `size`."""
         boxes = self.boxes[position].clamp(0, 1)
         ranks = self.ranks[position]
-
-        # The ranker learns which box is meant, but never meets a phrase that names nothing. So the
-        # best box has the network's own best score, and a threshold keeps its meaning.
-        scores = (ranks - ranks.max() + self.logits[position].max()).sigmoid()
+        scores = self.scores(position)
 
         kept = nms(boxes, ranks, nms_iou)
         is_inside = ranks[kept] > _NEVER
         is_inside[0] = True
         kept = kept[is_inside]
         return Detections(boxes[kept].double() * torch.tensor(size).tile(2), scores[kept])
+
+    def scores(self, phrases: int | slice = slice(None)) -> Tensor:
+        """Return the boxes' scores [..., K], from 0 to 1."""
+        # The ranker learns which box is meant, but never meets a phrase that names nothing. So the
+        # best box has the network's own best score, and a threshold keeps its meaning.
+        ranks = self.ranks[phrases]
+        best_logit = self.logits[phrases].amax(-1, keepdim=True)
+        return (ranks - ranks.amax(-1, keepdim=True) + best_logit).sigmoid()
 
     def cpu(self) -> Ranked:
         return Ranked(*(part.cpu() for part in self))
@@ -90,7 +95,7 @@ class Ranker(nn.Module):
 
     def forward(self, candidates: Candidates) -> Ranked:
         boxes, regions, objectness, logits, phrases = candidates
-        boxes = boxes.expand(len(logits), -1, -1)
+        boxes = boxes.expand(logits.shape[0], -1, -1)
 
         # Geometry is a cue only: no gradient should move a box to where it would rank well.
         start, end = boxes.detach().clamp(0, 1).chunk(2, -1)
@@ -182,28 +187,30 @@ class Detector(Pretrained):
         found: list[Candidates] = self.network(questions)
         return found
 
-    @torch.no_grad()
     def locate(
         self,
-        image: str | Path | Image.Image,
-        phrases: str | Sequence[str],
+        picture: Images,
+        phrase: str | Sequence[str],
         top: int | None = None,
         threshold: float | None = None,
         nms_iou: float = NMS_IOU,
-    ) -> dict[str, Detections]:
-        """Return each phrase's best box, or at most `top` boxes whose scores reach `threshold`."""
-        phrases = [phrases] if isinstance(phrases, str) else list(phrases)
-        if not phrases or any(map(is_empty, phrases)):
-            raise UserError("the phrase is empty")
+    ) -> Any:
+        """Return a `Located`: the best box, or at most `top` boxes whose scores reach `threshold`.
 
-        image = as_image(image)
-        question = self.preprocessor.question(image, self.preprocessor.tokenize(phrases))
-        (candidates,) = self.propose([send_to_device(question, self.ranker.cues.weight.device)])
-        ranked = self.ranker(candidates).cpu()
-        return {
-            phrase: ranked.detections(position, image.size, nms_iou).best(top, threshold)
-            for position, phrase in enumerate(phrases)
-        }
+        Several phrases give a dictionary of those, and several images a list.
+        """
+
+        @torch.no_grad()
+        def find(image: Image.Image, phrases: list[str]) -> list[Detections]:
+            question = self.preprocessor.question(image, self.preprocessor.tokenize(phrases))
+            (candidates,) = self.propose([send_to_device(question, self.ranker.cues.weight.device)])
+            ranked = self.ranker(candidates).cpu()
+            return [
+                ranked.detections(position, image.size, nms_iou).best(top, threshold)
+                for position in range(len(phrases))
+            ]
+
+        return locate_each(self, picture, phrase, find)
 
     def preprocessing(self) -> dict[str, Any]:
         return {

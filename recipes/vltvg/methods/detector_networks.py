@@ -85,18 +85,11 @@ class Owl(nn.Module):
 
     def forward(self, questions: Sequence[Question]) -> list[Candidates]:
         pixels = torch.stack([question.pixels for question in questions])
-        states = self.image_norm(self.image_tower(pixel_values=pixels).last_hidden_state)
-        patches = self.patch_norm(states[:, 1:] * states[:, :1]).float()  # times the class token
+        boxes, regions, scale, objectness = self.see(pixels)
         embeddings = self._read([ids for question in questions for ids in question.tokens])
         by_image = embeddings.split([len(question.tokens) for question in questions])
 
-        # In fp32, as bf16 would move an edge by pixels.
         with torch.autocast(pixels.device.type, enabled=False):
-            boxes = (self.box_head(patches) + self.box_bias).sigmoid()
-            regions = F.normalize(self.region_projection(patches), dim=-1)
-            scale = F.elu(self.logit_scale(patches))[..., 0] + 1
-            objectness = self.logit_shift(patches)[..., 0] * scale
-
             found = []
             for index, (question, phrases) in enumerate(zip(questions, by_image, strict=True)):
                 one = slice(index, index + 1)
@@ -105,11 +98,29 @@ class Owl(nn.Module):
                 found.append(Candidates(corners, regions[one], objectness[one], logits, phrases))
         return found
 
-    def _read(self, tokens: list[Tensor]) -> Tensor:
-        """Return embeddings [P, D]. Attention is causal, so padding needs no mask."""
-        chunks = pad_sequence(tokens, batch_first=True).split(_PHRASES_AT_ONCE)
-        pooled = torch.cat([self.text_tower(input_ids=ids).pooler_output for ids in chunks])
+    def see(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the patches' boxes [B, K, 4] and embeddings [B, K, D], and two terms [B, K].
+
+        A logit is the cosine with a phrase times the first term, plus the second.
+        """
+        states = self.image_norm(self.image_tower(pixel_values=pixels).last_hidden_state)
+        patches = self.patch_norm(states[:, 1:] * states[:, :1]).float()  # times the class token
+
+        # In fp32, as bf16 would move an edge by pixels.
+        with torch.autocast(pixels.device.type, enabled=False):
+            boxes = (self.box_head(patches) + self.box_bias).sigmoid()
+            regions = F.normalize(self.region_projection(patches), dim=-1)
+            scale = F.elu(self.logit_scale(patches))[..., 0] + 1
+            return boxes, regions, scale, self.logit_shift(patches)[..., 0] * scale
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[P, L] -> unit vectors [P, D]. Attention is causal, so padding needs no mask."""
+        pooled = self.text_tower(input_ids=tokens).pooler_output
         return F.normalize(self.text_projection(pooled).float(), dim=-1)
+
+    def _read(self, tokens: list[Tensor]) -> Tensor:
+        chunks = pad_sequence(tokens, batch_first=True).split(_PHRASES_AT_ONCE)
+        return torch.cat([self.embed(ids) for ids in chunks])
 
 
 class _QuickGelu(nn.Module):

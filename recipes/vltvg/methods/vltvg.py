@@ -11,6 +11,7 @@ from .. import data
 from ..checkpoint import STOCK_DETR, build_model
 from ..grounder import Grounder, VltvgGrounder
 from ..groups import parameter_groups
+from ..model import Vltvg
 from ..phrases import mirror
 from ..query import Query
 from ..readers import COCO_BENCHMARKS, Splits
@@ -22,8 +23,12 @@ log = logging.getLogger(__name__)
 NAME = "vltvg"
 
 
+def open_model(run: Run, options: Options) -> Vltvg:
+    return build_model(options, options.detr, options.text_encoder)
+
+
 def open_for_use(run: Run, options: Options) -> Grounder:
-    model = run.prepare(build_model(options, options.detr, options.text_encoder))
+    model = run.prepare(open_model(run, options))
     return VltvgGrounder(model, options.l1_weight, options.giou_weight)
 
 
