@@ -132,6 +132,8 @@ def export(
         card += "".join(
             f"- {name.capitalize()}: {as_text(value)}\n" for name, value in listed.items() if value
         )
+        if not isinstance(model, Pretrained):
+            card += "\nThe terms of the weights and data that it was trained from apply.\n"
         (draft / "README.md").write_text(card, encoding="utf-8")
     if provenance.samples is None:
         files.remove(folder / SAMPLES_FILE)  # of the model that was here before

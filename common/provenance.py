@@ -15,7 +15,7 @@ import numpy as np
 from . import files
 from .engine.record import read_record
 from .errors import UserError, first_line
-from .weights import download, is_foreign_file, looks_like_hub_id
+from .weights import describe_source, download, is_foreign_file, looks_like_hub_id
 
 # Never uploaded: it would tell whether a given file was trained on.
 SAMPLES_FILE = "training_samples.npy"
@@ -43,6 +43,18 @@ class Provenance:
         """Count as trained on what another export was, whose weights this model takes in part."""
         if (samples := Provenance.read(source).samples) is not None:
             self.samples = (self.samples or set()) | samples
+
+    def note_terms(self, source: str) -> None:
+        """Add the terms of the folder or Hub id that this was read from, and training begins with.
+
+        Whoever converts a bare file states its terms, and one's own export has none of its own.
+        """
+        path = Path(source).expanduser()
+        if is_foreign_file(path) or (path.exists() and self.data):
+            return
+        terms = describe_source(path.parent if path.is_file() else source)
+        earlier = self.facts.get("weights")
+        self.facts["weights"] = f"{terms}, which started from {earlier}" if earlier else terms
 
     def write(self, folder: Path) -> None:
         """Add this to the config.json in `folder`, if there is one, and write the samples."""

@@ -31,9 +31,12 @@ def flat(row: Row) -> dict[str, Any]:
     return cells
 
 
-def write_csv(path: Path, rows: Callable[[], Iterable[Row]]) -> None:
-    """Write the rows that `rows()` yields. It is called twice, so that they need not be held."""
-    columns = {name: None for row in rows() for name in flat(row)}
+def write_csv(path: Path, rows: Callable[[], Iterable[Row]], if_empty: str = "image") -> None:
+    """Write the rows that `rows()` yields. It is called twice, so that they need not be held.
+
+    `if_empty` is the one column of a table without rows, as programs refuse a file with none.
+    """
+    columns = {name: None for row in rows() for name in flat(row)} or {if_empty: None}
     with (
         files.atomic(path) as draft,
         # Excel takes a file without the byte order mark for the local code page.

@@ -7,14 +7,17 @@ import hashlib
 import pickle
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
 import torch
+import yaml
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from . import files
 from .errors import UserError, first_line
 
 # As their publishers state them.
@@ -46,15 +49,40 @@ def looks_like_hub_id(name: str) -> bool:
 def describe_source(source: str | Path) -> str:
     """Return the name and licence of pretrained weights, without any path or password."""
     address = urlparse(str(source))
+    path = Path(source).expanduser()
     name = Path(address.path).name
+    is_on_hub = not path.exists() and looks_like_hub_id(str(source))
     if address.scheme in ("http", "https"):
         name = f"{name} from {address.hostname}"
-    elif not Path(source).expanduser().exists() and looks_like_hub_id(str(source)):
+    elif is_on_hub:
         name = str(source)
-    licence = next(
-        (licence for pattern, licence in _LICENCES.items() if re.search(pattern, name)), None
-    )
-    return f"{name} ({licence or 'see its own licence'})"
+
+    for pattern, licence in _LICENCES.items():
+        if re.search(pattern, name):
+            return f"{name} ({licence})"
+    with suppress(UserError):  # many have no model card
+        card = download(name, "README.md") if is_on_hub else path / "README.md"
+        if card.is_file() and (stated := _licence_in(files.read_text(card))):
+            return f"{name} ({stated})"
+    return f"{name} (see its own licence)"
+
+
+def _licence_in(card: str) -> str | None:
+    """Return the licence that a model card's header states."""
+    from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+    header = REGEX_YAML_BLOCK.search(card)
+    try:
+        entries = yaml.safe_load(header[2]) if header else None
+    except yaml.YAMLError:
+        return None
+    if not isinstance(entries, dict):
+        return None
+
+    stated = entries.get("license_name") or entries.get("license")
+    names = stated if isinstance(stated, list) else [stated]
+    known = [name for name in names if isinstance(name, str) and name not in ("other", "unknown")]
+    return ", ".join(known) or None
 
 
 def is_foreign_file(path: Path) -> bool:

@@ -39,6 +39,8 @@ class Resumption:
         source = options.resume_from or options.weights
         provenance = Provenance.read(source) if source else Provenance()
         if options.mode == "train":
+            if options.weights and not options.resume_from:
+                provenance.note_terms(options.weights)
             provenance.data = data_name(options.data)
             provenance.val_size = getattr(options, "val_size", None)
             if options.weights:

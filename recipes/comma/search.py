@@ -72,7 +72,7 @@ class Search:
 
         files.write_rows(run.output_dir / "moments.jsonl", moment_rows)
         flat = [{"phrase": row["phrase"]} | one for row in moment_rows for one in row["moments"]]
-        write_csv(run.output_dir / "moments.csv", lambda: flat)
+        write_csv(run.output_dir / "moments.csv", lambda: flat, if_empty="phrase")
         log.info(f"moments: {run.output_dir / 'moments.jsonl'} and moments.csv")
         return clip_rows, drawn
 

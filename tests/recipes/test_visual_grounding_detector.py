@@ -72,7 +72,8 @@ def test_boxes_and_scores_are_those_of_transformers(family, folders, photo):
         found = model.locate(photo, ["Left cup", "dog"], threshold=0, nms_iou=1)
     assert encode.call_count == 1
 
-    for phrase, (boxes, scores) in found.items():
+    for phrase, located in found.items():
+        boxes, scores = located.boxes, located.scores
         text = phrase.lower() + ("." if "dino" in family else "")
         with torch.no_grad():
             output = network(**processor(Image.open(photo), text=text, return_tensors="pt"))
@@ -94,7 +95,8 @@ def test_any_phrase_on_any_image(family, folders, caplog):
     model = Detector.zero_shot(str(folders[family]))
     for size in [(1, 1), (3, 3), (90 if family == "owlv2" else 5000, 2)]:
         found = model.locate(Image.new("LA", size), ["猫 🐈", "\udce9!", ".", "red " * 99], top=3)
-        for boxes, scores in found.values():
+        for located in found.values():
+            boxes, scores = located.boxes, located.scores
             assert 1 <= len(boxes) <= 3 and scores.isfinite().all()
             assert (boxes >= 0).all() and (boxes <= torch.tensor(size).tile(2)).all()
     assert f"1 of 4 phrases were cut to the {detectors.MAX_TOKENS} tokens" in caplog.text
@@ -117,7 +119,8 @@ def test_without_weights_the_default_detector_answers(folders, table, tmp_path, 
 
 
 def test_top_and_threshold_give_several_boxes_or_none(photo, tmp_path):
-    boxes, scores = Detector.zero_shot("tiny").locate(photo, "cup", threshold=0)["cup"]
+    located = Detector.zero_shot("tiny").locate(photo, "cup", threshold=0)
+    boxes, scores = located.boxes, located.scores
     assert len(boxes) > 3 and scores.tolist() == sorted(scores.tolist(), reverse=True)
 
     def answer(*flags):
@@ -230,11 +233,11 @@ def test_an_adapted_detector_is_fine_tuned_into_an_export_that_stands_alone(
 
     # Without a step, it is the adapted detector itself.
     reopened = Detector.from_pretrained(quick / "final", detector=str(folders[family]))
-    expected = reopened.locate(photo, "cup", top=3)["cup"]
+    expected = reopened.locate(photo, "cup", top=3)
     reopened.unfreeze()
     reopened.save_pretrained(tmp_path / "same")
-    found = Detector.from_pretrained(tmp_path / "same").locate(photo, "cup", top=3)["cup"]
-    torch.testing.assert_close(found, expected)
+    found = Detector.from_pretrained(tmp_path / "same").locate(photo, "cup", top=3)
+    torch.testing.assert_close((found.boxes, found.scores), (expected.boxes, expected.scores))
 
 
 @pytest.mark.parametrize(

@@ -95,5 +95,5 @@ def test_exports_open_without_their_backbones_files(kind, tmp_path):
     image = Image.effect_noise((160, 160), 50)
     count, density = Loca.from_pretrained(tmp_path / "smoke/best").count(image, [[4, 4, 40, 40]])
     assert count == pytest.approx(float(density.sum())) and density.shape == (48, 48)
-    found = PointCounter.from_pretrained(tmp_path / "smoke_points/best").locate(image, threshold=0)
+    found = PointCounter.from_pretrained(tmp_path / "smoke_points/best").count(image, threshold=0)
     assert found.total == len(found.points) > 0

@@ -103,9 +103,9 @@ def test_boxes_alone_count_without_weights(other_sizes, tmp_path):
     assert metrics["bias"] == np.mean([row["count"] - row["true_count"] for row in rows])
 
     matcher = Matcher.from_backbone("tiny")
-    assert matcher.locate(folder / "white.png", [[9, 9, 30, 30]]).total == 0
+    assert matcher.count(folder / "white.png", [[9, 9, 30, 30]]).total == 0
     with pytest.raises(UserError, match=r"box 1 .* lies outside its 60x60 image"):
-        matcher.locate(folder / "small.png", [[9, 9, 200, 200]])
+        matcher.count(folder / "small.png", [[9, 9, 200, 200]])
 
 
 @pytest.mark.parametrize("zero_shot", [True, False])
