@@ -1,6 +1,7 @@
 """Recipes in a real Jupyter kernel, which must outlive every cell."""
 
 import os
+import re
 
 import pytest
 
@@ -50,3 +51,21 @@ def test_notebook_launcher_returns_from_two_processes(execute, tmp_path):
     assert after[-1]["data"]["text/plain"] == "2"
     assert "backend: DDP | processes: 2" in (tmp_path / "two" / "log.txt").read_text()
     assert (tmp_path / "two" / "final").is_dir()
+
+
+def test_the_quickstart_goes_from_an_image_to_an_exported_model(execute):
+    import nbformat
+
+    notebook = nbformat.read(ROOT / "examples" / "quickstart.ipynb", 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+
+    outputs = [output for cell in execute(notebook) for output in cell]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 3
+    printed = "".join(output.get("text", "") for output in outputs)
+    counts = {
+        name: (int(found), int(true))
+        for name, found, true in re.findall(r"^(\w+): (\d+) of (\d+)$", printed, re.MULTILINE)
+    }
+    assert counts["matching"][0] > 3
+    assert counts["trained"][0] == pytest.approx(counts["trained"][1], rel=0.05)
+    assert counts["ONNX"] == counts["trained"]
