@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import math
@@ -9,10 +10,11 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -20,17 +22,17 @@ from PIL import Image
 from common import files
 from common.errors import UserError, first_line
 from common.images import is_image, open_image
-from common.video import is_video, opened, to_array
+from common.video import as_shown, is_sideways, is_video, opened, pixel_aspect, to_array
 
 from . import skeletons
 from .arrays import ARRAY_SUFFIXES, array_frames, open_array
 from .clip import Stream
+from .poses import OPENPOSE_FRAME
 from .transforms import Geometry, in_colour, to_canvas
-
-Item = TypeVar("Item")
 
 _MOST_PIXELS = 36_000_000  # of a frame; 8K video has 33 million
 _LARGE = 4_000_000  # checks decode in several threads, which take turns at frames of more pixels
+_LEAST_TO_SEEK = 32  # frames
 _turn = threading.Lock()
 
 
@@ -43,10 +45,11 @@ def files_of(stream: Stream) -> list[Path]:
     if stream.ending:
         frames = [path for path in found if path.name.lower().endswith(stream.ending)]
     else:
-        frames = _numbered_series([path for path in found if is_image(path)], stream.path)
+        poses = [path for path in found if OPENPOSE_FRAME.fullmatch(path.name)]
+        frames = _numbered_series(poses or [path for path in found if is_image(path)], stream.path)
     if not frames:
         raise UserError(f"{stream.path}: no frames in this folder")
-    return sorted(frames, key=lambda path: files.natural(path.name))
+    return files.in_order(frames)
 
 
 def _numbered_series(images: list[Path], folder: Path) -> list[Path]:
@@ -78,31 +81,45 @@ def content_of(stream: Stream) -> str:
     return hasher.hexdigest()
 
 
-def read_skeleton(stream: Stream) -> skeletons.Skeleton:
-    if stream.ending:
-        return skeletons.read_nw_ucla(files_of(stream))
-    if stream.path.suffix.lower() in ARRAY_SUFFIXES:
-        return skeletons.from_array(open_array(stream.path, "skeleton"), stream.path)
-    return skeletons.read_ntu(stream.path)
+@functools.lru_cache(maxsize=32)
+def video_times(path: Path, content: str) -> np.ndarray:
+    """Return each frame's time by the video's own clock, without decoding, or none if unclear.
+
+    `content` keeps a rewritten file apart from its earlier self.
+    """
+    import av
+
+    with opened(path) as stream, suppress(av.FFmpegError):
+        packets = stream.container.demux(stream)
+        stamps = [packet.pts for packet in packets if _holds_frame(packet)]
+        if None not in stamps and len(set(stamps)) == len(stamps) > 1:
+            return np.sort(stamps) * float(stream.time_base)
+    return np.zeros(0)
+
+
+def video_rate(stream: Stream) -> float:
+    times = video_times(stream.path, stream.content)
+    if len(times):
+        return float((len(times) - 1) / (times[-1] - times[0]))
+    with opened(stream.path) as video:
+        return float(video.average_rate or video.guessed_rate or 0)
 
 
 def read_frames(
     stream: Stream, modality: str, height: int | None, wanted: Collection[int] | None = None
 ) -> Iterator[np.ndarray]:
-    """Yield every frame, or the `wanted` ones: images [H, W, 3] or measurements [H, W]."""
-
-    def only_wanted(items: Iterable[Item]) -> Iterator[Item]:
-        return (item for index, item in enumerate(items) if not wanted or index in wanted)
-
+    """Yield every frame of the file, or the `wanted` ones: images [H, W, 3] or depth [H, W]."""
     path = stream.path
     if is_video(path):
-        frames = _video_frames(path, modality, height, wanted)
+        frames = _video_frames(stream, modality, height, wanted)
     elif path.suffix.lower() in ARRAY_SUFFIXES:
         array = open_array(path, modality)
         _require_within_limit(array.shape[1:3], path)
-        frames = only_wanted(array_frames(array, path, modality))
+        frames = array_frames(array, path, modality, wanted)
     else:
-        frames = (_read_image(file, modality) for file in only_wanted(files_of(stream)))
+        numbered = enumerate(files_of(stream))
+        chosen = [file for index, file in numbered if not wanted or index in wanted]
+        frames = (_read_image(file, modality) for file in chosen)
 
     count = 0
     for frame in frames:
@@ -154,10 +171,10 @@ def _without_false_colour(frame: np.ndarray, modality: str) -> np.ndarray:
     """Grey that was saved as RGB goes back to one channel. Coloured depth stays as it is."""
     if frame.ndim == 2 or modality == "rgb":
         return frame
-    red, green, blue = np.moveaxis(frame, 2, 0).astype(np.int16)
-    tint = max(np.abs(red - green).max(), np.abs(blue - green).max())
+    red, green, blue = np.moveaxis(frame, 2, 0)
+    tint = max((np.maximum(one, green) - np.minimum(one, green)).max() for one in (red, blue))
     tolerance = 8 if modality == "depth" else 0  # lossy codecs tint a little
-    return frame[..., 1] if tint <= tolerance else frame
+    return green if tint <= tolerance else frame
 
 
 def _read_image(path: Path, modality: str) -> np.ndarray:
@@ -172,20 +189,20 @@ def _read_image(path: Path, modality: str) -> np.ndarray:
 
 
 def _video_frames(
-    path: Path, modality: str, height: int | None, wanted: Collection[int] | None
+    source: Stream, modality: str, height: int | None, wanted: Collection[int] | None
 ) -> Iterator[np.ndarray]:
     """Decode in one pass, and convert only the wanted frames."""
     import av
 
-    count = 0
+    path, count = source.path, 0
     last = max(wanted) if wanted else None
     with opened(path) as stream:
         _require_within_limit((stream.height, stream.width), path)
         try:
-            for index, frame in enumerate(stream.container.decode(stream)):
+            for index, frame in _numbered_frames(stream, source, wanted):
                 count = index + 1
                 if not wanted or index in wanted:
-                    yield _converted(frame, modality, height)
+                    yield _converted(frame, modality, height, pixel_aspect(stream))
                 if index == last:
                     return
         except av.FFmpegError as error:
@@ -200,18 +217,68 @@ def _video_frames(
                 raise UserError(f"{path}: cut short, after {count} of {stream.frames} frames")
 
 
-def _converted(frame: Any, modality: str, height: int | None) -> np.ndarray:
-    """Return a video's frame upright, shrunk to `height`, and with all of depth's bits."""
-    turns = round(frame.rotation / 90)  # phones store their frames sideways
-    upright_height = frame.width if turns % 2 else frame.height
+def _numbered_frames(
+    stream: Any, source: Stream, wanted: Collection[int] | None
+) -> Iterator[tuple[int, Any]]:
+    """Yield frames with their numbers: the `wanted` ones, and as few others as the file allows."""
+    container, codec = stream.container, stream.codec_context
+    first = min(wanted or [0])
+    is_deep = first > _LEAST_TO_SEEK
+    is_in_order = codec.name in ("mpeg4", "mjpeg") and not codec.has_b_frames  # as NTU's AVI
+    if not (wanted and (is_deep or is_in_order)):
+        return enumerate(container.decode(stream))
+
+    # Frames can be skipped only if each packet holds one.
+    times = video_times(source.path, source.content)
+    if not first < len(times) == (source.whole_length or source.length):
+        return enumerate(container.decode(stream))
+    if not is_deep:
+        return _from_key_frames(stream, wanted)
+
+    unit = float(stream.time_base)
+    container.seek(round(times[first - _LEAST_TO_SEEK // 2] / unit), stream=stream)
+    frames = container.decode(stream)
+    landed = next(frames, None)
+    if landed is not None and landed.pts is not None and landed.key_frame:
+        number = int(np.abs(times - landed.pts * unit).argmin())
+        if number <= first:
+            return enumerate(chain([landed], frames), number)
+    return _from_the_start(source.path)
+
+
+def _from_key_frames(stream: Any, wanted: Collection[int]) -> Iterator[tuple[int, Any]]:
+    """Decode only the packets that lie between a key frame and a wanted frame."""
+    pending: list[Any] = []
+    for index, packet in enumerate(filter(_holds_frame, stream.container.demux(stream))):
+        pending = [packet] if packet.is_keyframe else [*pending, packet]
+        if index in wanted:
+            for needed in pending:
+                frames = needed.decode()
+            yield from ((index, frame) for frame in frames)
+            pending = []
+
+
+def _holds_frame(packet: Any) -> bool:
+    return bool(packet.size) and not packet.is_discard
+
+
+def _from_the_start(path: Path) -> Iterator[tuple[int, Any]]:
+    with opened(path) as stream:
+        yield from enumerate(stream.container.decode(stream))
+
+
+def _converted(frame: Any, modality: str, height: int | None, aspect: float) -> np.ndarray:
+    """Return a video's frame as a player shows it, shrunk to `height`, with all of depth's bits."""
+    width = frame.width * aspect
+    upright_height = width if is_sideways(frame) else frame.height
     scale = min(1, height / upright_height) if height else 1
     is_deep = modality == "depth" and frame.format.name.startswith("gray")
 
     array = to_array(
         frame,
-        width=round(frame.width * scale),
+        width=max(1, round(width * scale)),
         height=round(frame.height * scale),
         format="gray16le" if is_deep else "rgb24",
         interpolation="AREA",
     )
-    return np.rot90(array, turns)
+    return as_shown(array, frame)

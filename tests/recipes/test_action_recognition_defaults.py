@@ -218,8 +218,13 @@ def test_links_and_output_folders_add_no_clips(trained, tmp_path):
 
 
 def test_own_clips_are_neither_mirrored_nor_cropped_nor_recoloured(own, tmp_path, monkeypatch):
-    shown, collate = [], data.collate
-    monkeypatch.setattr(data, "collate", lambda samples: shown.extend(samples) or collate(samples))
+    shown, load = [], data.ClipDataset.__getitem__
+
+    def noting(dataset, index):
+        shown.append(load(dataset, index))
+        return shown[-1]
+
+    monkeypatch.setattr(data.ClipDataset, "__getitem__", noting)
     train(own, steps=4, output=tmp_path)
     stored = {np.load(path).tobytes() for path in own.rglob("*.npy")}
     assert len(shown) > 8 and all(sample["frames"]["rgb"].tobytes() in stored for sample in shown)
@@ -330,11 +335,11 @@ def test_a_stopped_pass_goes_on_where_it_was(mode, tmp_path, monkeypatch):
 
     encoded, encode = [], ActionMae.encode
 
-    def stopping(model, inputs, masks=None):
+    def stopping(model, inputs, *padding, **named):
         if not encoded:
             os.kill(os.getpid(), signal.SIGTERM)
         encoded.extend(inputs["rgb"])
-        return encode(model, inputs, masks)
+        return encode(model, inputs, *padding, **named)
 
     monkeypatch.setattr(ActionMae, "encode", stopping)
     with pytest.raises(SystemExit):
