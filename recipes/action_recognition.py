@@ -26,11 +26,22 @@ from common.checking import check_data
 from common.config import parse_options
 from common.errors import UserError, script
 from common.nn.recompute import scratch_statistics
+from common.onnx_export import export_onnx
 from common.options import RunOptions, option
 from common.results import Evaluation
 from common.run import Run
 from common.step import Step
-from recipes.actionmae import catalog, config, data, demo, flags, scoring, selection, timeline
+from recipes.actionmae import (
+    catalog,
+    config,
+    data,
+    demo,
+    export,
+    flags,
+    scoring,
+    selection,
+    timeline,
+)
 from recipes.actionmae.checkpoint import build_model, start_encoders, started_earlier
 from recipes.actionmae.clip import Collection
 from recipes.actionmae.contract import ActionMaeRecogniser, Recogniser
@@ -439,6 +450,9 @@ def main() -> None:
                 read = partial(selection.split_up, options, found)
                 build = partial(selection.dataset, run, options, settings)
                 check_data(run, read, build, partial(draw_sample, config=settings))
+            case "export":
+                model = model_for(options, None)
+                export_onnx(run, export.graphs(model, options.modalities))
 
 
 if __name__ == "__main__":

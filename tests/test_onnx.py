@@ -17,7 +17,8 @@ from tokenizers import Tokenizer
 from common.errors import UserError
 from common.onnx_export import Graph, Input, example_images, export_onnx
 from common.provenance import Provenance
-from recipes import comma, loca, vltvg
+from recipes import actionmae, comma, loca, vltvg
+from recipes.actionmae import data
 from recipes.vltvg.methods.detector_model import Detector
 from tests.recipes.vltvg import detectors
 from tests.support import jobs
@@ -156,6 +157,42 @@ def test_three_graphs_score_and_point_as_the_model_does(name, tmp_path):
         pairs = model.watch(video), *model.read(phrases)
         np.testing.assert_allclose(scores, model.score(*pairs), rtol=1e-4, atol=1e-4)
         np.testing.assert_allclose(heat, model.locate(*pairs).transpose(0, 1), atol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "training", "flags"),
+    [
+        ("action_recognition", ("--centre_skeleton", "true"), ()),
+        ("action_recognition", (), ("--modalities", "skeleton")),
+        ("sensors", (), ()),
+    ],
+)
+def test_actions_from_raw_signals_equal_those_in_python(name, training, flags, tmp_path):
+    weights = trained(name, *training)
+    folder = export(name, tmp_path, *flags, weights=weights)
+    about = read(folder, "model.json")
+    model = actionmae.load(weights)
+    assert list(about["inputs"]) == list(flags[1:] or model.config.modalities)
+
+    for frames in (7, 130):
+        random = np.random.default_rng(frames)
+        sources, inputs = {}, {}
+        for sensor, entry in about["inputs"].items():
+            if entry["type"] == "float32":
+                values = random.normal(0.2, 0.3, (frames, *entry["shape"][2:])).astype(np.float32)
+                if values.ndim == 3:
+                    values[:, 2] = 0  # a joint that is never tracked
+                sources[sensor] = inputs[sensor] = values
+            else:
+                sources[sensor] = example_images(frames, 24, 32).numpy()
+                batch = data.one_clip({sensor: sources[sensor]}, model.config, "cpu")
+                inputs[sensor] = batch["frames"][sensor][0].numpy()
+
+        batched = {sensor: values[None] for sensor, values in inputs.items()}
+        ((found,),) = answers(folder / "model.onnx", **batched)
+        expected = model.predict(**sources)
+        assert dict(zip(about["classes"], found, strict=True)) == pytest.approx(expected, abs=1e-4)
 
 
 @slow

@@ -18,7 +18,7 @@ from common.images import as_image, open_image
 from common.onnx_export import example_images
 from common.provenance import Provenance
 from common.video import sample_frames
-from recipes import comma, loca, vltvg
+from recipes import actionmae, comma, loca, vltvg
 from tests.support import jobs, videos
 from tests.support.launching import ROOT
 from tests.support.outputs import read
@@ -181,6 +181,31 @@ def test_narration_takes_files_and_frames(name, tmp_path):
     (answer,) = read(output, "moments.jsonl")
     starts = [float(row["start"]) for row in table(output / "moments.csv")]
     assert starts == [moment["start"] for moment in answer["moments"]]
+
+
+def test_actions_take_frames_in_every_form_and_lists_of_clips(tmp_path):
+    model = actionmae.load(trained("action_recognition"))
+    frames = example_images(5, 24, 32).numpy()
+    paths = [tmp_path / f"{number}.png" for number in range(5)]
+    for path, frame in zip(paths, frames, strict=True):
+        Image.fromarray(frame).save(path)
+
+    found = model.predict(rgb=frames)
+    assert (found.label, found.probability) == max(found.items(), key=lambda pair: pair[1])
+    assert [row["label"] for row in found.rows()] == list(found)
+    assert found.plot().mode == "RGB"
+
+    tensors = list(torch.from_numpy(frames).permute(0, 3, 1, 2) / 255)
+    forms = [paths, list(frames), list(map(Image.fromarray, frames)), tensors]
+    assert all(model.predict(rgb=form) == found for form in forms)
+    assert model.predict(rgb=[frames, paths]) == [found, found]
+
+    depth = frames[..., 0].astype(np.uint16) * 9
+    assert model.predict(depth=[depth] * 2) == [model.predict(depth=list(depth))] * 2
+    with pytest.raises(UserError, match="same length"):
+        model.predict(rgb=[frames] * 2, depth=depth)
+    with pytest.raises(UserError, match="no pretrained model"):
+        actionmae.load()
 
 
 def test_load_refuses_another_tasks_export():

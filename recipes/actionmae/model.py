@@ -20,6 +20,7 @@ from common.nn.recompute import norm_layers
 from common.pretrained import Pretrained, as_text
 
 from . import data, transforms
+from .answer import Probabilities, clips_in, with_frames_joined
 from .config import ActionMaeConfig
 from .encoders import RESNETS, ResNet, SkeletonEncoder
 from .sensors import IMAGE_KINDS
@@ -140,7 +141,7 @@ class ActionMae(Pretrained):
             tokens = tokens * present[..., None]
             visible, hidden = visible & present, hidden & present
 
-        error = tokens.new_zeros(len(tokens), dtype=torch.float32)
+        error = tokens.new_zeros(tokens.shape[0], dtype=torch.float32)
         if self.autoencoder is None:
             slots = tokens * visible[..., None]
         elif kept.shape[1] < count or present is not None:
@@ -169,14 +170,23 @@ class ActionMae(Pretrained):
             for name, subset in subsets_of(modalities).items()
         }
 
-    @torch.no_grad()
-    def predict(self, **sources: data.Source) -> dict[str, float]:
-        """Return one clip's class probabilities, the likeliest first: `predict(rgb="wave.mp4")`.
+    def predict(self, **sources: Any) -> Any:
+        """Return one clip's `Probabilities`, the likeliest first: `predict(rgb="wave.mp4")`.
 
-        Each sensor is a path, a NumPy array or a tensor.
+        Each sensor is a path, a NumPy array, a tensor or a list of frames. Lists of clips give a
+        list.
         """
-        batch = data.one_clip(sources, self.config, next(self.parameters()).device)
-        return dict(self.ranking(self(**transforms.model_inputs(batch, self.config)).logits[0]))
+        clips = clips_in(sources, self.config)
+        if clips is None:
+            return self._predict(sources, 0)
+        return [self._predict(clip, position) for position, clip in enumerate(clips)]
+
+    @torch.no_grad()
+    def _predict(self, sources: Mapping[str, Any], position: int) -> Probabilities:
+        joined = with_frames_joined(sources, self.config)
+        batch = data.one_clip(joined, self.config, next(self.parameters()).device)
+        logits = self(**transforms.model_inputs(batch, self.config)).logits[0]
+        return Probabilities(self.ranking(logits), joined, position, self.config)
 
     def ranking(self, logits: Tensor) -> list[tuple[str, float]]:
         """Return each class and its probability, the likeliest first, from logits [C]."""
@@ -222,7 +232,7 @@ class ActionMae(Pretrained):
             f"with {images}{config.fusion} fusion and {len(config.classes)} classes: {classes}.\n\n"
             "```\npython recipes/action_recognition.py "
             "--mode predict --weights THIS_FOLDER --input CLIP\n```\n\n"
-            "In Python, `recipes.actionmae.model.ActionMae.from_pretrained` opens this folder. "
+            "In Python, `recipes.actionmae.load` opens this folder. "
             "The terms of the "
             "backbone and data that it was trained from apply.\n"
         )
@@ -231,7 +241,7 @@ class ActionMae(Pretrained):
         # Made on the device: copying a list there would wait for it.
         numbers = torch.arange(tokens.shape[1], device=tokens.device)
         indices = sorted(map(self.config.modalities.index, modalities))
-        return torch.stack([numbers[index] for index in indices]).expand(len(tokens), -1)
+        return torch.stack([numbers[index] for index in indices]).expand(tokens.shape[0], -1)
 
 
 def position_codes(tokens: Tensor) -> Tensor:
@@ -247,7 +257,7 @@ def _learned(count: int, width: int, std: float = 0.02) -> nn.Parameter:
 
 
 def _prepend(learned: Tensor, tokens: Tensor) -> Tensor:
-    return torch.cat([learned.expand(len(tokens), -1, -1), tokens], 1)
+    return torch.cat([learned.expand(tokens.shape[0], -1, -1), tokens], 1)
 
 
 class Block(nn.Module):
@@ -320,7 +330,7 @@ class ClipEncoder(nn.Module):
         return self.temporal(_prepend(self.class_token, features), mask)[:, 0]
 
     def _encode(self, frames: Tensor) -> Tensor:
-        count = len(frames)
+        count = frames.shape[0]
         if self.training and count == 1:  # batch norm refuses a single value
             frames = torch.cat([frames, frames])
         return self.projection(self.frames(frames)[:count])

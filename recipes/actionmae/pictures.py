@@ -43,6 +43,15 @@ def filmstrip(batch: Mapping[str, Any], config: ActionMaeConfig, position: int =
     return sheet
 
 
+def titled(picture: Image.Image, lines: Sequence[str]) -> Image.Image:
+    top = 20 * len(lines) + 6
+    sheet = Image.new("RGB", (max(picture.width, 3 * _SIDE), top + picture.height), "white")
+    sheet.paste(picture, (0, top))
+    text = "\n".join(map(printable, lines))
+    ImageDraw.Draw(sheet).multiline_text((4, 2), text, "black", ImageFont.load_default(15))
+    return sheet
+
+
 def draw_sample(sample: dict[str, Any], config: ActionMaeConfig) -> tuple[Image.Image, str]:
     return filmstrip(collate([sample]), config), config.classes[sample["label"]]
 

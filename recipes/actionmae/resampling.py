@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from .sensors import Sensor
 
-_LEAST_POINTS = 4  # that a step of a time series averages
+LEAST_POINTS = 4  # that a step of a time series averages
 
 
 def random_warp() -> np.ndarray:
@@ -30,7 +30,7 @@ def to_steps(
     """
     if sensor.kind == "keypoints":
         return _at(values, np.linspace(0, 1, steps), warp)
-    points = max(_LEAST_POINTS, -(-len(values) // steps))
+    points = max(LEAST_POINTS, -(-len(values) // steps))
     middles = (np.arange(steps * points) + 0.5) / (steps * points)
     fine = _at(values, middles, warp).reshape(steps, points, -1)
     return np.concatenate([fine.mean(1), fine.std(1)], 1)

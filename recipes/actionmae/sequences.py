@@ -30,7 +30,8 @@ class FrozenFeatures(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """[F, 3, H, W] -> [F, channels]."""
-        parts = images.split(_CPU_FRAMES) if images.is_cpu else [images]
+        in_parts = images.is_cpu and not torch.compiler.is_exporting()
+        parts = images.split(_CPU_FRAMES) if in_parts else [images]
         maps = [F.adaptive_avg_pool2d(self.backbone(part)[-1], _GRID) for part in parts]
         return torch.cat(maps).flatten(1)
 
