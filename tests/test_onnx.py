@@ -71,10 +71,13 @@ def test_a_classifier_runs_without_torch(photo, tmp_path):
 
 
 @slow
-def test_loca_counts_as_in_python(photo, tmp_path):
+def test_loca_counts_as_the_script_does(photo, tmp_path):
     folder = export("object_counting", tmp_path)
-    expected = loca.load(trained("object_counting")).count(photo, [[10, 20, 50, 70]])
-    assert float(snippet("LOCA", tmp_path)) == pytest.approx(expected.total, rel=1e-4)
+    flags = "--mode", "predict", "--input", photo, "--boxes", "10,20,50,70", "--whole_image", "true"
+    flags += "--weights", trained("object_counting")
+    output = jobs.run("recipes.object_counting", *flags, output=tmp_path / "out")
+    (expected,) = read(output, "predictions.jsonl")
+    assert float(snippet("LOCA", tmp_path)) == pytest.approx(expected["count"], rel=1e-4)
 
     inputs = read(folder, "model.json")["inputs"]
     assert inputs["images"]["shape"] == ["batch", "height", "width", 3]
@@ -183,7 +186,11 @@ def test_actions_from_raw_signals_equal_those_in_python(name, training, flags, t
                 values = random.normal(0.2, 0.3, (frames, *entry["shape"][2:])).astype(np.float32)
                 if values.ndim == 3:
                     values[:, 2] = 0  # a joint that is never tracked
-                sources[sensor] = inputs[sensor] = values
+                    if model.config.sensors[sensor].axes == 2:
+                        values[..., 2] = 0
+                inputs[sensor] = values
+                is_flat = values.ndim == 3 and not values[..., 2].any()
+                sources[sensor] = values[..., :2] if is_flat else values
             else:
                 sources[sensor] = example_images(frames, 24, 32).numpy()
                 batch = data.one_clip({sensor: sources[sensor]}, model.config, "cpu")

@@ -62,7 +62,7 @@ def _input(name: str, config: ActionMaeConfig) -> Input:
         about = f"the whole clip, evenly timed and as measured: {', '.join(sensor.channels)}"
         return Input(example, about, free)
 
-    third = "z" if sensor.axes == 3 else "confidence"
+    third = "z" if sensor.axes == 3 else "a 0"
     about = f"each joint's x, y and {third} through the whole clip, and zeros if it is not tracked"
     if config.normalise_keypoints:
         about += ". Interpolate over a joint's gaps, and put the main person's joints first"
