@@ -95,18 +95,24 @@ class Towers:
         patches = patches.reshape(frames.shape[0], self.cells, self.cells, -1)
         return _unit(patches), _unit(pooled)
 
+    def _on(self, device: torch.device) -> Any:
+        # An exporter would trace a move that moves nothing, and take many minutes over it.
+        if self.network.device != device:
+            self.network.to(device)
+        return self.network
+
     def _see(self, frames: Tensor, **settings: Any) -> Any:
         pixels = frames.float() / 255
         mean, std = pixels.new_tensor(self.statistics)
         pixels = ((pixels - mean) / std).permute(0, 3, 1, 2)
-        return self.network.to(frames.device).vision_model(pixels, **settings)
+        return self._on(frames.device).vision_model(pixels, **settings)
 
     def _encode_frames(self, frames: Tensor) -> Tensor:
         pooled: Tensor = self._see(frames).pooler_output
         return self.network.visual_projection(pooled) if self.is_clip else pooled
 
     def _encode_sentences(self, tokens: Tensor) -> Tensor:
-        pooled: Tensor = self.network.to(tokens.device).text_model(tokens).pooler_output
+        pooled: Tensor = self._on(tokens.device).text_model(tokens).pooler_output
         return self.network.text_projection(pooled) if self.is_clip else pooled
 
     def _cached(self, inputs: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:
