@@ -91,6 +91,6 @@ def _is_several(source: Any, name: str, config: ActionMaeConfig) -> bool:
         return np.ndim(first) >= _AXES[kind]
     if isinstance(first, list | tuple):
         return True
-    shape = getattr(first, "shape", ())
+    shape = list(getattr(first, "shape", ()))
     is_grey_clip = len(shape) == 3 and not {shape[0], shape[2]} & {1, 3}
     return len(shape) > 3 or is_grey_clip

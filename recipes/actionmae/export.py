@@ -121,7 +121,7 @@ def _prepared(values: Tensor, name: str, config: ActionMaeConfig) -> Tensor:
 def _series_steps(values: Tensor, sensor: Sensor, steps: int) -> Tensor:
     """[N, F, C] -> [N, T, 2 * C], as `series.standardised` and `resampling.to_steps` give."""
     values = (values - torch.tensor(sensor.mean or 0)) / torch.tensor(sensor.std or 1)
-    points = torch.sym_max(LEAST_POINTS, (values.shape[1] + steps - 1) // steps)
+    points: Any = torch.sym_max(LEAST_POINTS, (values.shape[1] + steps - 1) // steps)
     middles = (torch.arange(steps * points) + 0.5) / (steps * points)
     fine = _at(values, middles).unflatten(1, (steps, points))
 

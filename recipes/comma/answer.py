@@ -60,7 +60,8 @@ class _Frames:
         for first in range(0, total, length):
             images = [self.frame(number) for number in range(first, min(first + length, total))]
             pixels = np.zeros((length, side, side, 3), np.uint8)
-            pixels[: len(images)] = [i.resize((side, side), self.config.resample) for i in images]
+            for place, image in enumerate(images):
+                pixels[place] = np.asarray(image.resize((side, side), self.config.resample))
             yield clips.Clip(torch.from_numpy(pixels), len(images), images[0].size)
 
     def frame(self, number: int) -> Image.Image:

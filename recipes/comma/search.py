@@ -50,11 +50,12 @@ class Search:
             self.min_score = self.model.min_score
 
     def present(self, run: Run, videos: Iterable[VideoScores]) -> tuple[list[Row], list[Picture]]:
-        """Write moments.jsonl, and return the best clips' rows and the moments' pictures."""
+        """Write the moments' files, and return the best clips' rows and the moments' pictures."""
         if not run.is_main:
             return [], []
 
         clip_rows, moment_rows, drawn = [], [], []
+        flat: list[Row] = []
         for number, (clips, found) in enumerate(zip(*self._collect(videos), strict=True)):
             phrase = self.phrases[number]
             dropped = {"dropped_words": self.model.dropped_words(phrase)}
@@ -67,11 +68,11 @@ class Search:
             best_score = self._score(clips[0][1])
             answer = {"phrase": phrase, "best_score": best_score, "moments": described}
             moment_rows.append(answer | dropped)
+            flat += [{"phrase": phrase} | moment for moment in described]
             if number < PHRASES_SHOWN:
                 drawn += self._show(brief(phrase), found, clips[0])
 
         files.write_rows(run.output_dir / "moments.jsonl", moment_rows)
-        flat = [{"phrase": row["phrase"]} | one for row in moment_rows for one in row["moments"]]
         write_csv(run.output_dir / "moments.csv", lambda: flat, if_empty="phrase")
         log.info(f"moments: {run.output_dir / 'moments.jsonl'} and moments.csv")
         return clip_rows, drawn

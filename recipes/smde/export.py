@@ -10,6 +10,7 @@ from common.errors import UserError
 from common.onnx_export import Graph, Input, example_images, in_unit_range
 
 from .inference import TRAINED_FOR_NO_CAMERA, DepthEstimator, estimate
+from .model import DepthModel
 
 _CAMERA = "fx", "fy", "cx", "cy", "baseline"
 
@@ -21,7 +22,8 @@ def graphs(model: DepthEstimator, output: str, post_processing: str) -> dict[str
             "--post_processing multiscale cannot be exported, as ONNX has no quantile; "
             "flip and edge can"
         )
-    if model.unit == "metres" and getattr(config, "camera_height", 0):
+    camera_height = getattr(config, "camera_height", 0)
+    if camera_height and isinstance(model, DepthModel) and not model.learns_metres:
         raise UserError(
             "metres from --camera_height cannot be exported, as each image's ground is searched "
             "for outside the network. With --camera_height 0 the depth is relative"

@@ -92,3 +92,9 @@ def test_every_layout_gives_the_same_scores(run, trained, data, tmp_path):
         results = read(run(*SMALL, *flags, output=tmp_path / "eval"), "results.json")
         assert results["samples"] == 4
         assert results["metrics"] == pytest.approx(read(trained, "results.json")["metrics"])
+
+
+@pytest.mark.slow
+def test_it_exports_to_onnx(run, trained, tmp_path):
+    run("--mode", "export", "--weights", trained / "best", output=tmp_path)
+    assert read(tmp_path / "onnx", "model.json")["outputs"]["mask"]["shape"] == ["batch", 64, 64]
