@@ -22,6 +22,7 @@ from common.config import parse_options
 from common.errors import UserError, script
 from common.files import atomic, remove, write_json
 from common.nn.sync_batchnorm import synchronise_batchnorm
+from common.onnx_export import export_onnx
 from common.options import RunOptions, option
 from common.results import Evaluation
 from common.run import Run
@@ -31,6 +32,7 @@ from recipes.smde import (
     choices,
     data,
     demo,
+    export,
     flags,
     labels,
     outputs,
@@ -442,7 +444,9 @@ def read_for_evaluation(
 
 
 def open_for_use(run: Run, options: Options) -> DepthEstimator:
-    model: DepthEstimator = run.prepare(choices.model_for_use(options))
+    model = choices.model_for_use(options)
+    if options.mode != "export":  # which traces on the CPU, in fp32
+        model = run.prepare(model)
     flags.check_method(options, model)
 
     chosen_for = Path(str(options.weights)).name.removeprefix("best_")  # as in best_stereo/
@@ -521,6 +525,10 @@ def main() -> None:
             case "check":
                 read = partial(read_for_training, run, options, data_source(run, options))
                 check_data(run, read, partial(as_trained, options), pictures.draw_sample)
+            case "export":
+                model = open_for_use(run, options)
+                output = model.usable_output(options.output)
+                export_onnx(run, export.graphs(model, output, options.post_processing))
 
 
 if __name__ == "__main__":

@@ -17,13 +17,14 @@ from tokenizers import Tokenizer
 from common.errors import UserError
 from common.onnx_export import Graph, Input, example_images, export_onnx
 from common.provenance import Provenance
-from recipes import actionmae, comma, loca, vltvg
+from recipes import actionmae, comma, loca, smde, vltvg
 from recipes.actionmae import data
 from recipes.vltvg.methods.detector_model import Detector
 from tests.recipes.vltvg import detectors
 from tests.support import jobs
 from tests.support.launching import ROOT
 from tests.support.outputs import read, snapshot
+from tests.support.recipes import DEPTH_METHOD_PRESETS
 from tests.support.trained import BY_NAME, trained
 
 slow = pytest.mark.slow
@@ -203,6 +204,31 @@ def test_actions_from_raw_signals_equal_those_in_python(name, training, flags, t
 
 
 @slow
+@pytest.mark.parametrize(
+    ("preset", "flags"),
+    [
+        ("smoke", ("--post_processing", "edge")),
+        ("smoke_sdfa_net", ()),
+        ("smoke_tio_depth", ("--output", "stereo")),
+        ("smoke_pretrained", ()),
+        *((preset, ()) for preset in DEPTH_METHOD_PRESETS),
+    ],
+)
+def test_every_depth_network_gives_the_same_map(preset, flags, tmp_path):
+    training = "--config", preset, "--log_with", "none"
+    weights = jobs.run("recipes.depth_estimation", *training, output=tmp_path / "run") / "final"
+    folder = export("monodepth2", tmp_path, *flags, weights=weights)
+
+    inputs = read(folder, "model.json")["inputs"]
+    images = example_images(len(inputs), *inputs["images"]["shape"][1:3]).numpy()
+    feed = dict(zip(inputs, images[:, None], strict=True))
+    ((depth,),) = answers(folder / "model.onnx", **feed)
+
+    settings = {flags[0].removeprefix("--"): flags[1]} if flags else {}
+    np.testing.assert_allclose(depth, smde.load(weights).predict(*images, **settings), rtol=1e-3)
+
+
+@slow
 def test_methods_that_cannot_be_exported_say_why(tmp_path):
     flags = "--mode", "export", "--backbone", "tiny"
     with pytest.raises(UserError, match="template matching cannot be exported, as"):
@@ -211,6 +237,14 @@ def test_methods_that_cannot_be_exported_say_why(tmp_path):
     flags = "--mode", "export", "--detector", detectors.save("grounding-dino", tmp_path / "dino")
     with pytest.raises(UserError, match="Grounding DINO cannot be exported, as"):
         jobs.run("recipes.visual_grounding", *flags, output=tmp_path / "out")
+
+    with pytest.raises(UserError, match="multiscale cannot be exported, as"):
+        export("monodepth2", tmp_path, "--post_processing", "multiscale")
+    video_alone = trained("monodepth2", "--supervision", "mono", "--camera_height", 1.5)
+    with pytest.raises(UserError, match="camera_height cannot be exported, as"):
+        export("monodepth2", tmp_path, weights=video_alone)
+    folder = export("monodepth2", tmp_path, "--camera_height", 0, weights=video_alone)
+    assert read(folder, "model.json")["unit"] == "relative"
 
 
 @slow

@@ -1,5 +1,6 @@
 """Models outside their runs: the Python calls, the spreadsheets and the cards."""
 
+import copy
 import csv
 import pickle
 import shutil
@@ -18,7 +19,7 @@ from common.images import as_image, open_image
 from common.onnx_export import example_images
 from common.provenance import Provenance
 from common.video import sample_frames
-from recipes import actionmae, comma, loca, vltvg
+from recipes import actionmae, comma, loca, smde, vltvg
 from tests.support import jobs, videos
 from tests.support.launching import ROOT
 from tests.support.outputs import read
@@ -206,6 +207,23 @@ def test_actions_take_frames_in_every_form_and_lists_of_clips(tmp_path):
         model.predict(rgb=[frames] * 2, depth=depth)
     with pytest.raises(UserError, match="no pretrained model"):
         actionmae.load()
+
+
+def test_depth_takes_every_form_and_is_still_a_tensor(photo, tmp_path):
+    model = smde.load(trained("monodepth2"))
+    first, *others = model.predict(every_form(photo))
+    assert first.shape == (90, 131) and all(torch.equal(other, first) for other in others)
+    assert first.plot().mode == "RGB"
+
+    torch.save(first, tmp_path / "depth.pt")
+    copies = torch.load(tmp_path / "depth.pt"), copy.deepcopy(first), first * 1
+    assert all(type(one) is torch.Tensor and torch.equal(one, first) for one in copies)
+
+    flags = "--mode", "predict", "--weights", trained("monodepth2"), "--input", photo
+    output = jobs.run("recipes.depth_estimation", *flags, output=tmp_path / "out")
+    ((row,), (expected,)) = table(output / "predictions.csv"), first.rows()
+    assert row["unit"] == expected["unit"] == first.unit
+    assert float(row["median_depth"]) == pytest.approx(expected["median_depth"], rel=0.02)
 
 
 def test_load_refuses_another_tasks_export():

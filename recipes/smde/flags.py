@@ -34,7 +34,7 @@ def check_mode(options: Options) -> None:
         refuse(["right", "save_depth", "save_depth_png", "point_cloud"], "it is for --mode predict")
         refuse(["video_depth", "fused_cloud"], "it is for --mode predict")
 
-    if options.mode in ("train", "check"):
+    if options.mode in ("train", "check", "export"):
         refuse(["cost_seconds"], "it is for --mode eval and --mode predict")
     if options.mode == "train":
         refuse(["split"], "it is for --mode eval")

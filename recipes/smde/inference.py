@@ -13,9 +13,11 @@ from PIL import Image
 from torch import Tensor
 
 from common.errors import UserError
+from common.given import GivenImage, Images, for_each_image, is_several
 from common.images import as_image
 from common.pretrained import Pretrained
 
+from .answer import DepthMap
 from .camera import Camera, rig_ratio
 from .config import DepthConfig
 from .lens import rectify_image
@@ -25,7 +27,6 @@ from .transforms import to_bytes
 
 log = logging.getLogger(__name__)
 
-AnyImage = str | Path | Image.Image
 TRAINING_SIZE = "training pictures"  # the fact of an export that holds their WIDTHxHEIGHT
 TRAINED_FOR_NO_CAMERA = "training camera"  # the fact that it is unknown, as for a Hub model
 
@@ -116,16 +117,15 @@ class DepthEstimator(Pretrained):
         self.config.require_size(*image.shape[-2:])
         return self.depth(image, other, output)
 
-    @torch.no_grad()
     def predict(
         self,
-        picture: AnyImage,
-        right: AnyImage | None = None,
+        picture: Images,
+        right: Images | None = None,
         camera: Camera | None = None,
         output: str | None = None,
         post_processing: str = "none",
-    ) -> Tensor:
-        """Return depth [H, W] at the image's size, in the unit that `unit_for` names.
+    ) -> Any:
+        """Return a `DepthMap` [H, W] at the image's size; for several images, a list.
 
         Give `camera` unless the image is from the training camera.
         """
@@ -135,7 +135,25 @@ class DepthEstimator(Pretrained):
                 f"{self.model_type}'s {output} output sees one image, and cannot use the right view"
             )
 
-        image = as_image(picture)
+        rights = _right_views(picture, right)
+
+        def answer(given: GivenImage) -> DepthMap:
+            image = given.open()
+            other = None if right is None else as_image(rights[given.position], given.channels)
+            depth = self._predict(image, other, camera, output, post_processing)
+            return DepthMap.of(depth, self.unit_for(image.size, camera, output), given)
+
+        return for_each_image(self, picture, answer)
+
+    @torch.no_grad()
+    def _predict(
+        self,
+        image: Image.Image,
+        right: Image.Image | None,
+        camera: Camera | None,
+        output: str,
+        post_processing: str,
+    ) -> Tensor:
         if self.unit_for(image.size, camera, output) != self.unit:
             log.warning(
                 "this depth is relative, not in metres: "
@@ -145,7 +163,7 @@ class DepthEstimator(Pretrained):
         seen_by = camera
         if camera is None and self.has_training_shape(image.size):
             seen_by = self.config.camera
-        other = None if right is None else self._as_batch(as_image(right), seen_by, -1)
+        other = None if right is None else self._as_batch(right, seen_by, -1)
         depth = estimate(self, self._as_batch(image, seen_by, 0), other, output, post_processing)
         depth = camera_factor(self, camera, output, exact=True) * depth[0, 0]
         return resize(depth, (image.height, image.width))
@@ -215,6 +233,15 @@ class DepthEstimator(Pretrained):
             "unit": self.unit,
             "outputs": list(self.outputs),
         }
+
+
+def _right_views(left: Any, right: Any) -> Any:
+    """Return a right view for each left one."""
+    if right is None:
+        return []
+    if is_several(left) != is_several(right) or (is_several(left) and len(left) != len(right)):
+        raise UserError("give a right view for each image")
+    return right if is_several(right) else [right]
 
 
 def estimate(

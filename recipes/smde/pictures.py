@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
+from common.results import for_viewing
+
 from .geometry import back_project
 from .metrics import resize
 from .stages import Batch
@@ -113,6 +115,13 @@ def comparison(image: Tensor, depth: Tensor, truth: Tensor | None) -> Image.Imag
         "relative error": Image.composite(draw("error", error, 0.5), dark, measured),
     }
     return _with_scales(_grid(tiles, picture.size), [("depth", top), ("error", 0.5)])
+
+
+def beside_image(image: Image.Image, depth: Tensor) -> Image.Image:
+    """Return an image and its depth [H, W], each no larger than for viewing."""
+    small = for_viewing(image, _LONGEST // 2)
+    pixels = torch.from_numpy(np.array(small)).permute(2, 0, 1) / 255
+    return comparison(pixels, resize(depth.float(), (small.height, small.width)), None)
 
 
 def _with_scales(sheet: Image.Image, scales: Sequence[tuple[str, float]]) -> Image.Image:

@@ -68,7 +68,7 @@ class WindowAttention(nn.Module):
             )
             region = _windows((2 * y[:, None] + x)[None, ..., None])
             apart = torch.where(region != region.mT, -100.0, 0.0)
-            bias = bias + apart.repeat(len(values), 1, 1)[:, None]
+            bias = bias + apart.repeat(values.shape[0], 1, 1)[:, None]
 
         projected = self.qkv(_windows(values)).unflatten(-1, (3, self.heads, -1))
         q, k, v = projected.permute(2, 0, 3, 1, 4)

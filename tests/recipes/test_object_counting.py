@@ -212,6 +212,7 @@ def test_the_authors_checkpoints_load_without_a_download(
     image = tmp_path / "in" / "a.PNG"
     (row,) = predict(path, image, "--image_size", 64, *flags, output=tmp_path / "out")
     assert 0 < abs(row["count"]) < math.inf
+    assert "CC BY-NC 4.0" in read(tmp_path / "out", "results.json")["model"]["weights"]
     assert yaml.safe_load((tmp_path / "out" / "config.yaml").read_text())["zero_shot"] == (
         manifest == "zero_shot"
     )

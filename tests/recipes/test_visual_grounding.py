@@ -324,6 +324,7 @@ def test_the_authors_files_load_and_the_papers_preset_takes_a_step_at_full_size(
         checkpoint.convert(tensors),
     )
     assert VltvgConfig(**stored) == VltvgConfig(bert=stored["bert"])
+    assert "no licence" in (tmp_path / "run" / "final" / "README.md").read_text()
     still = [
         torch.equal(final[f"backbone.{n}.weight"], start[f"backbone.{n}.weight"])
         for n in ("conv1", "layer1.0.conv1")

@@ -197,7 +197,7 @@ class OcfdNet(DisparityModel):
     def depth(self, image: Tensor, other: Tensor | None, output: str) -> Tensor:
         outputs = self.training_pass("depth", image, other)
         coarse = self.focal_baseline / self.disparity_of(outputs["logits"])
-        return torch.clamp(coarse + outputs["residual"], 0.001, 100_000)
+        return torch.clamp(coarse + outputs["residual"], 0.001, 100_000.0)
 
     def stages(self, plan: Plan) -> list[Stage]:
         groups = [Group("all", list(self.parameters()), plan.lr_drops)]
