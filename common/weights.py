@@ -74,7 +74,7 @@ def _licence_in(card: str) -> str | None:
     header = REGEX_YAML_BLOCK.search(card)
     try:
         entries = yaml.safe_load(header[2]) if header else None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError, RecursionError):  # as for a date that does not exist
         return None
     if not isinstance(entries, dict):
         return None

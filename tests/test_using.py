@@ -250,6 +250,7 @@ def test_a_card_keeps_the_terms_of_a_hub_model_through_two_runs(tmp_path, monkey
         ("license: other\nlicense_name: research-only", "research-only"),
         ("license: other", "see its own licence"),
         ("license: [", "see its own licence"),
+        ("date: 2024-13-45", "see its own licence"),
         ("plain words", "see its own licence"),
     ],
 )
