@@ -87,7 +87,7 @@ def test_a_checkpoint_tells_its_method_and_has_the_papers_size(
     assert sum(p.numel() for n, p in model.named_parameters() if "pose" not in n) == parameters
 
     with FlopCounterMode(display=False) as counter, plainly(), torch.no_grad():
-        model(torch.zeros(1, 3, 192, 640, device="meta"))
+        model.to("meta")(torch.zeros(1, 3, 192, 640, device="meta"))
     assert counter.get_total_flops() / 2e9 == pytest.approx(giga_multiply_adds, abs=0.06)
 
 
