@@ -46,7 +46,7 @@ def use(recipe, folder):
     def run(*flags, output):
         jobs.run(recipe.module, *flags, "--num_workers", 0, output=output, gpu=True)
 
-    for steps in (2, 3):
+    for steps in (1, 3):  # a launch's first step may still move frozen weights to the device
         run(*recipe.flags, "--max_steps", steps, "--eval_every", 0, output=folder)
     run(*evaluating(recipe, folder), output=folder / "eval")
     run(*predicting(recipe, folder), output=folder / "predict")
