@@ -12,9 +12,10 @@ from tests.support.launching import complete
 from tests.support.manual import PAGES, examples, furnish, recipe_call
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-# A benchmark, the authors' weights, a cluster, or a batch beyond the stand-in data
+# A benchmark, the authors' weights, a cluster, or a paper's batch, which needs a GPU
 BEYOND_REACH = re.compile(
-    r"FSC147|KITTI|NTU|DATA\b|HowTo100M|YouCook2|UTD-MHAD|\.pth|sbatch|fold_| 512 "
+    r"FSC147|KITTI|NTU|DATA\b|HowTo100M|YouCook2|UTD-MHAD|fold_|\.pth|sbatch"
+    r"| 512 |grounding\.py --data phrases\.csv $"
 )
 # tests/test_onnx.py and tests/test_notebooks.py run these in interpreters of their own.
 ELSEWHERE = re.compile(r"import onnxruntime|import notebook_launcher|def main")
