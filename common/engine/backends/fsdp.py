@@ -52,7 +52,9 @@ class Fsdp(Backend):
             for module in reversed(list(model.modules())[1:]):
                 unsharded = [p for p in module.parameters() if not hasattr(p, "full_tensor")]
                 large = sum(map(torch.numel, unsharded)) > (self.plugin.min_num_params or math.inf)
-                if large and type(module).forward != nn.Module.forward:
+                # Sharding renames a class, and transformers finds hidden states by that name.
+                keeps_its_class = hasattr(module, "can_record_outputs")
+                if large and type(module).forward != nn.Module.forward and not keeps_its_class:
                     reshard, offload = self.plugin.reshard_after_forward, self.plugin.cpu_offload
                     fully_shard(module, reshard_after_forward=reshard, offload_policy=offload)
 
