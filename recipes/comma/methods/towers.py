@@ -73,7 +73,8 @@ class Towers:
             return torch.cat(
                 [_unit(self._encode_sentences(part)) for part in padded.split(_AT_ONCE)]
             )
-        return self._cached(padded, self._encode_sentences)
+        # Rounding follows the batch, and processes race for the cache, so each is encoded alone.
+        return self._cached(padded, self._encode_sentences, at_once=1)
 
     @torch.no_grad()
     def patches(self, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,7 +116,9 @@ class Towers:
         pooled: Tensor = self._on(tokens.device).text_model(tokens).pooler_output
         return self.network.text_projection(pooled) if self.is_clip else pooled
 
-    def _cached(self, inputs: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:
+    def _cached(
+        self, inputs: Tensor, encode: Callable[[Tensor], Tensor], at_once: int = _AT_ONCE
+    ) -> Tensor:
         """Return the unit vector of each input. Only those that the cache lacks are encoded."""
         if self.cache.folder is None:
             return torch.cat([_unit(encode(part)) for part in inputs.split(_AT_ONCE)])
@@ -126,8 +129,8 @@ class Towers:
 
         missing = {key: row for row, key in enumerate(keys) if found[key] is None}
         rows = list(missing.values())
-        for first in range(0, len(rows), _AT_ONCE):
-            part = rows[first : first + _AT_ONCE]
+        for first in range(0, len(rows), at_once):
+            part = rows[first : first + at_once]
             vectors = _unit(encode(inputs[part])).cpu().numpy()
             for row, vector in zip(part, vectors, strict=True):
                 found[keys[row]] = self.cache.put(keys[row], "", vector)

@@ -3,6 +3,7 @@
 extends: smoke
 method: pretrained
 supervision: stereo
+demo_frames: 1
 height: 42
 width: 42
 automask: false
