@@ -44,15 +44,11 @@ def is_several(images: Any) -> bool:
     return isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4
 
 
-def channels_of(model: Pretrained) -> list[int]:
-    return [int(word) for word in model.provenance.facts.get("channels", "").split()]
-
-
 def for_each_image(
     model: Pretrained, images: Images, answer: Callable[[GivenImage], Result]
 ) -> Any:
     """Return the answer for one image, or a list of those for several."""
-    channels = channels_of(model)
+    channels = model.provenance.channels
     sources: Any = images
     if not is_several(sources):
         return answer(GivenImage(sources, 0, channels))

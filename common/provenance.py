@@ -31,6 +31,11 @@ class Provenance:
     # The training files' digests, also those of the weights that it started from.
     samples: set[int] | None = None
 
+    @property
+    def channels(self) -> list[int]:
+        """The `--channels` that the model was trained on, if any."""
+        return [int(word) for word in self.facts.get("channels", "").split()]
+
     def has_seen(self, contents: Iterable[str]) -> bool:
         return self.samples is not None and any(
             int(content, 16) in self.samples for content in contents

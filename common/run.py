@@ -109,11 +109,10 @@ class Run:
             self.provenance = self._exports.provenance = self._resumption.find_start()
 
             # An export remembers the channels that it was trained on.
-            facts = self.provenance.facts
-            channels = options.channels or list(map(int, facts.get("channels", "").split()))
+            channels = options.channels or self.provenance.channels
             meanwhile(choosing_channels(channels))
             if channels:
-                facts["channels"] = " ".join(map(str, channels))
+                self.provenance.facts["channels"] = " ".join(map(str, channels))
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
